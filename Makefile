@@ -6,7 +6,7 @@ PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist worksteal
 OLDEST := $(abspath $(VENV))/oldest/site-packages
 FASHION_MNIST ?= /usr/share/datasets/fashion-mnist
 
-.PHONY: demo test test-oldest test-gpu notebooks lint release bench bench-survival bench-quality bench-explain
+.PHONY: demo test test-oldest test-gpu notebooks lint release bench bench-card bench-survival bench-quality bench-explain
 
 demo: $(VENV)/demo-installed
 	$(BIN)/python examples/demo.py
@@ -38,6 +38,9 @@ release: $(VENV)/dev-installed
 bench: $(VENV)/dev-installed
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.overheads
+
+bench-card: $(VENV)/dev-installed
+	$(BIN)/python -m benchmarks.card $(ARGS)
 
 bench-survival: $(VENV)/dev-installed
 	$(BIN)/python -m benchmarks.survival $(ARGS)
