@@ -21,6 +21,10 @@ class Reading:
     slack: float = 0.0
     #: How far, as a share, the limit moves with what was allocated before. No search can place it more closely.
     blur: float = 0.0
+    #: The share of the step's room that one badly placed block can cost. The user's margin covers part of it.
+    bad_luck: float = 0.0
+    #: The bytes of each tensor that the step made, under the keys of `moments`.
+    tensors: Mapping[Hashable, int] = field(default_factory=dict)
     #: Differences up to this size mean nothing.
     noise: int = 0
     #: Going over the budget raises nothing: it swaps, or gets the process killed.
@@ -38,8 +42,8 @@ class Outcome(enum.Enum):
     KERNEL_LIMIT = "past a kernel's size limit"
 
 
-#: Pools: the device's own memory, the same under the user's limit, and the host's.
-DEVICE, LIMIT, HOST = "device", "limit", "host"
+#: Pools: the device's own memory, the same under the user's limit, the host's, and what one tensor may take.
+DEVICE, LIMIT, HOST, TENSOR = "device", "limit", "host", "tensor"
 
 
 @dataclass(frozen=True)
@@ -49,10 +53,16 @@ class Attempt:
     steps: int = 1
     seconds: float = 0.0
     readings: Mapping[str, Reading] = field(default_factory=dict)
+    #: It began with what earlier trials had made, such as optimizer state packed tightly at a small size.
+    is_warm: bool = False
 
     @property
     def fits(self) -> bool:
         return self.outcome is Outcome.FITS
+
+    def confirms(self, size: int, steps: int) -> bool:
+        """Whether it shows that a run which starts at `size` gets through that many steps."""
+        return self.size == size and self.fits and self.steps >= steps and not self.is_warm
 
     @property
     def peak_bytes(self) -> int | None:

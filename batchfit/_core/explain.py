@@ -41,7 +41,7 @@ def explain(workload: Workload, batch_size: int, options: Options, progress: Pro
     if report := _hopeless(workload, options, batch_size, limit):
         return report
     # The limit may be that of a device which is not here, so trials are not held to it.
-    with trials_on(workload, None, progress) as trials:
+    with trials_on(workload, None, options.margin, progress) as trials:
         try:
             _survey(trials.train, trials.training)
         except Exception as error:
@@ -245,16 +245,31 @@ def _with_tensors(report: Report, made: list[tensors.Projected], trace: Trace) -
 def _traces(trials: Trials, completed: Sequence[Attempt]) -> dict[int, Trace]:
     ran = sorted({each.size for each in completed})
     sizes = _TRACED_SIZES if ran and ran[0] <= _TRACED_SIZES[0] and ran[-1] >= _TRACED_SIZES[-1] else ran[:2]
-    workload, traces = trials.workload, {}
+    traces = {}
     for size in sizes:
         try:
             with trials.device.trial(survey=True):
-                traces[size] = trials.device.trace(lambda: workload.train_step(size)(), workload.layers())  # noqa: B023
+                traces[size] = _trace(trials, size)
         except Exception as error:
             if classify(error) is Verdict.UNRELATED:
                 raise
             break
     return traces
+
+
+def _trace(trials: Trials, size: int) -> Trace:
+    def step() -> object:
+        return trials.workload.train_step(size)()
+
+    try:
+        return trials.device.trace(step, trials.workload.layers())
+    except Exception as error:
+        if classify(error) is not Verdict.UNRELATED:
+            raise
+        caveat = f"this step cannot be followed op by op ({type(error).__name__}), so its tensors are not listed"
+    trials.roll_back()
+    trials.device.wait(step())  # raises, if the step itself is at fault
+    return Trace([], caveat=caveat)
 
 
 def _leak(trials: Trials, report: Report) -> Finding | None:

@@ -146,14 +146,21 @@ class Forecast:
 
     def __init__(self, attempts: Sequence[Attempt], low: int) -> None:
         pools = {pool for each in attempts for pool, reading in each.readings.items() if reading.budget}
-        curves = [curve for pool in pools if (curve := curve_of(attempts, pool)) and low in curve.sizes]
+        by_pool = {pool: curve for pool in sorted(pools) if (curve := curve_of(attempts, pool))}
+        curves = [curve for curve in by_pool.values() if low in curve.sizes]
         #: How many sizes the forecast rests on.
         self.evidence = min((len(curve.sizes) for curve in curves), default=0)
         self.has_moments = all(curve.has_moments for curve in curves)
         self.headroom = min((curve.headroom(low) for curve in curves), default=0.0)
         self.reach = min((curve.reach(low) for curve in curves), default=0.0)
-        limits = [(curve.largest_within(curve.aim, low), curve) for curve in curves]
+        #: The largest size that each pool is predicted to hold. A fatal one counts even if it was last read earlier.
+        self.limits = {
+            pool: curve.largest_within(curve.aim, low)
+            for pool, curve in by_pool.items()
+            if low in curve.sizes or curve.latest.fatal
+        }
+        limits = [(limit, by_pool[pool].latest) for pool, limit in self.limits.items()]
         #: The largest size predicted to fit, and the largest that is safe to try.
-        self.limit = min((limit for limit, _ in limits), default=LARGEST_BATCH)
-        self.safe = min((limit for limit, curve in limits if curve.latest.fatal), default=LARGEST_BATCH)
-        self.blur = max((curve.latest.blur for limit, curve in limits if limit == self.limit), default=0.0)
+        self.limit = min(self.limits.values(), default=LARGEST_BATCH)
+        self.safe = min((limit for limit, reading in limits if reading.fatal), default=LARGEST_BATCH)
+        self.blur = max((reading.blur for limit, reading in limits if limit == self.limit), default=0.0)

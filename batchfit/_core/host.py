@@ -19,9 +19,10 @@ import psutil
 _RESERVE = 0.1
 #: Heap growth and lazily loaded code move the resident size by about this much.
 NOISE = 4 << 20
+#: The limit, the usage, and the parts of that which are cached files: the kernel drops those before it kills.
 _CGROUP_FILES = {
-    "": ("memory.max", "memory.current", "inactive_file"),
-    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+    "": ("memory.max", "memory.current", ("inactive_file", "active_file")),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", "total_active_file")),
 }
 _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 
@@ -34,13 +35,13 @@ def cgroup_limits(
         _, controller, path = line.split(":", 2)
         if controller not in _CGROUP_FILES:
             continue
-        limit, usage, cache = _CGROUP_FILES[controller]
+        limit, usage, caches = _CGROUP_FILES[controller]
         own = Path(path.lstrip("/"))
         # A container sees its own group at the top of the mount, whatever its path says.
         for folder in (mount / controller / each for each in (own, *own.parents)):
             with contextlib.suppress(OSError, ValueError):  # no such level, or a limit of "max"
                 stats = dict(row.split() for row in (folder / "memory.stat").read_text().splitlines())
-                used = int((folder / usage).read_text()) - int(stats.get(cache, 0))
+                used = int((folder / usage).read_text()) - sum(int(stats.get(cache, 0)) for cache in caches)
                 yield int((folder / limit).read_text()), used
 
 

@@ -23,7 +23,9 @@ _MEMORY_TYPES = {"MemoryError", "OutOfMemoryError", "ResourceExhaustedError"}
 _POISONED = _any_of("illegal memory access", "device-side assert")
 _PATTERNS = {
     Verdict.MEMORY: _any_of(
-        "(CUDA|HIP|XPU|MPS)( backend| error:)? out of memory",
+        "(CUDA|HIP|XPU|MPS)( backend| error:| driver error:)? out of memory",
+        r"Triton Error \[\w+\]: +(Code: \d+, Mess+age: )?out of memory",
+        "NVML_SUCCESS == r INTERNAL ASSERT FAILED",  # on MIG and Jetson, while it words the real error
         "UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY",
         "Invalid buffer size",
         "(CUBLAS|HIPBLAS|CUDNN)_STATUS_ALLOC_FAILED",
@@ -36,11 +38,14 @@ _PATTERNS = {
     Verdict.KERNEL_LIMIT: _any_of(
         "canUse32BitIndexMath",
         "32-bit index math",
-        "more than INT_MAX elements",
+        "(more|less) than INT_MAX elements",
+        r"when the batch size exceeds \(",
         "invalid configuration argument",
     ),
     Verdict.MEMORY_IF_SMALLER_PASSES: _any_of(
-        "CUDNN_STATUS_NOT_SUPPORTED",
+        "CUDNN_STATUS_(NOT_SUPPORTED|INTERNAL_ERROR)",
+        "Autotuning failed for HLO",
+        r"Triton Error \[\w+\]: invalid argument",  # a grid of more than 65,535 rows
         "Unable to find a valid cuDNN algorithm",
         "unable to find an engine",
         "CUFFT_INTERNAL_ERROR",

@@ -7,8 +7,9 @@ the guarantee; in `auto` mode a forecast from measured memory picks better sizes
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from batchfit._core.attempt import Attempt, Outcome
 from batchfit._core.errors import InputError
@@ -42,14 +43,20 @@ class Found:
     max_fit: int
 
 
-def search(run: Callable[[int, int], Attempt], space: Space, options: Options) -> Found | None:
-    """Call `run(size, steps)` until there is an answer. None means that no allowed size fits."""
+class TrySize(Protocol):
+    def __call__(self, size: int, steps: int, *, confirming: bool) -> Attempt:
+        """A `confirming` trial may be the last one, so it starts as the real run will."""
+
+
+def search(run: TrySize, space: Space, options: Options) -> Found | None:
+    """Try sizes until there is an answer. None means that no allowed size fits."""
     attempts: list[Attempt] = []
     top = space.at_most(space.maximum)
     while move := next_move(attempts, space, options):
-        steps = options.steps_per_trial if move.limited_by or move.size == top else 1
-        if not any(each.size == move.size and each.fits and each.steps >= steps for each in attempts):
-            attempts.append(run(move.size, steps))
+        confirming = move.limited_by is not None or move.size == top
+        steps = options.steps_per_trial if confirming else 1
+        if not any(each.confirms(move.size, steps) for each in attempts):
+            attempts.append(run(move.size, steps, confirming=confirming))
             if not attempts[-1].fits:
                 continue
         if move.limited_by:

@@ -16,7 +16,7 @@ from batchfit._core.progress import Progress
 from batchfit._core.rates import rate_change
 from batchfit._core.record import Record
 from batchfit._core.result import Result
-from batchfit._core.search import SURVEY_SIZES, Found, search
+from batchfit._core.search import SURVEY_SIZES, Found, TrySize, search
 from batchfit._core.space import Space, training_space
 from batchfit._core.summary import Sizes, summarise
 from batchfit._core.trials import Trials, trials_on
@@ -56,7 +56,7 @@ def _find_sizes(workload: Workload, options: Options, progress: Progress, earlie
     rate_change(1, 2, options.lr_scaling, run.optimizer, None)
     limit = None if options.memory_limit is None else parse_bytes(options.memory_limit, workload.device.total())
     together(workload, lambda: explain.refuse_if_hopeless(workload, options, limit))
-    with trials_on(workload, limit, progress) as trials:
+    with trials_on(workload, limit, options.margin, progress) as trials:
         # Again, since a trainer makes its optimizers only now.
         space = together(workload, lambda: training_space(options, run))
         sizes = together(workload, lambda: _search_alone(trials, space, options, progress, earlier))
@@ -97,14 +97,14 @@ def together(workload: Workload, work: Callable[[], Value]) -> Value:
     return value
 
 
-def _surveying(run: Callable[..., Attempt], options: Options, top: int | None) -> Callable[[int, int], Attempt]:
+def _surveying(run: Callable[..., Attempt], options: Options) -> TrySize:
     """Marks the first few trials of a search as a survey, unless one of them may be the answer."""
     sizes: list[int] = []
 
-    def attempt(size: int, steps: int) -> Attempt:
+    def attempt(size: int, steps: int, *, confirming: bool) -> Attempt:
         sizes.append(size)
-        early = options.mode == "auto" and len(sizes) <= SURVEY_SIZES and size != top
-        return run(size, steps, survey=early and (len(sizes) == 1 or steps < options.steps_per_trial))
+        is_early = options.mode == "auto" and len(sizes) <= SURVEY_SIZES
+        return run(size, steps, survey=is_early and not confirming, confirming=confirming)
 
     return attempt
 
@@ -112,7 +112,7 @@ def _surveying(run: Callable[..., Attempt], options: Options, top: int | None) -
 def _search_alone(trials: Trials, space: Space, options: Options, progress: Progress, earlier: Record | None) -> Sizes:
     workload, top = trials.workload, space.at_most(space.maximum)
     try:
-        found = search(_surveying(trials.train, options, top), space, options)
+        found = search(_surveying(trials.train, options), space, options)
     except Exception as error:
         if report := explain.fixed_batch(trials, error):
             raise NothingFitsError(report.findings[0].message, report) from error
@@ -128,6 +128,7 @@ def _search_alone(trials: Trials, space: Space, options: Options, progress: Prog
         found = Found(settled, limited_by, max(found.max_fit, settled))
     speeds: dict[int, float] = {}
     if options.objective == "throughput":
+        trials.snapshot.stop_watching()  # it would add its own time to each op
         with workload.device.trial(survey=False):
             timer = throughput.step_timer(workload, progress)
             fast, speeds = throughput.smallest_fast_size(timer, space, found.size)
@@ -168,9 +169,9 @@ def _in_any_order(trials: Trials, space: Space, found: Found, options: Options) 
     return Found(size, "memory", found.max_fit)
 
 
-def _runs(run: Callable[[int, int], Attempt], log: list[Attempt], size: int, options: Options) -> bool:
+def _runs(run: TrySize, log: list[Attempt], size: int, options: Options) -> bool:
     steps = options.steps_per_trial
-    return any(each.size == size and each.fits and each.steps >= steps for each in log) or run(size, steps).fits
+    return any(each.confirms(size, steps) for each in log) or run(size, steps, confirming=True).fits
 
 
 def _validation_size(trials: Trials, training_size: int, options: Options) -> int:
@@ -187,7 +188,7 @@ def _validation_size(trials: Trials, training_size: int, options: Options) -> in
     fixed = options.val_batch_size != "auto"
     rules = dataclasses.replace(options, mode="auto", steps_per_trial=2, margin=0 if fixed else options.margin)
     trials.error = None
-    found = search(_surveying(trials.validate, rules, space.maximum), space, rules)
+    found = search(_surveying(trials.validate, rules), space, rules)
     if found is None:
         raise _validation_error(trials, "does not fit at any batch size")
     if found.size == space.maximum:

@@ -8,25 +8,34 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-import os
 import random
 import signal
-import tempfile
 import threading
 import traceback
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import IO, Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from batchfit._core.frames import is_users_class
+from batchfit._core.stash import Stash
 
 Undo = Callable[[], object]
 _ATOMS = (str, bytes, int, float, complex, bool, type(None), type, types.FunctionType, types.ModuleType)
 #: An array or a tensor this large that is no weight or buffer is taken for data, which steps only read.
 DATA_BYTES = 64 << 20
-_WORTH_A_FILE = 64 << 10
+
+
+class Watch:
+    """Looks on while steps run, so that a value is saved only if one of them is about to change it."""
+
+    def stop(self) -> bool:
+        """Save what is still unsaved, and get out of the steps' way. False if it was not in their way."""
+        raise NotImplementedError
+
+
+AnyWatch = TypeVar("AnyWatch", bound=Watch)
 
 
 class Saver:
@@ -52,7 +61,8 @@ class Snapshot:
         self._undo: list[Undo] = []
         self._seen: dict[int, object] = {}
         self.exits = contextlib.ExitStack()
-        self._file: IO[bytes] | None = None
+        self.stash = self.exits.enter_context(contextlib.closing(Stash()))
+        self._watches: dict[object, Any] = {}
         if generators:
             self.on_restore(functools.partial(random.setstate, random.getstate()))
             self.on_restore(functools.partial(np.random.set_state, np.random.get_state(legacy=False)))
@@ -68,21 +78,16 @@ class Snapshot:
     def on_restore(self, undo: Undo) -> None:
         self._undo.append(undo)
 
-    def stash(self, array: Any, from_host: bool) -> Callable[[], Any]:
-        """Keep a NumPy array's values, and return how to read them.
+    def watch(self, kind: Callable[[Snapshot], AnyWatch]) -> AnyWatch:
+        """This snapshot's one watch of that kind."""
+        if kind not in self._watches:
+            self._watches[kind] = kind(self)
+        return self._watches[kind]
 
-        Where the device is the host, a copy in memory would shrink the answer, so it goes to a nameless file.
-        `from_host` also means that `array` may be a view of the live values.
-        """
-        if not from_host or array.nbytes < _WORTH_A_FILE or array.dtype.hasobject:
-            kept = array.copy() if from_host else array
-            return lambda: kept
-        if self._file is None:
-            self._file = self.exits.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        offset = self._file.seek(0, os.SEEK_END)
-        self._file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
-        self._file.flush()
-        return functools.partial(np.memmap, self._file, array.dtype, "r+", offset, array.shape)
+    def stop_watching(self) -> bool:
+        """Save all that was left for later. False if nothing was being watched."""
+        were_on = [watch.stop() for watch in self._watches.values()]
+        return any(were_on)
 
     def is_root(self, value: object) -> bool:
         return id(value) in self._roots
@@ -101,7 +106,7 @@ class Snapshot:
             return
         if isinstance(value, np.ndarray):
             if value.flags.writeable and (self.is_root(value) or value.nbytes < DATA_BYTES):
-                saved = self.stash(value, from_host=True)
+                saved = self.stash.keep(value, shares_host=True)
                 self.on_restore(lambda: np.copyto(value, saved()))
         elif isinstance(value, dict | list | set | collections.deque):
             self._add_container(value)
@@ -185,6 +190,7 @@ class Snapshot:
         finally:
             self._undo.clear()
             self._seen.clear()
+            self._watches.clear()
 
 
 def holds_state(value: object) -> bool:

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 
 from batchfit._core import meter, quality
-from batchfit._core.attempt import DEVICE, Attempt
+from batchfit._core.attempt import DEVICE, HOST, TENSOR, Attempt
 from batchfit._core.errors import warn
 from batchfit._core.forecast import LARGEST_BATCH, Forecast
 from batchfit._core.options import Options
@@ -17,6 +17,9 @@ from batchfit._core.search import Found
 from batchfit._core.space import Space, divisors, training_space
 from batchfit._core.trials import Trials
 from batchfit._core.units import format_bytes
+
+#: A search that ended further than this from every forecast was stopped by an error that none foresaw.
+_NEAR_THE_BOUND = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,11 +69,29 @@ def summarise(trials: Trials, sizes: Sizes, space: Space, options: Options, cont
         throughput=tuple(sorted(sizes.speeds.items())),
         notes=tuple(dict.fromkeys(run.notes)),
     )
+    if result.limited_by == "memory" and (other_bound := _bound_beside_the_device(result, trials)):
+        result = dataclasses.replace(result, budget_bytes=None).with_notes(other_bound)
     if result.limited_by == "quality":
         result = result.with_notes(_what_memory_allows(result, trials, options))
     elif options.training and not (options.guards_quality or continues):
         result = result.with_notes(*quality.cautions(options, run, found.size, accumulation))
     return result.with_notes(*_cautions(result, trials, space, options))
+
+
+def _bound_beside_the_device(result: Result, trials: Trials) -> str | None:
+    """What stopped the search, if a larger card would not have helped."""
+    forecast, device = Forecast(trials.training, result.max_fit), trials.device
+    if device.on_host or forecast.limit > _NEAR_THE_BOUND * result.max_fit:
+        return None
+    if device.largest_tensor and forecast.limits.get(TENSOR) == forecast.limit:
+        return f"one tensor would pass {format_bytes(device.largest_tensor)}, which can abort a process on {device.name}"
+    if forecast.limits.get(HOST) != forecast.limit or forecast.limits.get(DEVICE) == forecast.limit:
+        return None
+    host = next(each.readings[HOST] for each in reversed(trials.training) if each.size == result.max_fit and each.fits)
+    return (
+        f"the host's memory sets this size, not that of {device.name}: a batch of {result.max_fit:,} takes "
+        f"{format_bytes(host.peak)} of the {format_bytes(host.budget or 0)} of RAM that it may use"
+    )
 
 
 def _what_memory_allows(result: Result, trials: Trials, options: Options) -> str:

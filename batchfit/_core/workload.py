@@ -141,6 +141,10 @@ class Device:
     on_host = True
     #: Steps take memory. On torch's meta device they take none.
     is_real = True
+    #: Steps are measured with the help of a profiler or a tracer, which the search can do without.
+    is_instrumented = False
+    #: The bytes past which one tensor ends the process.
+    largest_tensor: int | None = None
 
     def total(self) -> int | None:
         return host.total()
@@ -170,6 +174,10 @@ class Device:
         self.wait(step())
         return Trace([], caveat="No framework was found behind the step, so its tensors cannot be listed.")
 
+    def may_have_caused(self, error: Exception) -> bool:
+        """Whether an instrument may be why the step raised `error`."""
+        return "profiler" in str(error).lower()  # the step starts one of its own, and there can be only one
+
     def needs_warm_up(self) -> bool:
         """Whether the first step at a size, which has just run, compiled or tuned something."""
         return False
@@ -194,6 +202,10 @@ class Workload(abc.ABC):
     @abc.abstractmethod
     def train_step(self, size: int) -> Step:
         """Build a batch of exactly `size` rows, and return a function that trains on it."""
+
+    def train_loop(self, size: int) -> Step:
+        """A function that builds a batch and trains on it, and keeps between its calls what a loop would."""
+        return lambda: self.train_step(size)()
 
     def val_step(self, size: int) -> Step:
         raise NotImplementedError("only a workload whose run validates is asked for this")

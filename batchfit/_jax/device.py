@@ -24,6 +24,8 @@ _INSTRUCTION = re.compile(
 
 
 class JaxDevice(Device):
+    is_instrumented = True
+
     def __init__(self, device: Any = None) -> None:
         self._device = device or jax.local_devices()[0]
         self.name = self._device.device_kind.replace("cpu", "CPU")
@@ -65,7 +67,8 @@ class JaxDevice(Device):
 
     def _new_programs(self) -> list[Any]:
         older = {id(each) for each in self._older_programs}
-        return [each for each in self._device.client.live_executables() if id(each) not in older]
+        programs = self._device.client.live_executables() if self.is_instrumented else []
+        return [each for each in programs if id(each) not in older]
 
     def measure(self, step: Step) -> Reading | None:
         resident, earlier_peak = self.held(), self._stats().get("peak_bytes_in_use", 0)

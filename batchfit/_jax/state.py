@@ -26,7 +26,7 @@ def park_array(array: Any, snapshot: Snapshot) -> Callable[[], Any]:
         return lambda: jax.numpy.asarray(number)
     # NumPy's view of a CPU array would pin the buffer, and with it prevent donation.
     on_cpu = next(iter(array.devices())).platform == "cpu"
-    read = snapshot.stash(np.asarray(array.copy()), from_host=on_cpu)
+    read = snapshot.stash.keep(np.asarray(array.copy()), shares_host=on_cpu)
     sharding = array.sharding if array.committed else None
     return lambda: jax.device_put(np.array(read()), sharding)
 

@@ -22,7 +22,6 @@ from batchfit._core.attempt import Reading
 from batchfit._core.frames import Layers, place_of_caller
 from batchfit._core.meter import FRAGMENTATION
 from batchfit._core.oom import is_oom
-from batchfit._core.options import Options
 from batchfit._core.workload import Device, Made, Step, Trace
 from batchfit._tensorflow import allocations
 
@@ -70,6 +69,8 @@ def _take_in_one_piece(device: str, limit: int) -> None:
 class TensorFlowDevice(Device):
     """`updated` lists the variables that a step may write, and `frozen` those that it is not expected to."""
 
+    is_instrumented = True
+
     def __init__(self, name: str, updated: Variables = list, frozen: Variables = list) -> None:
         self.name = _short_name(name)
         self.on_host = self.name.startswith("CPU")
@@ -106,20 +107,24 @@ class TensorFlowDevice(Device):
         if (resident := self.in_use()) is None:
             return super().measure(step)
         tf.config.experimental.reset_memory_stats(self.name)
-        seen = allocations.footprint_of(lambda: self.wait(step()), self.name)
+        seen = None
+        if self.is_instrumented:
+            seen = allocations.footprint_of(lambda: self.wait(step()), self.name)
+        else:
+            self.wait(step())
         del protected
-        budget, slack = self._limit(), FRAGMENTATION
+        budget, slack, split = self._limit(), FRAGMENTATION, 0.0
         own = seen.needed if seen else tf.config.experimental.get_memory_info(self.name)["peak"] - resident
         if seen and seen.touched and budget:
             gaps = 1 - seen.needed / seen.touched
-            # A pool that is split in two loses up to one block. The usual margin covers only a small one.
-            split = seen.largest_block / (seen.needed + seen.largest_block) - Options.margin
-            slack += min(_BLUR, max(gaps, split)) * (1 - resident / budget)
+            slack += min(_BLUR, max(0, gaps)) * (1 - resident / budget)
+            # A pool that is split in two loses up to one block.
+            split = seen.largest_block / (seen.needed + seen.largest_block)
             if seen.is_one_block:
                 # Any larger, it is handed all that is free, and the step's small outputs fit only by luck.
                 slack = max(slack, FRAGMENTATION + min((budget - resident) / 2, _ALWAYS_SPLIT_OFF) / budget)
         # Independent ops overlap differently from step to step.
-        return Reading(resident + own, resident, {}, budget, slack, _BLUR, noise=own // 50)
+        return Reading(resident + own, resident, {}, budget, slack, _BLUR, bad_luck=split, noise=own // 50)
 
     def resident(self) -> int:
         return sum(map(nbytes, [*self._updated(), *self._frozen()]))

@@ -40,7 +40,7 @@ def _cache(step: Any, data: Any) -> Any:
 _REPEATABLE: dict[str, Callable[[Any, Any], Any]] = {
     "MapDataset": _map,
     "ParallelMapDataset": _map,
-    "PrefetchDataset": lambda step, data: data.prefetch(step._buffer_size),
+    "PrefetchDataset": lambda step, data: data.prefetch(int(step._buffer_size)),
     "RepeatDataset": lambda step, data: data.repeat(step._count),
     "OptionsDataset": lambda step, data: data.with_options(step.options()),
     "ShuffleDataset": _shuffle,

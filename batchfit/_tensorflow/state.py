@@ -38,7 +38,7 @@ class TensorFlowSaver(Saver):
 
     def save(self, value: object, snapshot: Snapshot) -> bool:
         if isinstance(value, tf.Variable):
-            read = snapshot.stash(np.asarray(value.numpy()), from_host="CPU" in value.device)
+            read = snapshot.stash.keep(np.asarray(value.numpy()), shares_host="CPU" in value.device)
             snapshot.on_restore(lambda: value.assign(read(), read_value=False))
             return True
         variables = variables_in(value)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
 import gc
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -52,6 +53,8 @@ class TorchDevice(Device):
 
 
 class Cpu(TorchDevice):
+    is_instrumented = True
+
     @contextlib.contextmanager
     def trial(self, survey: bool) -> Iterator[None]:
         try:
@@ -70,7 +73,7 @@ class Cpu(TorchDevice):
         return storage_bytes(gc.get_objects(), self.device)
 
     def measure(self, step: Step) -> Reading | None:
-        if torch.autograd._profiler_enabled():  # the user's own, and there can be only one
+        if torch.autograd._profiler_enabled() or not self.is_instrumented:  # there can be only one profiler
             return super().measure(step)
         resident = storage_bytes(self._tensors(), self.device)
         moments = {key: resident + more for key, more in allocations.growth_by_operation(step).items()}
@@ -93,12 +96,13 @@ class Meta(TorchDevice):
 class Accelerator(TorchDevice):
     """CUDA, ROCm and XPU, whose caching allocators have one interface."""
 
-    on_host = False
+    on_host, is_instrumented = False, True
 
     def __init__(self, device: Any, roots: Roots, backend: Any = None) -> None:
         super().__init__(device, roots)
         self._backend = backend or getattr(torch, device.type)
         self.name = self._name()
+        self._budget_at_start = 0
 
     def _name(self) -> str:
         return self._backend.get_device_name(self.device)
@@ -112,27 +116,46 @@ class Accelerator(TorchDevice):
     def wait(self, returned: object) -> None:
         self._backend.synchronize(self.device)
 
+    @contextlib.contextmanager
+    def trial(self, survey: bool) -> Iterator[None]:
+        self.release()
+        self._budget_at_start = self._budget()
+        with super().trial(survey):
+            yield
+
     def measure(self, step: Step) -> Reading:
         resident = self.in_use()
         self._reset_peak()
-        moments = {}
-        if self._survey:
-            tracer = self._traced(step)
-            moments = {key: live + resident - tracer.live_at_start for key, live in tracer.moments.items()}
-        else:
+        if not (self._survey and self.is_instrumented):
             self.wait(step())
-        return self._reading(resident, moments)
+            return self._reading(resident)
+        tracer = self._traced(step)
+        moments = {key: live + resident - tracer.live_at_start for key, live in tracer.moments.items()}
+        return dataclasses.replace(self._reading(resident), moments=moments, tensors=tracer.tensors)
+
+    def may_have_caused(self, error: Exception) -> bool:
+        return self._survey  # the tracer stands between the step and each of its ops
 
     def _reset_peak(self) -> None:
         self._backend.reset_peak_memory_stats(self.device)
 
-    def _reading(self, resident: int, moments: dict[Any, int]) -> Reading:
+    def _budget(self) -> int:
         backend, device = self._backend, self.device
-        # Read after the step: the context and library handles are outside the allocator, and come late.
-        free, total = backend.mem_get_info(device)
-        share = backend.get_per_process_memory_fraction(device) if device.type == "cuda" else 1.0
-        budget = min(free + backend.memory_reserved(device), int(share * total))
-        return Reading(backend.max_memory_allocated(device), resident, moments, budget, FRAGMENTATION)
+        try:
+            usable = backend.mem_get_info(device)[0] + backend.memory_reserved(device)
+        except RuntimeError:  # some Arc cards cannot tell what is free
+            usable = self.total()
+        share = getattr(backend, "get_per_process_memory_fraction", lambda _: 1.0)(device)  # XPU's came late
+        return min(usable, int(share * self.total()))
+
+    def _reading(self, resident: int) -> Reading:
+        # The context and library handles are outside the allocator and come late, so it is read again.
+        budget = min(self._budget_at_start, self._budget())
+        peak = self._backend.max_memory_allocated(self.device)
+        # On Windows the driver raises nothing, but goes on in host memory at a fraction of the speed.
+        if (reserved := self._backend.memory_reserved(self.device)) > budget:
+            peak = reserved
+        return Reading(peak, resident, budget=budget, slack=FRAGMENTATION)
 
     def needs_warm_up(self) -> bool:
         # cuDNN's benchmark takes the largest workspace that fits, on each new shape.
@@ -144,6 +167,11 @@ class Accelerator(TorchDevice):
 
 class Mps(Accelerator):
     """It has no peak reader, and swaps long before it raises."""
+
+    #: Metal fails an assertion past this, on many versions of macOS.
+    largest_tensor = 1 << 32
+    #: Large tensors come from heaps of this size, so the driver's count moves in such steps.
+    _HEAP_BYTES = 1 << 30
 
     def _name(self) -> str:
         return "MPS"
@@ -160,10 +188,14 @@ class Mps(Accelerator):
     def _reset_peak(self) -> None:
         self.release()
 
-    def _reading(self, resident: int, moments: dict[Any, int]) -> Reading:
+    def _budget(self) -> int:
+        # The memory is the host's, and other programs have their part of it.
+        return min(self.total(), self._backend.driver_allocated_memory() + host.room().nbytes)
+
+    def _reading(self, resident: int) -> Reading:
         # The cache was emptied before the step, so what it holds now is the step's high-water mark.
         peak = self._backend.driver_allocated_memory()
-        return Reading(peak, resident, moments, self.total(), noise=64 << 20, fatal=True)
+        return Reading(peak, resident, budget=self._budget_at_start, noise=self._HEAP_BYTES, fatal=True)
 
 
 def device_for(device: Any, roots: Roots) -> TorchDevice:

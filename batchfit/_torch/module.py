@@ -114,23 +114,27 @@ class ModuleWorkload(Workload):
 
     def train_step(self, size: int) -> Step:
         batch = self._train.make(size)
-        return (lambda: self._update(batch)) if self.trains else (lambda: self._evaluate(batch))
+        return (lambda: self._update(batch, {})) if self.trains else (lambda: self._evaluate(batch))
+
+    def train_loop(self, size: int) -> Step:
+        names: dict[str, Any] = {}
+        return (lambda: self._update(self._train.make(size), names)) if self.trains else super().train_loop(size)
 
     def val_step(self, size: int) -> Step:
         assert self._val
         batch = self._val.make(size)
         return lambda: self._evaluate(batch)
 
-    def _update(self, host_batch: Any) -> None:
-        batch, optimizer = self._on_device(host_batch), self._optimizer
+    def _update(self, host_batch: Any, names: dict[str, Any]) -> None:
+        """`names` stands for a loop's variables: each holds its tensor until the next step assigns to it."""
+        names["batch"], optimizer = self._on_device(host_batch), self._optimizer
 
         def forward_and_backward() -> Any:
             # Loops clear the gradients before the forward pass or after it. After needs more, so that is tried.
             with self._autocast():
-                loss, output = self._loss(batch)
+                loss = self._loss(names["batch"], names)
             optimizer.zero_grad(set_to_none=not self._recipe.accumulates)
             self._scaler.scale(loss).backward()
-            del output  # loops keep it until here
             return loss
 
         with torch.enable_grad(), optimizers.ensuring_state([optimizer]):
@@ -145,7 +149,7 @@ class ModuleWorkload(Workload):
         batch, recipe = self._on_device(host_batch), self._recipe
         with in_eval_mode(self._model), torch.no_grad(), self._autocast():
             if self.trains or recipe.loss_fn or recipe.compute_loss:
-                self._loss(batch)
+                self._loss(batch, {})
             else:
                 self._call(_without_target(self._model, batch))
 
@@ -171,16 +175,16 @@ class ModuleWorkload(Workload):
             return self._model(*inputs)
         return self._model(inputs)
 
-    def _loss(self, batch: Any) -> tuple[Any, Any]:
-        recipe, output = self._recipe, None
+    def _loss(self, batch: Any, names: dict[str, Any]) -> Any:
+        recipe = self._recipe
         if recipe.compute_loss:
             loss = recipe.compute_loss(self._model, batch)
         elif recipe.loss_fn:
             inputs, target = _split(batch)
-            output = self._call(inputs)
+            output = names["output"] = self._call(inputs)
             loss = recipe.loss_fn(output, target)
         else:
-            output = self._call(_without_target(self._model, batch))
+            output = names["output"] = self._call(_without_target(self._model, batch))
             loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
         if not (isinstance(loss, torch.Tensor) and loss.numel() == 1):
             got = (
@@ -190,7 +194,8 @@ class ModuleWorkload(Workload):
                 f"A train step needs a scalar loss, and got {got}. Pass loss_fn(output, target) or "
                 "compute_loss(model, batch), or put labels in the batch if the model computes its own loss."
             )
-        return loss, output
+        names["loss"] = loss
+        return loss
 
 
 @contextlib.contextmanager

@@ -11,6 +11,8 @@ import torch
 
 from batchfit._core.errors import InputError, warn
 from batchfit._core.snapshot import DATA_BYTES, Saver, Snapshot, holds_state
+from batchfit._torch import copies
+from batchfit._torch.frozen import FrozenWeights
 
 
 def started_accelerators() -> list[Any]:
@@ -64,43 +66,19 @@ def _save_owner(owner: Any, snapshot: Snapshot) -> None:
             )
         if not snapshot.has(tensor):
             snapshot.skip(tensor)
-            _save_tensor(tensor, snapshot)
+            _save_tensor(tensor, snapshot, may_wait=isinstance(owner, torch.nn.Module) and not snapshot.is_root(tensor))
     snapshot.add(vars(owner))
 
 
-def _stash(tensor: Any, snapshot: Snapshot) -> Any:
-    """A function that gives the tensor's present values, on the host."""
-    tensor = tensor.detach()
-    if type(tensor) is not torch.Tensor or tensor.layout != torch.strided or tensor.is_quantized or not tensor.numel():
-        copied = tensor.to("cpu", copy=True)
-        return lambda: copied
-    dtype, shape = tensor.dtype, tensor.shape
-    as_bytes = tensor.cpu().resolve_conj().contiguous().view(-1).view(torch.uint8)  # NumPy has no bfloat16
-    read = snapshot.stash(as_bytes.numpy(), from_host=tensor.is_cpu)
-    return lambda: torch.from_numpy(read()).view(dtype).view(shape)
-
-
-def _save_tensor(tensor: Any, snapshot: Snapshot) -> None:
+def _save_tensor(tensor: Any, snapshot: Snapshot, may_wait: bool = False) -> None:
     if tensor.is_leaf and tensor.requires_grad:
         _save_gradient(tensor, snapshot)
     if tensor.is_meta:
         return
-    read = _stash(tensor, snapshot)
-    needs_grad, device, layout = tensor.requires_grad, tensor.device, tensor.layout
-    # Expanded views and inference tensors cannot be written, by a trial either.
-    strides = zip(tensor.shape, tensor.stride(), strict=True) if layout == torch.strided else ()
-    writable = not tensor.is_inference() and all(stride or length < 2 for length, stride in strides)
-
-    def restore() -> None:
-        saved = read()
-        if layout != torch.strided or (tensor.shape, tensor.dtype) != (saved.shape, saved.dtype):
-            tensor.data = saved.to(device, copy=True)
-        elif writable:
-            tensor.data.copy_(saved)
-        if tensor.is_leaf:
-            tensor.requires_grad_(needs_grad)
-
-    snapshot.on_restore(restore)
+    if not (may_wait and snapshot.watch(FrozenWeights).takes(tensor)):
+        snapshot.on_restore(copies.restorer(tensor, tensor, snapshot.stash))
+    needs_grad = tensor.requires_grad
+    snapshot.on_restore(lambda: tensor.is_leaf and tensor.requires_grad_(needs_grad))
 
 
 def _save_gradient(weight: Any, snapshot: Snapshot) -> None:
@@ -109,7 +87,7 @@ def _save_gradient(weight: Any, snapshot: Snapshot) -> None:
         snapshot.on_restore(functools.partial(setattr, weight, "grad", gradient))
         return
     # Not the tensor itself, which would stay on the device beside the gradients of the trials.
-    read, device = _stash(gradient, snapshot), gradient.device
+    read, device = copies.copy_of(gradient, snapshot.stash), gradient.device
     snapshot.on_restore(lambda: setattr(weight, "grad", read().to(device, copy=True)))
 
 

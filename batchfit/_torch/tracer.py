@@ -33,6 +33,8 @@ class Tracer(TorchDispatchMode):
         #: Bytes alive after each operation that made a tensor.
         self.moments: dict[Hashable, int] = {}
         self.made: list[Made] = []
+        #: The bytes of the tensor that each of those operations made.
+        self.tensors: dict[Hashable, int] = {}
         for tensor in existing:
             self._watch(tensor, None)
         self.live_at_start = self.live
@@ -76,7 +78,7 @@ class Tracer(TorchDispatchMode):
                 self._clock += 1
                 self._calls[name] += 1
                 key = (name, self._calls[name])
-                self.moments[key] = self.live
+                self.moments[key], self.tensors[key] = self.live, tensor.untyped_storage().nbytes()
                 self.made.append(Made(key, place, tuple(tensor.shape), tensor.element_size(), self._clock))
         return output
 

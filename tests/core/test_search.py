@@ -23,7 +23,7 @@ class Machine:
         self.fits = limit if callable(limit) else lambda size: size <= limit
         self.read, self.fails, self.attempts = read, fails, []
 
-    def __call__(self, size, steps):
+    def __call__(self, size, steps, confirming):
         assert len(self.attempts) < 150, "the search does not end"
         steps = steps if self.attempts else max(steps, 2)
         readings = {DEVICE: self.read(size)} if self.read else {}

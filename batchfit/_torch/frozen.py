@@ -1,0 +1,135 @@
+"""Leaves a large frozen model out of the saved copy.
+
+That a weight has no gradient does not show that it stays as it is: a teacher is averaged, a backbone thaws. So every
+op is watched, and a weight is saved just before the first one that writes to it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from batchfit._core.errors import warn
+from batchfit._core.snapshot import Snapshot, Undo, Watch
+from batchfit._core.stash import Stash
+from batchfit._torch import copies
+
+#: Watching slows each op down, so this much is simply copied.
+_COPIED_BYTES = 256 << 20
+#: Smaller ones are copied too. BatchNorm's kernels write their statistics without declaring it.
+_SMALLEST_BYTES = 1 << 20
+_SAMPLED_BYTES = 256
+_OPS_BETWEEN_LOOKS = 256
+
+
+def _storage_key(tensor: Any) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def _has_own_storage(value: Any) -> bool:
+    return (
+        isinstance(value, torch.Tensor)
+        and value.layout == torch.strided
+        and type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    )
+
+
+def _sample(tensor: Any) -> Any:
+    as_bytes = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+    return as_bytes[:: len(as_bytes) // _SAMPLED_BYTES | 1].to("cpu", copy=True)
+
+
+@functools.cache
+def _written_arguments(operation: Any) -> list[tuple[int, str]]:
+    arguments = enumerate(operation._schema.arguments)
+    return [(index, each.name) for index, each in arguments if each.alias_info and each.alias_info.is_write]
+
+
+class _Weight:
+    def __init__(self, tensor: Any) -> None:
+        self._tensor, self._original, self._sampled = tensor, tensor.data, _sample(tensor)
+        self._restore_values: Undo | None = None
+
+    @property
+    def was_replaced(self) -> bool:
+        """By `weight.data = ...`, which is no op and writes nothing."""
+        return _storage_key(self._tensor) != _storage_key(self._original)
+
+    def save(self, stash: Stash) -> None:
+        if self._restore_values is None:
+            self._restore_values = copies.restorer(self._tensor, self._original, stash)
+            self._original = self._tensor
+
+    def restore(self) -> None:
+        if self._restore_values:
+            self._restore_values()
+        elif self.was_replaced:
+            self._tensor.data = self._original
+        elif not torch.equal(_sample(self._tensor), self._sampled):
+            warn(
+                f"A trial changed a frozen weight of shape {list(self._tensor.shape)} through NumPy or a kernel that "
+                "torch cannot see, so it was not saved. Load the weights again, and name that one in state=."
+            )
+
+
+class FrozenWeights(TorchDispatchMode, Watch):
+    def __init__(self, snapshot: Snapshot) -> None:
+        super().__init__()
+        self._snapshot = snapshot
+        self._watching = snapshot.exits.enter_context(contextlib.ExitStack())
+        self._unsaved: dict[int, list[_Weight]] = {}
+        self._bytes_offered = self._ops = 0
+        self._is_on = self._is_over = False
+
+    def takes(self, tensor: Any) -> bool:
+        """Whether the values of `tensor` are now in this one's care."""
+        if self._is_over or tensor.requires_grad or not _has_own_storage(tensor) or tensor.is_quantized:
+            return False
+        if tensor.is_meta or tensor.untyped_storage().nbytes() < _SMALLEST_BYTES:
+            return False
+        self._bytes_offered += tensor.nbytes
+        if self._bytes_offered <= _COPIED_BYTES:
+            return False
+        weight = _Weight(tensor)
+        self._unsaved.setdefault(_storage_key(tensor), []).append(weight)
+        self._snapshot.on_restore(weight.restore)
+        if not self._is_on:
+            # Compiled code would escape the watch, or be run eagerly under it. This error ends the watch instead.
+            self._watching.enter_context(torch.compiler.set_stance("fail_on_recompile"))
+            self._watching.enter_context(self)
+            self._is_on = True
+        return True
+
+    def stop(self) -> bool:
+        was_on, self._is_on, self._is_over = self._is_on, False, True
+        self._watching.close()
+        for key in list(self._unsaved):
+            self._save(key)
+        return was_on
+
+    def _save(self, key: int) -> None:
+        for weight in self._unsaved.get(key, ()):
+            weight.save(self._snapshot.stash)
+        self._unsaved.pop(key, None)
+
+    def _about_to_change(self, operation: Any, arguments: Any, keywords: Any) -> Iterator[int]:
+        for index, name in _written_arguments(operation):
+            written = tree_leaves(arguments[index] if index < len(arguments) else keywords.get(name))
+            yield from map(_storage_key, filter(_has_own_storage, written))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for key in self._about_to_change(func, args, kwargs or {}):
+            self._save(key)
+        self._ops += 1
+        if self._ops % _OPS_BETWEEN_LOOKS == 0:
+            # The old values of a replaced weight would otherwise stay on the device, beside the new ones.
+            for key, weights in list(self._unsaved.items()):
+                if any(weight.was_replaced for weight in weights):
+                    self._save(key)
+        return func(*args, **(kwargs or {}))
