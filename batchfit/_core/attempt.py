@@ -21,8 +21,6 @@ class Reading:
     slack: float = 0.0
     #: How far, as a share, the limit moves with what was allocated before. No search can place it more closely.
     blur: float = 0.0
-    #: The share of the step's room that one badly placed block can cost. The user's margin covers part of it.
-    bad_luck: float = 0.0
     #: The bytes of each tensor that the step made, under the keys of `moments`.
     tensors: Mapping[Hashable, int] = field(default_factory=dict)
     #: Differences up to this size mean nothing.

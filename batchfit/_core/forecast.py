@@ -14,13 +14,15 @@ from typing import Any
 
 import numpy as np
 
-from batchfit._core.attempt import Attempt, Reading
+from batchfit._core.attempt import DEVICE, TENSOR, Attempt, Reading
 
 #: No framework indexes more rows than this.
 LARGEST_BATCH = 2**31 - 1
 #: Allocators round each block up; a bend smaller than this share of the growth is taken for that.
 _ROUNDING = 0.0005
 _WELL_APART = 1.2
+#: The share of a card that torch's cache can scatter in gaps over a run. It comes from a model of the allocator.
+_SCATTERED = 0.07
 
 
 def _spread(sizes: Sequence[int]) -> list[int]:
@@ -164,3 +166,22 @@ class Forecast:
         self.limit = min(self.limits.values(), default=LARGEST_BATCH)
         self.safe = min((limit for limit, reading in limits if reading.fatal), default=LARGEST_BATCH)
         self.blur = max((reading.blur for limit, reading in limits if limit == self.limit), default=0.0)
+        #: The largest size that leaves a caching allocator room to pack its blocks badly.
+        self.roomy = _largest_with_room(by_pool.get(DEVICE), curve_of(attempts, TENSOR))
+
+
+def _largest_with_room(device: Curve | None, largest_tensor: Curve | None) -> int:
+    """A small tensor that lives on in a large cached segment costs the run that whole segment.
+
+    Which segments are hit depends on the user's loop and changes for many steps, so no trial can show it.
+    """
+    if not (device and largest_tensor) or device.latest.fatal or len(largest_tensor.sizes) < 2:
+        return LARGEST_BATCH
+
+    def needs(size: int) -> int:
+        return device.peak(size) + largest_tensor.peak(size)
+
+    # Where the model alone leaves no such room, fewer rows help only as far as they set the peak.
+    allowed = max((1 - _SCATTERED) * (device.latest.budget or 0), needs(1))
+    roomy = bisect.bisect_right(range(1, LARGEST_BATCH + 1), allowed, key=needs)
+    return max(roomy, device.largest_within(device.aim) // 2)

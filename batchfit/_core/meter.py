@@ -14,7 +14,7 @@ FRAGMENTATION = 0.03
 _HEAP_BLUR = 0.06
 
 
-def measure(device: Device, step: Step, limit: int | None, margin: float) -> dict[str, Reading]:
+def measure(device: Device, step: Step, limit: int | None) -> dict[str, Reading]:
     host.trim()
     room = host.room()
     with host.Growth() as growth:
@@ -39,20 +39,13 @@ def measure(device: Device, step: Step, limit: int | None, margin: float) -> dic
             seen = Reading(resident + growth.nbytes, resident, noise=host.NOISE)
     readings = {HOST: on_host} if device.is_real else {}
     if seen:
-        readings[DEVICE] = _allowing_for_bad_luck(seen, margin)
-        if device.largest_tensor and seen.tensors:
+        readings[DEVICE] = seen
+        if seen.tensors:
             largest = max(seen.tensors.values())
             readings[TENSOR] = Reading(largest, moments=seen.tensors, budget=device.largest_tensor, fatal=True)
         if limit:
             readings[LIMIT] = replace(seen, budget=limit, slack=0, blur=0, fatal=False)
     return readings
-
-
-def _allowing_for_bad_luck(reading: Reading, margin: float) -> Reading:
-    if not (reading.bad_luck and reading.budget):
-        return reading
-    uncovered = min(reading.blur, reading.bad_luck - margin) * (1 - reading.resident / reading.budget)
-    return replace(reading, slack=max(reading.slack, FRAGMENTATION + uncovered))
 
 
 def budget_of(readings: dict[str, Reading] | None, device: Device) -> int | None:

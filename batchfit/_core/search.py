@@ -83,9 +83,17 @@ def next_move(attempts: Sequence[Attempt], space: Space, options: Options) -> Mo
             "given. Build the batch from that argument. If it slices a data set, pass max_batch_size=len(data)."
         )
     forecast = Forecast(attempts, low)
-    if size := _next_probe(attempts, forecast, min(top, high - 1, forecast.safe), options):
+    cap = min(top, high - 1, forecast.safe)
+    if options.tolerance and _room_binds(forecast, options):  # then the boundary need not be found
+        cap = min(cap, forecast.roomy if forecast.roomy > low * (1 + options.tolerance) else low)
+    if size := _next_probe(attempts, forecast, cap, options):
         return Move(size)
     return _answer(attempts, forecast, space, options)
+
+
+def _room_binds(forecast: Forecast, options: Options) -> bool:
+    """Whether the allocator needs more room than the margin would leave it."""
+    return options.margin > 0 and forecast.roomy < forecast.limit * (1 - options.margin)
 
 
 def _next_probe(attempts: Sequence[Attempt], forecast: Forecast, cap: int, options: Options) -> int | None:
@@ -150,13 +158,15 @@ def _answer(attempts: Sequence[Attempt], forecast: Forecast, space: Space, optio
     low, high = _bracket(attempts)
     at_top = low == space.at_most(space.maximum)
     limited_by: LimitedBy = "memory"
-    if at_top or space.powers_only:
+    if at_top or space.powers_only or (_room_binds(forecast, options) and high > LARGEST_BATCH):
         # The boundary was not located, so only the forecast can tell whether the margin is there.
         wanted = min(low, forecast.limit * (1 - options.margin))
     else:
         wanted = low * (1 - options.margin)
     if any(each.size == high and each.outcome is Outcome.KERNEL_LIMIT for each in attempts):
         limited_by, wanted = "kernel_limit", min(low, forecast.limit * (1 - options.margin))
+    if options.margin:
+        wanted = min(wanted, forecast.roomy)
     size = space.at_most(max(wanted, min(low, 2))) or space.at_least(1)
     if size is None or size >= high or size > max(low, forecast.safe):
         return None

@@ -10,7 +10,7 @@ from typing import TypeVar
 from batchfit._core import explain, orders, throughput
 from batchfit._core.attempt import Attempt
 from batchfit._core.errors import BatchFitError, InputError, NothingFitsError
-from batchfit._core.forecast import Forecast
+from batchfit._core.forecast import LARGEST_BATCH, Forecast
 from batchfit._core.options import Options
 from batchfit._core.progress import Progress
 from batchfit._core.rates import rate_change
@@ -148,11 +148,13 @@ def _search_alone(trials: Trials, space: Space, options: Options, progress: Prog
 
 def _stays_at(size: int | None, found: Found, trials: Trials, space: Space, options: Options) -> bool:
     """Whether `size` runs, where the search has come out at it or just below."""
-    if size is None or space.at_most(size) != size or not found.size <= size <= _UNCERTAIN_EDGE * found.max_fit:
+    if size is None or space.at_most(size) != size or size < found.size:
         return False
     if size > found.max_fit:
+        forecast = Forecast(trials.training, found.max_fit)
+        may_fit = size <= _UNCERTAIN_EDGE * found.max_fit or size <= forecast.limit < LARGEST_BATCH
         has_failed = any(each.size <= size and not each.fits for each in trials.training)
-        if has_failed or size > Forecast(trials.training, found.max_fit).safe:
+        if has_failed or not may_fit or size > forecast.safe:
             return False
     return _runs(trials.train, trials.training, size, options)
 

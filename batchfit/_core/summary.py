@@ -99,6 +99,7 @@ def _what_memory_allows(result: Result, trials: Trials, options: Options) -> str
     # Where no growth was seen, the forecast can only say how far one could go if all of the step's memory grew.
     is_located = forecast.evidence > 1 and forecast.limit < LARGEST_BATCH
     room = (forecast.limit if is_located else result.max_fit * forecast.headroom) * (1 - options.margin)
+    room = min(room, forecast.roomy)
     allowed = f"at least {result.max_fit:,}"
     if room > result.max_fit:
         allowed = f"{'about' if is_located else 'at least'} {float(f'{room:.2g}'):,.0f} (an estimate)"

@@ -28,15 +28,13 @@ class _Trial:
 
 
 class Trials:
-    def __init__(
-        self, workload: Workload, snapshot: Snapshot, limit: int | None, margin: float, progress: Progress
-    ) -> None:
+    def __init__(self, workload: Workload, snapshot: Snapshot, limit: int | None, progress: Progress) -> None:
         self.workload, self.device, self.snapshot, self.limit = workload, workload.device, snapshot, limit
         self.training: list[Attempt] = []
         self.validation: list[Attempt] = []
         #: The framework's error at the smallest size that raised one.
         self.error: BaseException | None = None
-        self._margin, self._progress = margin, progress
+        self._progress = progress
         self._callers_error = sys.exception()
         self._primed = self._is_in_step = False
         self.last_size = 0
@@ -102,11 +100,11 @@ class Trials:
             self._is_in_step = False
             return returned
 
-        readings = meter.measure(self.device, noted_step, self.limit, self._margin)
+        readings = meter.measure(self.device, noted_step, self.limit)
         if self.device.needs_warm_up():
             steps = max(steps, 2)
         for _ in range(steps - 1):
-            readings = meter.measure(self.device, noted_step, self.limit, self._margin)
+            readings = meter.measure(self.device, noted_step, self.limit)
             if any(reading.over_budget for reading in readings.values()):
                 break
         return readings, steps
@@ -162,9 +160,10 @@ class Trials:
 @contextlib.contextmanager
 def trials_on(workload: Workload, limit: int | None, margin: float, progress: Progress) -> Iterator[Trials]:
     """Trials inside the block leave no trace, however it ends."""
+    workload.device.margin = margin
     try:
         with workload.staged(), workload.save() as snapshot:
-            yield Trials(workload, snapshot, limit, margin, progress)
+            yield Trials(workload, snapshot, limit, progress)
     finally:
         # A poisoned context fails here too, which must not hide the error that poisoned it.
         with contextlib.suppress(Exception):

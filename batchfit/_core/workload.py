@@ -145,6 +145,8 @@ class Device:
     is_instrumented = False
     #: The bytes past which one tensor ends the process.
     largest_tensor: int | None = None
+    #: The share that the search will take off the largest size. A device need not allow for what that covers.
+    margin = 0.0
 
     def total(self) -> int | None:
         return host.total()

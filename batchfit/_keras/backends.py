@@ -14,6 +14,7 @@ import numpy as np
 
 from batchfit._core import batches
 from batchfit._core.errors import InputError
+from batchfit._core.scan import is_text
 from batchfit._core.workload import Device, Step
 from batchfit._keras.state import variables_in
 
@@ -97,6 +98,10 @@ class Backend:
     def order_varies(self) -> bool:
         return False
 
+    def copied_bytes(self, arrays: Any) -> list[int]:
+        """The size of each copy that `fit` makes on the device, when it is given these whole arrays."""
+        return []
+
     def tensors(self, template: Any) -> Any:
         def convert(leaf: Any) -> Any:
             if not isinstance(leaf, np.ndarray):
@@ -148,6 +153,15 @@ class TensorFlowBackend(Backend):
     def order_varies(self) -> bool:
         # Grappler sorts independent ops differently for each trace. XLA makes a schedule of its own.
         return not (self.model.jit_compile or self.model.run_eagerly)
+
+    def copied_bytes(self, arrays: Any) -> list[int]:
+        def nbytes(array: Any) -> int:
+            one_row = self.tensors(as_numpy(take(array, [0])))
+            return one_row.shape.num_elements() * one_row.dtype.size * array.shape[0]
+
+        # Tensors are there already, sparse matrices take little, and text stays on the host.
+        dense = (each for each in batches.leaves(arrays) if batches.is_array(each) and hasattr(each, "__array__"))
+        return [nbytes(each) for each in dense if not (self._tf.is_tensor(each) or is_text(each))]
 
     def _tensor(self, array: Any) -> Any:
         return self._tf.constant(array)

@@ -37,6 +37,8 @@ class Feed:
     #: A loader collates its own rows, so its batches are not repeats of the template.
     collate: Callable[[int], Any] | None = None
     notes: list[str] = dataclasses.field(default_factory=list)
+    #: Data that was given as whole arrays.
+    arrays: Any = None
 
 
 def preserving() -> Snapshot:
@@ -75,7 +77,7 @@ def from_arrays(data: Any, name: str) -> Feed:
             "a PyDataset, a torch DataLoader or a generator."
         )
     rows = batches.count_rows(columns, name)
-    return Feed(_largest_rows(tuple(columns) if isinstance(columns, list) else columns), rows=rows)
+    return Feed(_largest_rows(tuple(columns) if isinstance(columns, list) else columns), rows=rows, arrays=columns)
 
 
 def _largest_rows(batch: Any) -> Any:

@@ -11,11 +11,14 @@ from typing import Any
 import keras
 
 from batchfit import _frameworks
-from batchfit._core.errors import InputError
+from batchfit._core import host
+from batchfit._core.errors import InputError, warn
 from batchfit._core.frames import Layers
+from batchfit._core.oom import is_oom
 from batchfit._core.options import Options
 from batchfit._core.progress import Progress
 from batchfit._core.snapshot import Snapshot
+from batchfit._core.units import format_bytes
 from batchfit._core.workload import Run, Step, Weight, Workload
 from batchfit._keras import backends, feeds, internals, length, rates
 from batchfit._keras.feeds import Feed
@@ -33,6 +36,8 @@ class KerasWorkload(Workload):
         self._optimizers = internals.optimizers_of(model) if self.trains else []
         self._may_accumulate = False
         self._ballast: list[Any] = []
+        #: Those that `fit` has yet to see. A running one has put the training set on the device already.
+        self.arrays_to_come = [val.arrays] if val else []
         self._templates = {id(feed): backend.tensors(feed.template) for feed in (train, val) if feed}
         self.device = backends.device_of([model], self._ballast)
         first = self._optimizers[0] if self._optimizers else None
@@ -72,7 +77,24 @@ class KerasWorkload(Workload):
             if self._may_accumulate:
                 # Keras keeps a sum of the gradients, and makes their mean beside it.
                 self._ballast += [keras.ops.zeros(each.shape, each.dtype) for each in self._model.trainable_weights * 2]
+            self._make_room_for_arrays()
             yield
+
+    def _make_room_for_arrays(self) -> None:
+        sizes = self._backend.copied_bytes(self.arrays_to_come)
+        could_be_killed = self.device.on_host and sum(sizes) > host.room().nbytes
+        try:
+            if not could_be_killed:
+                self._ballast += [keras.ops.zeros((-(-nbytes // 4),), "float32") for nbytes in sizes]
+                return
+        except Exception as error:
+            if not is_oom(error):
+                raise
+        self.run.notes.append(
+            f"Keras copies whole arrays to the device, and these take {format_bytes(sum(sizes))}, which does not fit "
+            f"on {self.device.name}; feed them in batches, from a PyDataset or a generator"
+        )
+        warn(self.run.notes[-1])
 
     def _batch_to_build_on(self) -> Any:
         """A model that has its batch size built in must get as far as the trials, which say so."""
@@ -131,4 +153,6 @@ def for_call(model: Any, data: Any, sample: Any, val_data: Any, options: Options
         raise InputError("The data has no targets, and the model was compiled with a loss. Pass it as (x, y).")
     feeds.refuse_generator(val_data, "validation")
     val = None if val_data is None else feeds.feed_of(val_data, "validation", progress, needs_length=False)
-    return KerasWorkload(model, backend, train, val, options)
+    workload = KerasWorkload(model, backend, train, val, options)
+    workload.arrays_to_come.append(train.arrays)
+    return workload

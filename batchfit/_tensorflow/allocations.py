@@ -15,6 +15,11 @@ import tensorflow as tf
 from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
 _HOST_EVENTS_ONLY = tf.profiler.experimental.ProfilerOptions(1, python_tracer_level=0, device_tracer_level=0)
+#: A small tensor that outlives its step can land in mid-pool, and cost the next step a large one's room.
+#: Each failure also waits ten seconds, so a finer search would be slow as well as meaningless.
+BLUR = 0.11
+#: The pool splits a free piece only if at least half of it, or this much, would be left.
+_ALWAYS_SPLIT_OFF = 128 << 20
 
 
 @dataclass(frozen=True, order=True)
@@ -33,10 +38,18 @@ class Footprint:
     touched: int
     largest_block: int
 
-    @property
-    def is_one_block(self) -> bool:
-        """As under XLA, which asks for all of a step's temporaries at once."""
-        return self.largest_block > 0.75 * self.needed
+    def lost_to_packing(self, room: int, margin: float) -> float:
+        """The bytes of `room` that a step like this one cannot count on, beyond what `margin` covers."""
+        if not self.touched:
+            return 0
+        gaps = min(BLUR, 1 - self.needed / self.touched) * room
+        one_block = self.largest_block / (self.needed + self.largest_block)
+        # A pool that is split in two loses up to one block. And a block that leaves less than its own size is handed
+        # all that is free, after which small tensors fit only by luck.
+        split = min((one_block - margin) * room, max(BLUR * room, _ALWAYS_SPLIT_OFF))
+        if self.largest_block > 0.75 * self.needed:  # as under XLA, where even a trial should stay clear of that
+            split = max(split, min(room / 2, _ALWAYS_SPLIT_OFF))
+        return max(0, gaps, split)
 
 
 def footprint_of(run: Callable[[], object], device: str) -> Footprint | None:

@@ -27,11 +27,6 @@ from batchfit._tensorflow import allocations
 
 Variables = Callable[[], Sequence[Any]]
 _SMALL_STATE = 1 << 20
-#: A small tensor that outlives its step can land in mid-pool, and cost the next step a large one's room.
-#: Each failure also waits ten seconds, so a finer search would be slow as well as meaningless.
-_BLUR = 0.11
-#: The pool splits a free piece only if at least half of it, or this much, would be left.
-_ALWAYS_SPLIT_OFF = 128 << 20
 
 
 def _short_name(device: str) -> str:
@@ -113,18 +108,11 @@ class TensorFlowDevice(Device):
         else:
             self.wait(step())
         del protected
-        budget, slack, split = self._limit(), FRAGMENTATION, 0.0
+        budget = self._limit()
         own = seen.needed if seen else tf.config.experimental.get_memory_info(self.name)["peak"] - resident
-        if seen and seen.touched and budget:
-            gaps = 1 - seen.needed / seen.touched
-            slack += min(_BLUR, max(0, gaps)) * (1 - resident / budget)
-            # A pool that is split in two loses up to one block.
-            split = seen.largest_block / (seen.needed + seen.largest_block)
-            if seen.is_one_block:
-                # Any larger, it is handed all that is free, and the step's small outputs fit only by luck.
-                slack = max(slack, FRAGMENTATION + min((budget - resident) / 2, _ALWAYS_SPLIT_OFF) / budget)
+        lost = seen.lost_to_packing(budget - resident, self.margin) / budget if seen and budget else 0
         # Independent ops overlap differently from step to step.
-        return Reading(resident + own, resident, {}, budget, slack, _BLUR, bad_luck=split, noise=own // 50)
+        return Reading(resident + own, resident, {}, budget, FRAGMENTATION + lost, allocations.BLUR, noise=own // 50)
 
     def resident(self) -> int:
         return sum(map(nbytes, [*self._updated(), *self._frozen()]))

@@ -1,0 +1,45 @@
+"""Keras fits in which something arrives in TensorFlow's pool after the search. Prints the size that trained."""
+
+import sys
+
+import keras
+import numpy as np
+
+import batchfit
+from batchfit.keras import BatchFit
+
+OPTIONS = {"objective": "memory", "min_steps_per_epoch": 1}
+
+
+def wide_model(inputs, width):
+    model = keras.Sequential([keras.Input((inputs,)), keras.layers.Dense(width), keras.layers.Dense(1)])
+    model.compile("adam", "mse")
+    return model
+
+
+def rows(count, width):
+    return np.ones((count, width), "float32"), np.ones((count, 1), "float32")
+
+
+def optimizer_state():
+    callback = BatchFit(**OPTIONS)
+    wide_model(8, 20_000).fit(*rows(30_000, 8), validation_split=0.1, callbacks=[callback], verbose=0)
+    return callback.result
+
+
+def validation_arrays():
+    callback = BatchFit(**OPTIONS)
+    model = wide_model(128, 4000)
+    model.fit(*rows(16_000, 128), validation_data=rows(140_000, 128), callbacks=[callback], verbose=0)
+    return callback.result
+
+
+def training_arrays():
+    model, data = wide_model(128, 4000), rows(140_000, 128)
+    result = batchfit.find_max_batch(model, data, **OPTIONS)
+    model.fit(*data, batch_size=result.batch_size, verbose=0)
+    return result
+
+
+result = globals()[sys.argv[1]]()
+print(result.limited_by, result.batch_size)
