@@ -2,8 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
-PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist worksteal
-OLDEST := $(abspath $(VENV))/oldest/site-packages
+PARALLEL := -q --numprocesses 2 --dist worksteal
+PYTEST := $(BIN)/pytest $(PARALLEL)
+OLDEST := $(VENV)-oldest
+OLDEST_TORCH := $(VENV)-oldest-torch
+OLDEST_RELEASES := keras==3.7.0 lightning==2.4.0 pytorch-lightning==2.4.0 tensorflow==2.18.0 jax==0.5.0
 FASHION_MNIST ?= /usr/share/datasets/fashion-mnist
 
 .PHONY: demo test test-oldest test-gpu notebooks lint release bench bench-card bench-survival bench-quality bench-explain
@@ -16,9 +19,14 @@ test: $(VENV)/dev-installed
 	KERAS_BACKEND=jax $(PYTEST) tests/keras
 	KERAS_BACKEND=torch $(PYTEST) tests/keras
 
-test-oldest: $(VENV)/dev-installed
-	$(BIN)/pip install --quiet --upgrade --no-deps --target $(OLDEST) keras==3.7.0 lightning==2.4.0 pytorch-lightning==2.4.0
-	PYTHONPATH=$(OLDEST) KERAS_BACKEND=tensorflow $(PYTEST) tests/keras/test_callback.py tests/keras/test_rates.py tests/lightning
+test-oldest: $(OLDEST)/installed
+	KERAS_BACKEND=tensorflow $(OLDEST)/bin/pytest $(PARALLEL) tests/tensorflow tests/jax tests/lightning \
+		tests/keras/test_callback.py tests/keras/test_rates.py
+	KERAS_BACKEND=jax $(OLDEST)/bin/pytest $(PARALLEL) tests/keras/test_call.py
+
+# Not in CI: the oldest torch comes with 5 GB of CUDA libraries.
+test-oldest-torch: $(OLDEST_TORCH)/installed
+	KERAS_BACKEND=torch $(OLDEST_TORCH)/bin/pytest $(PARALLEL) tests/torch tests/card tests/lightning tests/keras/test_call.py
 
 test-gpu: $(VENV)/dev-installed
 	$(BIN)/pytest -m gpu
@@ -65,4 +73,12 @@ $(VENV)/demo-installed: setup.cfg constraints.txt | $(BIN)/pip
 $(VENV)/dev-installed: setup.cfg constraints.txt | $(BIN)/pip
 	$(INSTALL) --editable ".[torch,tensorflow,jax,keras-tuner,lightning,pytorch-lightning,plot,dev]"
 	$(INSTALL) --upgrade --no-deps --target $(VENV)/timm-alone timm
+	touch $@
+
+$(OLDEST)/installed: TORCH := $(shell grep ^torch== constraints.txt)
+$(OLDEST_TORCH)/installed: TORCH := torch==2.6.0
+$(OLDEST)/installed $(OLDEST_TORCH)/installed: setup.cfg
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --editable ".[plot,dev]" $(TORCH) $(OLDEST_RELEASES)
+	$(@D)/bin/pip install --quiet --constraint constraints.txt --upgrade --no-deps --target $(@D)/timm-alone timm
 	touch $@
