@@ -68,7 +68,7 @@ def saved_state():
         model = mlp(1024, depth)
         weights, before = sum(each.nbytes for each in model.parameters()), host.resident()
         with torch.no_grad(), Snapshot(_frameworks.savers(), [model]) as snapshot:
-            figures.append(((host.resident() - before) / weights, snapshot._file.tell() / weights))
+            figures.append(((host.resident() - before) / weights, snapshot.stash._file.tell() / weights))
     sizes = zip(("before", "after"), figures, strict=True)
     return "; ".join(f"{when}: {memory:.2f} copies in memory, {file:.2f} in a file" for when, (memory, file) in sizes)
 

@@ -30,9 +30,27 @@ DATA_BYTES = 64 << 20
 class Watch:
     """Looks on while steps run, so that a value is saved only if one of them is about to change it."""
 
+    #: Watching has a cost of its own, so this much is simply copied.
+    COPIED_BYTES = 256 << 20
+    #: Smaller values are copied too. BatchNorm's kernels write their statistics without declaring it.
+    SMALLEST_BYTES = 1 << 20
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot = snapshot
+        self._bytes_offered = 0
+
+    def is_worth_leaving_out(self, nbytes: int) -> bool:
+        if nbytes < self.SMALLEST_BYTES:
+            return False
+        self._bytes_offered += nbytes
+        return self._bytes_offered > self.COPIED_BYTES
+
+    def after_step(self) -> None:
+        """Save the values that the step has replaced, which would otherwise stay on the device beside the new."""
+
     def stop(self) -> bool:
-        """Save what is still unsaved, and get out of the steps' way. False if it was not in their way."""
-        raise NotImplementedError
+        """Get out of the steps' way, saving what is then unguarded. False if it was not in their way."""
+        return False
 
 
 AnyWatch = TypeVar("AnyWatch", bound=Watch)
@@ -83,6 +101,10 @@ class Snapshot:
         if kind not in self._watches:
             self._watches[kind] = kind(self)
         return self._watches[kind]
+
+    def after_step(self) -> None:
+        for watch in self._watches.values():
+            watch.after_step()
 
     def stop_watching(self) -> bool:
         """Save all that was left for later. False if nothing was being watched."""

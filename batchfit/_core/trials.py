@@ -100,11 +100,16 @@ class Trials:
             self._is_in_step = False
             return returned
 
-        readings = meter.measure(self.device, noted_step, self.limit)
+        def measure_once() -> dict[str, Reading]:
+            readings = meter.measure(self.device, noted_step, self.limit)
+            self.snapshot.after_step()
+            return readings
+
+        readings = measure_once()
         if self.device.needs_warm_up():
             steps = max(steps, 2)
         for _ in range(steps - 1):
-            readings = meter.measure(self.device, noted_step, self.limit)
+            readings = measure_once()
             if any(reading.over_budget for reading in readings.values()):
                 break
         return readings, steps

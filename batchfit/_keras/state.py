@@ -38,6 +38,8 @@ class KerasSaver(Saver):
         if isinstance(value, keras.Variable):
             _save_variable(value, snapshot)
             return True
+        if isinstance(value, keras.Layer) and keras.backend.backend() == "tensorflow":
+            _leave_out_frozen_variables(value, snapshot)
         for variable in variables_in(value):
             snapshot.add(variable)
         if isinstance(value, keras.Layer):
@@ -51,6 +53,15 @@ class KerasSaver(Saver):
             if isinstance(value, keras.Metric) and not value.variables:
                 snapshot.on_restore(value.reset_state)
         return True
+
+
+def _leave_out_frozen_variables(layer: Any, snapshot: Snapshot) -> None:
+    """Only Keras knows which they are. torch's say so themselves, and JAX's are used up by each step."""
+    from batchfit._tensorflow.frozen import FrozenVariables
+
+    for variable in layer.non_trainable_variables:
+        if not snapshot.has(variable.value) and snapshot.watch(FrozenVariables).takes(variable.value):
+            snapshot.skip(variable.value)
 
 
 def _save_variable(variable: Any, snapshot: Snapshot) -> None:

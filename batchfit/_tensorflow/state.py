@@ -13,6 +13,7 @@ from tensorflow.python.eager import context
 from tensorflow.python.ops import stateful_random_ops
 
 from batchfit._core.snapshot import Saver, Snapshot
+from batchfit._core.stash import Read
 
 
 def variables_in(value: Any) -> list[Any]:
@@ -27,6 +28,10 @@ def variables_in(value: Any) -> list[Any]:
     return []
 
 
+def copy_of(tensor: Any, snapshot: Snapshot) -> Read:
+    return snapshot.stash.keep(np.asarray(tensor.numpy()), shares_host="CPU" in tensor.device)
+
+
 class TensorFlowSaver(Saver):
     def save_globals(self, snapshot: Snapshot) -> None:
         # Asking for the global generator would make one, and start the runtime.
@@ -38,7 +43,7 @@ class TensorFlowSaver(Saver):
 
     def save(self, value: object, snapshot: Snapshot) -> bool:
         if isinstance(value, tf.Variable):
-            read = snapshot.stash.keep(np.asarray(value.numpy()), shares_host="CPU" in value.device)
+            read = copy_of(value, snapshot)
             snapshot.on_restore(lambda: value.assign(read(), read_value=False))
             return True
         variables = variables_in(value)

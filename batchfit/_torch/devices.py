@@ -195,7 +195,9 @@ class Mps(Accelerator):
     def _reading(self, resident: int) -> Reading:
         # The cache was emptied before the step, so what it holds now is the step's high-water mark.
         peak = self._backend.driver_allocated_memory()
-        return Reading(peak, resident, budget=self._budget_at_start, noise=self._HEAP_BYTES, fatal=True)
+        budget = max(1, self._budget_at_start)
+        one_more_heap = min(0.25, self._HEAP_BYTES / budget)
+        return Reading(peak, resident, budget=budget, slack=one_more_heap, noise=self._HEAP_BYTES, fatal=True)
 
 
 def device_for(device: Any, roots: Roots) -> TorchDevice:

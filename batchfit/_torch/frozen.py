@@ -20,12 +20,7 @@ from batchfit._core.snapshot import Snapshot, Undo, Watch
 from batchfit._core.stash import Stash
 from batchfit._torch import copies
 
-#: Watching slows each op down, so this much is simply copied.
-_COPIED_BYTES = 256 << 20
-#: Smaller ones are copied too. BatchNorm's kernels write their statistics without declaring it.
-_SMALLEST_BYTES = 1 << 20
 _SAMPLED_BYTES = 256
-_OPS_BETWEEN_LOOKS = 256
 
 
 def _storage_key(tensor: Any) -> int:
@@ -80,31 +75,32 @@ class _Weight:
 
 class FrozenWeights(TorchDispatchMode, Watch):
     def __init__(self, snapshot: Snapshot) -> None:
-        super().__init__()
-        self._snapshot = snapshot
+        TorchDispatchMode.__init__(self)
+        Watch.__init__(self, snapshot)
         self._watching = snapshot.exits.enter_context(contextlib.ExitStack())
         self._unsaved: dict[int, list[_Weight]] = {}
-        self._bytes_offered = self._ops = 0
         self._is_on = self._is_over = False
 
     def takes(self, tensor: Any) -> bool:
         """Whether the values of `tensor` are now in this one's care."""
         if self._is_over or tensor.requires_grad or not _has_own_storage(tensor) or tensor.is_quantized:
             return False
-        if tensor.is_meta or tensor.untyped_storage().nbytes() < _SMALLEST_BYTES:
-            return False
-        self._bytes_offered += tensor.nbytes
-        if self._bytes_offered <= _COPIED_BYTES:
+        if not self.is_worth_leaving_out(min(tensor.nbytes, tensor.untyped_storage().nbytes())):
             return False
         weight = _Weight(tensor)
         self._unsaved.setdefault(_storage_key(tensor), []).append(weight)
-        self._snapshot.on_restore(weight.restore)
+        self.snapshot.on_restore(weight.restore)
         if not self._is_on:
             # Compiled code would escape the watch, or be run eagerly under it. This error ends the watch instead.
             self._watching.enter_context(torch.compiler.set_stance("fail_on_recompile"))
             self._watching.enter_context(self)
             self._is_on = True
         return True
+
+    def after_step(self) -> None:
+        for key, weights in list(self._unsaved.items()):
+            if any(weight.was_replaced for weight in weights):
+                self._save(key)
 
     def stop(self) -> bool:
         was_on, self._is_on, self._is_over = self._is_on, False, True
@@ -115,7 +111,7 @@ class FrozenWeights(TorchDispatchMode, Watch):
 
     def _save(self, key: int) -> None:
         for weight in self._unsaved.get(key, ()):
-            weight.save(self._snapshot.stash)
+            weight.save(self.snapshot.stash)
         self._unsaved.pop(key, None)
 
     def _about_to_change(self, operation: Any, arguments: Any, keywords: Any) -> Iterator[int]:
@@ -126,10 +122,4 @@ class FrozenWeights(TorchDispatchMode, Watch):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for key in self._about_to_change(func, args, kwargs or {}):
             self._save(key)
-        self._ops += 1
-        if self._ops % _OPS_BETWEEN_LOOKS == 0:
-            # The old values of a replaced weight would otherwise stay on the device, beside the new ones.
-            for key, weights in list(self._unsaved.items()):
-                if any(weight.was_replaced for weight in weights):
-                    self._save(key)
         return func(*args, **(kwargs or {}))

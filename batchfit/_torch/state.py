@@ -66,15 +66,16 @@ def _save_owner(owner: Any, snapshot: Snapshot) -> None:
             )
         if not snapshot.has(tensor):
             snapshot.skip(tensor)
-            _save_tensor(tensor, snapshot, may_wait=isinstance(owner, torch.nn.Module) and not snapshot.is_root(tensor))
+            _save_tensor(tensor, snapshot, is_weight=isinstance(owner, torch.nn.Module))
     snapshot.add(vars(owner))
 
 
-def _save_tensor(tensor: Any, snapshot: Snapshot, may_wait: bool = False) -> None:
+def _save_tensor(tensor: Any, snapshot: Snapshot, is_weight: bool = False) -> None:
     if tensor.is_leaf and tensor.requires_grad:
         _save_gradient(tensor, snapshot)
     if tensor.is_meta:
         return
+    may_wait = (is_weight or isinstance(tensor, torch.nn.Parameter)) and not snapshot.is_root(tensor)
     if not (may_wait and snapshot.watch(FrozenWeights).takes(tensor)):
         snapshot.on_restore(copies.restorer(tensor, tensor, snapshot.stash))
     needs_grad = tensor.requires_grad
