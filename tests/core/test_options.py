@@ -81,8 +81,8 @@ assert not {"torch", "tensorflow", "jax", "keras", "lightning", "matplotlib"} & 
 @pytest.mark.parametrize(
     ("membership", "folder", "files"),
     [
-        ("0::/pod/job", "pod", ("memory.max", "memory.current", "inactive_file")),
-        ("4:memory:/docker/abc", "memory", ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")),
+        ("0::/pod/job", "pod", ("memory.max", "memory.current", "")),
+        ("4:memory:/docker/abc", "memory", ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")),
     ],
 )
 def test_a_cgroup_limit_is_found_above_the_process_and_its_cache_counts_as_free(tmp_path, membership, folder, files):
@@ -90,5 +90,5 @@ def test_a_cgroup_limit_is_found_above_the_process_and_its_cache_counts_as_free(
     (group := tmp_path / folder).mkdir()
     (group / files[0]).write_text("1000\n")
     (group / files[1]).write_text("700\n")
-    (group / "memory.stat").write_text(f"{files[2]} 300\n")
+    (group / "memory.stat").write_text(f"{files[2]}inactive_file 100\n{files[2]}active_file 200\n")
     assert list(host.cgroup_limits(tmp_path / "membership", tmp_path)) == [(1000, 400)]

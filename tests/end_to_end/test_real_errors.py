@@ -61,6 +61,13 @@ def test_keras_fits_that_would_crash(job):
     assert run("keras_job", job, "auto", KERAS_BACKEND="tensorflow")["size"] > 16
 
 
+@pytest.mark.parametrize("job", ["optimizer_state", "validation_arrays", "training_arrays"])
+def test_room_is_left_for_what_fit_puts_in_the_pool_after_the_search(job):
+    printed = run_module("tests.end_to_end.jobs.crowded_pool_job", job, KERAS_BACKEND="tensorflow", **CAPS).stdout
+    limited_by, size = printed.split()[-2:]
+    assert (limited_by, int(size) > 500) == ("memory", True)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("job", ["cnn", "float16", "compiled", "shared", "callback"])
 def test_torch_on_a_card(job):

@@ -115,3 +115,11 @@ def seeded_job(seed):
         weights = sum(weight.nbytes for weight in job.model().parameters())
         if 4 * weights <= (job.card_gib - job.neighbour_gib) * GIB / 2:
             return job
+
+
+SMALL_JOB = text_job("GPT-2", networks.gpt2, (4, 512), 16_000, 256, card_gib=8)
+#: Optimizer state that is made at full size pins the segments of their logits, so a warm trial overrates them.
+PINNING_JOBS = (
+    text_job("Llama", networks.llama, (12, 768, 2048), 128_256, 1024, card_gib=16, dtype=torch.bfloat16),
+    text_job("Llama", networks.llama, (16, 2048, 8192), 128_256, 512, card_gib=40),
+)

@@ -1,6 +1,7 @@
 """A job as a LightningModule, on a real card or a simulated one."""
 
 import lightning.pytorch as pl
+import torch
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader
@@ -32,6 +33,13 @@ class JobModule(pl.LightningModule):
 class OnMeta(SingleDeviceStrategy):
     def __init__(self):
         super().__init__("meta")
+
+    def setup_environment(self):
+        """The CPU accelerator would refuse another device."""
+
+    def reduce(self, tensor, *args, **kwargs):
+        """Lightning sums the loader's length over the ranks, to see that it is not empty."""
+        return torch.ones(()) if tensor.is_meta else tensor
 
     def teardown(self):
         """Lightning would move the model to the CPU, and `meta` has no values to move."""

@@ -13,6 +13,11 @@ def test_a_gap_that_is_too_small_to_use_again_is_touched_but_not_needed():
     assert footprint == Footprint(needed=45, touched=50, largest_block=25)
 
 
+def test_the_users_own_margin_counts_towards_a_pool_that_is_split():
+    footprint, room = Footprint(needed=800, touched=800, largest_block=200), 1000
+    assert [round(footprint.lost_to_packing(room, margin)) for margin in (0, 0.1, 0.2)] == [200, 100, 0]
+
+
 def test_an_oversized_block_counts_for_what_was_asked_and_the_users_profiler_is_left_running():
     printed = run_module("tests.end_to_end.jobs.pool_job", **CAPS).stdout
     peaks = json.loads(printed.splitlines()[-1])
