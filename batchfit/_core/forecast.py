@@ -133,6 +133,14 @@ class Curve:
         explained = max(self._explained(size), reading.resident)
         return size * (self.aim - reading.resident) / max(1, reading.peak - explained)
 
+    def largest_despite_noise(self, size: int) -> int:
+        """The largest size within the budget even if the noise at `size` hides something that grows."""
+
+        def worst_peak(larger: int) -> int:
+            return self.peak(larger) + self.latest.noise * (larger - size) // size
+
+        return size + bisect.bisect_right(range(size + 1, LARGEST_BATCH + 1), self.latest.budget or 0, key=worst_peak)
+
 
 def curve_of(attempts: Sequence[Attempt], pool: str, may_bend: bool = True) -> Curve | None:
     readings: dict[int, Reading] = {}
@@ -155,6 +163,10 @@ class Forecast:
         self.has_moments = all(curve.has_moments for curve in curves)
         self.headroom = min((curve.headroom(low) for curve in curves), default=0.0)
         self.reach = min((curve.reach(low) for curve in curves), default=0.0)
+        #: How far one leap may go in the pools where an overshoot raises nothing.
+        self.longest_leap = min(
+            (curve.largest_despite_noise(low) for curve in curves if curve.latest.fatal), default=LARGEST_BATCH
+        )
         #: The largest size that each pool is predicted to hold. A fatal one counts even if it was last read earlier.
         self.limits = {
             pool: curve.largest_within(curve.aim, low)

@@ -132,6 +132,8 @@ def _grow(attempts: Sequence[Attempt], forecast: Forecast, cap: int, tolerance: 
         target //= 4
     if target > (_CAUTIOUS_LEAP if forecast.blur else _LEAP) * forecast.reach:
         target = min(target, max(int(forecast.reach), 2 * low))
+    if target > _LEAP * low:
+        target = min(target, max(forecast.longest_leap, _LEAP * low))
     # A forecast that keeps promising a little more gets longer strides, or it could creep for ever.
     creeping = len({each.size for each in attempts if low / 1.25 < each.size < low})
     return max(target, low + int(max(1, low * tolerance) * 2**creeping) if creeping else 0)

@@ -84,7 +84,8 @@ def _bound_beside_the_device(result: Result, trials: Trials) -> str | None:
     if device.on_host or forecast.limit > _NEAR_THE_BOUND * result.max_fit:
         return None
     if device.largest_tensor and forecast.limits.get(TENSOR) == forecast.limit:
-        return f"one tensor would pass {format_bytes(device.largest_tensor)}, which can abort a process on {device.name}"
+        largest = format_bytes(device.largest_tensor)
+        return f"one tensor would pass {largest}, which can abort a process on {device.name}"
     if forecast.limits.get(HOST) != forecast.limit or forecast.limits.get(DEVICE) == forecast.limit:
         return None
     host = next(each.readings[HOST] for each in reversed(trials.training) if each.size == result.max_fit and each.fits)

@@ -1,4 +1,4 @@
-"""The models of the allocators follow the rules of torch's source. `pytest -m gpu` holds the CUDA one against a card."""
+"""The models of the allocators follow torch's source. `pytest -m gpu` holds the CUDA one against a card."""
 
 import pytest
 import torch
