@@ -6,6 +6,7 @@ import sys
 import time
 
 import numpy as np
+import psutil
 
 import batchfit
 from batchfit._core import host
@@ -71,6 +72,22 @@ def saved_state():
             figures.append(((host.resident() - before) / weights, snapshot.stash._file.tell() / weights))
     sizes = zip(("before", "after"), figures, strict=True)
     return "; ".join(f"{when}: {memory:.2f} copies in memory, {file:.2f} in a file" for when, (memory, file) in sizes)
+
+
+def frozen_model(spare_mebibytes=300):
+    """A head on 1.5 GiB of frozen weights, in a process that may take little more."""
+    import torch
+
+    model = torch.nn.Sequential(mlp(2048, 96).requires_grad_(False), torch.nn.Linear(2048, 1 << 12))
+    model(torch.ones(2, 2048)).sum().backward()
+    weights, process = sum(each.nbytes for each in model.parameters()), psutil.Process()
+    harness.cap_process(spare_mebibytes)
+    written_before = process.io_counters().write_chars
+    size = search(model, sample=(torch.ones(2, 2048),), max_batch_size=256).batch_size
+    saved = process.io_counters().write_chars - written_before
+    model(torch.ones(size, 2048)).sum().backward()
+    times_the_room = weights / (spare_mebibytes << 20)
+    return f"{times_the_room:.1f} times the free RAM: sized at {size}, with {saved / weights:.2f} of it in a file"
 
 
 def torch_compile():
@@ -148,6 +165,7 @@ FIGURES = [
     ("`import batchfit`", "at most 1.2 times `import numpy`", importing, {}),
     ("Search time, data set 10 times larger", "unchanged", data_growth, {}),
     ("Saved state, model 10 times larger", "one host copy, none on the device", saved_state, {}),
+    ("A frozen model larger than free RAM", "is sized", frozen_model, {}),
     ("Compilations, `torch.compile`", "at most 6, and no slower after", torch_compile, {}),
     ("Compilations, XLA on TensorFlow", "at most 6, and no slower after", xla, harness.tensorflow_cap(2048)),
     ("Compilations, XLA on JAX", "at most 6, and no slower after", xla, {"KERAS_BACKEND": "jax"}),
