@@ -9,7 +9,8 @@ OLDEST_TORCH := $(VENV)-oldest-torch
 OLDEST_RELEASES := keras==3.7.0 lightning==2.4.0 pytorch-lightning==2.4.0 tensorflow==2.18.0 jax==0.5.0
 FASHION_MNIST ?= /usr/share/datasets/fashion-mnist
 
-.PHONY: demo test test-oldest test-gpu notebooks lint release bench bench-card bench-survival bench-quality bench-explain
+.PHONY: demo test test-oldest test-oldest-torch test-gpu notebooks lint release
+.PHONY: bench bench-card bench-gpu bench-survival bench-quality bench-explain
 
 demo: $(VENV)/demo-installed
 	$(BIN)/python examples/demo.py
@@ -28,7 +29,7 @@ test-oldest: $(OLDEST)/installed
 test-oldest-torch: $(OLDEST_TORCH)/installed
 	KERAS_BACKEND=torch $(OLDEST_TORCH)/bin/pytest $(PARALLEL) tests/torch tests/card tests/lightning tests/keras/test_call.py
 
-test-gpu: $(VENV)/dev-installed
+test-gpu: $(VENV)/gpu-installed
 	$(BIN)/pytest -m gpu
 
 notebooks: $(VENV)/dev-installed
@@ -49,6 +50,9 @@ bench: $(VENV)/dev-installed
 
 bench-card: $(VENV)/dev-installed
 	$(BIN)/python -m benchmarks.card $(ARGS)
+
+bench-gpu: $(VENV)/dev-installed
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 bench-survival: $(VENV)/dev-installed
 	$(BIN)/python -m benchmarks.survival $(ARGS)
@@ -73,6 +77,11 @@ $(VENV)/demo-installed: setup.cfg constraints.txt | $(BIN)/pip
 $(VENV)/dev-installed: setup.cfg constraints.txt | $(BIN)/pip
 	$(INSTALL) --editable ".[torch,tensorflow,jax,keras-tuner,lightning,pytorch-lightning,plot,dev]"
 	$(INSTALL) --upgrade --no-deps --target $(VENV)/timm-alone timm
+	touch $@
+
+# Without these extras TensorFlow and JAX would use the CPU.
+$(VENV)/gpu-installed: $(VENV)/dev-installed
+	$(INSTALL) "tensorflow[and-cuda]" "jax[cuda12]"
 	touch $@
 
 $(OLDEST)/installed: TORCH := $(shell grep ^torch== constraints.txt)

@@ -24,4 +24,13 @@ def pytest_runtest_setup(item):
 def pytest_ignore_collect(collection_path, config):
     # A machine with a card need not have every framework that the other tests import.
     if config.option.markexpr == "gpu" and collection_path.is_file():
-        return collection_path.parent.name != "end_to_end" or None
+        return collection_path.parent.name != "gpu" or None
+
+
+def pytest_terminal_summary(terminalreporter):
+    reports = [report for outcome in ("passed", "failed") for report in terminalreporter.getreports(outcome)]
+    rows = dict(row for report in reports for key, row in getattr(report, "user_properties", ()) if key == "card")
+    if rows:
+        from tests.rig.real_card import table_of
+
+        terminalreporter.write_line(f"\n{table_of(rows)}")

@@ -1,9 +1,8 @@
-"""Each job meets a real allocator, gets an answer and trains at it. The GPU tests run the same jobs uncapped.
+"""Each job meets a real allocator, gets an answer and trains at it. The GPU tests run some of them on a card.
 
 `auto` sees the cap and stays under it, so the jobs that must meet an error use `power`.
 """
 
-import importlib.util
 import json
 
 import pytest
@@ -66,20 +65,6 @@ def test_room_is_left_for_what_fit_puts_in_the_pool_after_the_search(job):
     printed = run_module("tests.end_to_end.jobs.crowded_pool_job", job, KERAS_BACKEND="tensorflow", **CAPS).stdout
     limited_by, size = printed.split()[-2:]
     assert (limited_by, int(size) > 500) == ("memory", True)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("job", ["cnn", "float16", "compiled", "shared", "callback"])
-def test_torch_on_a_card(job):
-    run("torch_job", job, "auto", "cuda")
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["tensorflow", "torch", "jax"])
-def test_keras_on_a_card(backend):
-    if not importlib.util.find_spec(backend):
-        pytest.skip(f"{backend} is not installed")
-    run("keras_job", "fit", "auto", "cuda", KERAS_BACKEND=backend)
 
 
 def test_mirrored_strategy_searches_per_replica():

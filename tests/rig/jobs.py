@@ -27,6 +27,7 @@ class Job:
     card_gib: int = 16
     dtype: torch.dtype = torch.float32
     uses_sgd: bool = False
+    is_fused: bool = False
     neighbour_gib: int = 0
 
     def __str__(self):
@@ -48,6 +49,8 @@ class Job:
         """With `foreach`, which is the default on a card only."""
         if self.uses_sgd:
             return torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9, foreach=True)
+        if self.is_fused and not next(model.parameters()).is_meta:  # which has no fused kernel
+            return torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
         return torch.optim.AdamW(model.parameters(), 1e-5, foreach=True)
 
     def batch(self, size, device="meta"):

@@ -1,16 +1,39 @@
 import json
-import resource
+import os
+import subprocess
 
 import psutil
+
+#: What a job may take of a card, so that it lasts no longer on a large one.
+CARD_CAP = 3 << 30
 
 
 def cap_process(mebibytes):
     """From now on the allocator really fails. Call it after one warm-up step, which loads what is lazy."""
+    import resource  # Windows has none, and runs the jobs on a card only
+
     limit = psutil.Process().memory_info().data + (mebibytes << 20)
     resource.setrlimit(resource.RLIMIT_DATA, (limit, resource.RLIM_INFINITY))
+
+
+def cap_card(framework):
+    """Call it before the framework first uses the card."""
+    if framework == "torch":
+        import torch
+
+        torch.cuda.set_per_process_memory_fraction(CARD_CAP / torch.cuda.get_device_properties(0).total_memory)
+    elif framework == "tensorflow":
+        import tensorflow as tf
+
+        limit = tf.config.LogicalDeviceConfiguration(memory_limit=CARD_CAP >> 20)
+        tf.config.set_logical_device_configuration(tf.config.list_physical_devices("GPU")[0], [limit])
+    else:
+        question = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+        mebibytes = int(subprocess.check_output(question).split()[0])
+        os.environ["XLA_PYTHON_CLIENT_MEM_FRACTION"] = str((CARD_CAP >> 20) / mebibytes)
 
 
 def report(result, **more):
     errors = sum(trial.outcome == "out of memory" for trial in result.trials)
     facts = {"size": result.batch_size, "errors": errors, "limited_by": result.limited_by, "trials": len(result.trials)}
-    print("RESULT", json.dumps(facts | more))
+    print("RESULT", json.dumps(facts | {"device": result.device} | more))

@@ -8,15 +8,17 @@ import pytest
 
 import batchfit
 from batchfit.keras import BatchFit
-from tests.end_to_end.jobs.capping import cap_process, report
+from tests.end_to_end.jobs.capping import cap_card, cap_process, report
 
 job, device, mode = sys.argv[1:]
 ON_CARD = device == "cuda"
-WIDTH, LENGTH, ROWS = (4096, 1024, 40_000) if ON_CARD else (512, 64, 1200)
+WIDTH, LENGTH, ROWS = (512, 512, 3000) if ON_CARD else (512, 64, 1200)
 OPTIONS = {"mode": mode, "min_steps_per_epoch": 1, "margin": 0.1 if ON_CARD else 0.2}  # a pool this small fragments
 #: XLA aborts if one of its small allocations is the one to fail, so no power of two may come near these caps.
 JAX_FIT_CAP, JAX_STEP_CAP = 600, 450
 X, Y = np.ones((ROWS, LENGTH, 2), "float32"), np.ones((ROWS, 1), "float32")
+if ON_CARD:
+    cap_card(keras.backend.backend())
 
 
 def net(width=WIDTH, jit_compile="auto"):

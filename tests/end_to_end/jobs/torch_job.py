@@ -9,12 +9,14 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 import batchfit
-from tests.end_to_end.jobs.capping import cap_process, report
+from tests.end_to_end.jobs.capping import CARD_CAP, cap_card, cap_process, report
 
 job, device, mode = sys.argv[1:]
 ON_CARD = device == "cuda"
-SIDE, STEPS = (128, 200) if ON_CARD else (32, 5)
+SIDE, STEPS = (128, 20) if ON_CARD else (32, 5)
 OPTIONS = {"mode": mode, "min_steps_per_epoch": 1}
+if ON_CARD and job != "shared":
+    cap_card("torch")
 
 
 def cnn():
@@ -66,7 +68,7 @@ def under_lightning():
 
     class Images(Dataset):
         def __len__(self):
-            return 50_000 if ON_CARD else 2000
+            return 2000
 
         def __getitem__(self, index):
             return torch.ones(3, SIDE, SIDE), index % 10
@@ -108,7 +110,9 @@ def under_lightning():
 
 
 def beside_another_process():
-    hog = "import torch; x = torch.ones(torch.cuda.mem_get_info()[0] // 8, device=0); print(flush=True); input()"
+    """The driver refuses here, where in the other jobs torch's own cap does."""
+    floats = (torch.cuda.mem_get_info()[0] - CARD_CAP) // 4
+    hog = f"import sys, torch; x = torch.empty({floats}, device=0); print(flush=True); sys.stdin.read()"
     with subprocess.Popen([sys.executable, "-c", hog], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
         other.stdout.readline()
         search_and_train(cnn(), images, classify, 0)

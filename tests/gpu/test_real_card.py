@@ -1,0 +1,45 @@
+"""Searches on a real CUDA card. The run ends with a table of them."""
+
+import importlib.util
+
+import pytest
+import torch
+
+from tests.end_to_end.test_real_errors import run
+from tests.rig import real_card
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", real_card.CASES)
+def test_an_answer_trains_from_a_cold_start_and_is_near_the_prediction(name, record_property):
+    facts = real_card.measure_apart(name, "cuda")
+    record_property("card", (name, facts))
+    assert facts["device"] == torch.cuda.get_device_name()
+    assert facts["batchfit"]["survives"]
+    assert facts["batchfit"]["size"] == pytest.approx(facts["predicted"], rel=0.3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("job", ["float16", "compiled", "shared", "callback"])
+def test_torch(job):
+    assert run("torch_job", job, "auto", "cuda")["device"] == torch.cuda.get_device_name()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backend", ["tensorflow", "torch", "jax"])
+def test_keras(backend):
+    for package in ("keras", backend):
+        if not importlib.util.find_spec(package):
+            pytest.skip(f"{package} is not installed")
+    device = run("keras_job", "fit", "auto", "cuda", KERAS_BACKEND=backend)["device"]
+    assert device == ("GPU:0" if backend == "tensorflow" else torch.cuda.get_device_name())
+
+
+def test_the_same_code_runs_on_the_simulated_card():
+    facts = real_card.measure_apart("Llama", "meta")
+    assert facts["batchfit"]["survives"]
+    assert facts["Lightning power"]["errors"] == 1
+    title, _, header, _, row = real_card.table_of({"Llama": facts}).splitlines()
+    assert title.startswith("a simulated card, held to 8 GiB")
+    assert header == "| job | predicted | batchfit | Lightning power |"
+    assert row.startswith(f"| Llama | {facts['predicted']} | {facts['predicted']}, 0 errors")
