@@ -19,6 +19,8 @@ from batchfit._core.workload import Device, Made, Step, Trace
 
 _INSTRUCTION = re.compile(
     r'= (?:pred|[a-z]+(?P<bits>\d+)\w*)\[(?P<shape>[\d,]+)\]\S* (?P<op>[\w-]+)\(.*op_name="(?P<name>[^"]*)"'
+    # Older releases name the line here, and newer ones point into a table of frames.
+    r'(?:[^}]*source_file="(?P<file>[^"]*)" source_line=(?P<line>\d+))?'
     r"(?:[^}]*stack_frame_id=(?P<frame>\d+))?"
 )
 
@@ -122,8 +124,8 @@ def _tensors(program: str) -> Iterator[Made]:
     for match in _INSTRUCTION.finditer(program):
         if match["op"] in ("parameter", "bitcast", "get-tuple-element"):
             continue
-        where = re.sub(r"^jit\([^)]*\)/", "", match["name"])
-        file, line = frames.get(match["frame"], ("", ""))
+        where = re.sub(r"^jit\([^)]*\)/(jit\(main\)/)?", "", match["name"])
+        file, line = frames.get(match["frame"], (match["file"], match["line"]))
         where += f" at {file.rpartition('/')[2]}:{line}" if file and is_users_file(file) else ""
         calls[where, fused := match.start() < entry] += 1
         shape = tuple(map(int, match["shape"].split(",")))

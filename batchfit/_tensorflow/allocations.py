@@ -14,7 +14,8 @@ from pathlib import Path
 import tensorflow as tf
 from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
-_HOST_EVENTS_ONLY = tf.profiler.experimental.ProfilerOptions(1, python_tracer_level=0, device_tracer_level=0)
+#: TensorFlow 2.18 reports its allocator at level 2 only.
+_HOST_EVENTS_ONLY = tf.profiler.experimental.ProfilerOptions(2, python_tracer_level=0, device_tracer_level=0)
 #: A small tensor that outlives its step can land in mid-pool, and cost the next step a large one's room.
 #: Each failure also waits ten seconds, so a finer search would be slow as well as meaningless.
 BLUR = 0.11
@@ -52,14 +53,14 @@ class Footprint:
         return max(0, gaps, split)
 
 
-def footprint_of(run: Callable[[], object], device: str) -> Footprint | None:
-    """Calls `run`. None if the user's own profiler is on, or if the device's allocator is not a pool."""
+class NoAllocatorEventsError(Exception):
+    """The profiler saw nothing of a step that took memory. The trials go on without it, and say so."""
+
+
+def footprint_of(run: Callable[[], object], device: str) -> Footprint:
+    """Calls `run`. Raises before that if the user's own profiler is on."""
     with tempfile.TemporaryDirectory() as folder:
-        try:
-            tf.profiler.experimental.start(folder, _HOST_EVENTS_ONLY)
-        except tf.errors.AlreadyExistsError:
-            run()
-            return None
+        tf.profiler.experimental.start(folder, _HOST_EVENTS_ONLY)
         try:
             run()
         except BaseException:
@@ -67,7 +68,7 @@ def footprint_of(run: Callable[[], object], device: str) -> Footprint | None:
             raise
         tf.profiler.experimental.stop()
         events = sorted(each for file in Path(folder).rglob("*.xplane.pb") for each in _events(file, device))
-    return replay(events) if events else None
+    return replay(events)
 
 
 def _events(file: Path, device: str) -> Iterator[Event]:

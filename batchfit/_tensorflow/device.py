@@ -109,7 +109,10 @@ class TensorFlowDevice(Device):
             self.wait(step())
         del protected
         budget = self._limit()
-        own = seen.needed if seen else tf.config.experimental.get_memory_info(self.name)["peak"] - resident
+        counted = tf.config.experimental.get_memory_info(self.name)["peak"] - resident
+        if seen and not seen.touched and counted > _SMALL_STATE:
+            raise allocations.NoAllocatorEventsError
+        own = seen.needed if seen else counted
         lost = seen.lost_to_packing(budget - resident, self.margin) / budget if seen and budget else 0
         # Independent ops overlap differently from step to step.
         return Reading(resident + own, resident, {}, budget, FRAGMENTATION + lost, allocations.BLUR, noise=own // 50)

@@ -107,7 +107,7 @@ def measure(name, device, thorough):
         its_finder = functools.partial(lightnings_answer, job, mode, device)
         facts[f"Lightning {mode}"] = answer_of(its_finder, job, device, [loops.as_lightning_does])
     if thorough:
-        facts["limit"] = largest_that_runs(job, device)
+        facts["limit of the hungriest loop"] = largest_that_runs(job, device)
     return facts
 
 

@@ -18,11 +18,11 @@ def test_the_users_own_margin_counts_towards_a_pool_that_is_split():
     assert [round(footprint.lost_to_packing(room, margin)) for margin in (0, 0.1, 0.2)] == [200, 100, 0]
 
 
-def test_an_oversized_block_counts_for_what_was_asked_and_the_users_profiler_is_left_running():
+def test_an_oversized_block_counts_for_what_was_asked_or_the_summary_says_that_it_could_not():
     printed = run_module("tests.end_to_end.jobs.pool_job", **CAPS).stdout
     peaks = json.loads(printed.splitlines()[-1])
-    assert peaks["own profiler"] == 150
-    assert peaks["user's profiler"] > 250  # the pool's own count
+    assert peaks["own profiler"] == [150, False]
+    assert peaks["user's profiler"] == peaks["no events"] == [pytest.approx(254, abs=3), True]  # the pool's own count
 
 
 @pytest.mark.parametrize("mode", ["auto", "power"])

@@ -1,20 +1,27 @@
-"""Asks TensorFlow's pool for a block that is more than half of what is left, and prints the MiB that were read."""
+"""Asks TensorFlow's pool for a block that is more than half of what is left, and prints the MiB that were read.
+
+Beside each reading stands whether the summary calls it coarse.
+"""
 
 import json
+from unittest import mock
 
 import tensorflow as tf
 
 import batchfit
+from batchfit._tensorflow import allocations
 
 
 def peak():
     result = batchfit.find_max_batch(
         lambda size: tf.zeros((size, 1 << 18)), state=(), min_batch_size=150, max_batch_size=150
     )
-    return result.trials[-1].peak_bytes >> 20
+    return result.trials[-1].peak_bytes >> 20, "coarser readings" in str(result)
 
 
 peaks = {"own profiler": peak()}
 with tf.profiler.experimental.Profile("logs"):
     peaks["user's profiler"] = peak()
+with mock.patch.object(allocations, "_events", lambda file, device: []):
+    peaks["no events"] = peak()
 print(json.dumps(peaks))
