@@ -16,6 +16,7 @@ from batchfit._core import batches
 from batchfit._core.errors import InputError
 from batchfit._core.scan import is_text
 from batchfit._core.workload import Device, Step
+from batchfit._keras import internals
 from batchfit._keras.state import variables_in
 
 _FROZEN_BYTES = 1 << 20
@@ -224,6 +225,7 @@ class JaxBackend(Backend):
         import jax
 
         model, step = self.model, getattr(self.model, f"{kind}_step")
+        internals.record_shardings(model)
         if model.jit_compile and not model.run_eagerly:
             step = jax.jit(
                 lambda *arguments, step=step: step(*arguments), donate_argnums=() if kind == "predict" else 0

@@ -175,6 +175,12 @@ def sync_state(model: Any) -> None:
         model.jax_state_sync()
 
 
+def record_shardings(model: Any) -> None:
+    """Older releases' steps on JAX read what `fit` or `evaluate` has recorded of the variables."""
+    if hasattr(model, "_record_training_state_sharding_spec"):
+        model._record_training_state_sharding_spec()
+
+
 def optimizers_of(model: Any) -> list[Any]:
     """Those that hold a rate. A model with its own, such as a GAN, has Keras's unused default last."""
     main = getattr(model, "optimizer", None)
