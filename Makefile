@@ -7,6 +7,8 @@ PYTEST := $(BIN)/pytest $(PARALLEL)
 OLDEST := $(VENV)-oldest
 OLDEST_TORCH := $(VENV)-oldest-torch
 OLDEST_RELEASES := keras==3.7.0 lightning==2.4.0 pytorch-lightning==2.4.0 tensorflow==2.18.0 jax==0.5.0
+# This Keras names no layers on JAX, and cannot itself train a stateful layer on torch.
+OLDEST_KERAS_CALL := tests/keras/test_call.py -k "not names_the_layer_and_finds and not a_stateful_layer"
 FASHION_MNIST ?= /usr/share/datasets/fashion-mnist
 
 .PHONY: demo test test-oldest test-oldest-torch test-gpu notebooks lint release
@@ -16,21 +18,24 @@ demo: $(VENV)/demo-installed
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/dev-installed
-	KERAS_BACKEND=tensorflow $(PYTEST)
+	KERAS_BACKEND=tensorflow $(PYTEST) -m "not gpu"
 	KERAS_BACKEND=jax $(PYTEST) tests/keras
 	KERAS_BACKEND=torch $(PYTEST) tests/keras
 
 test-oldest: $(OLDEST)/installed
 	KERAS_BACKEND=tensorflow $(OLDEST)/bin/pytest $(PARALLEL) tests/tensorflow tests/jax tests/lightning \
 		tests/keras/test_callback.py tests/keras/test_rates.py
-	KERAS_BACKEND=jax $(OLDEST)/bin/pytest $(PARALLEL) tests/keras/test_call.py
+	KERAS_BACKEND=jax $(OLDEST)/bin/pytest $(PARALLEL) $(OLDEST_KERAS_CALL)
 
 # Not in CI: the oldest torch comes with 5 GB of CUDA libraries.
 test-oldest-torch: $(OLDEST_TORCH)/installed
-	KERAS_BACKEND=torch $(OLDEST_TORCH)/bin/pytest $(PARALLEL) tests/torch tests/card tests/lightning tests/keras/test_call.py
+	KERAS_BACKEND=torch $(OLDEST_TORCH)/bin/pytest $(PARALLEL) tests/torch tests/card tests/lightning $(OLDEST_KERAS_CALL)
 
-test-gpu: $(VENV)/gpu-installed
-	$(BIN)/pytest -m gpu
+# Each framework wants its own CUDA libraries, so each gets its own environment.
+test-gpu: $(VENV)-gpu-torch/installed $(VENV)-gpu-jax/installed $(VENV)-gpu-tensorflow/installed
+	$(VENV)-gpu-torch/bin/pytest -m gpu
+	$(VENV)-gpu-jax/bin/pytest -m gpu tests/gpu/test_keras.py
+	$(VENV)-gpu-tensorflow/bin/pytest -m gpu tests/gpu/test_keras.py
 
 notebooks: $(VENV)/dev-installed
 	for notebook in notebooks/*.ipynb; do PATH="$(abspath $(BIN)):$$PATH" jupyter-execute --timeout 120 $$notebook || exit 1; done
@@ -51,8 +56,8 @@ bench: $(VENV)/dev-installed
 bench-card: $(VENV)/dev-installed
 	$(BIN)/python -m benchmarks.card $(ARGS)
 
-bench-gpu: $(VENV)/dev-installed
-	$(BIN)/python -m benchmarks.gpu $(ARGS)
+bench-gpu: $(VENV)-gpu-torch/installed
+	$(VENV)-gpu-torch/bin/python -m benchmarks.gpu $(ARGS)
 
 bench-survival: $(VENV)/dev-installed
 	$(BIN)/python -m benchmarks.survival $(ARGS)
@@ -79,9 +84,12 @@ $(VENV)/dev-installed: setup.cfg constraints.txt | $(BIN)/pip
 	$(INSTALL) --upgrade --no-deps --target $(VENV)/timm-alone timm
 	touch $@
 
-# Without these extras TensorFlow and JAX would use the CPU.
-$(VENV)/gpu-installed: $(VENV)/dev-installed
-	$(INSTALL) "tensorflow[and-cuda]" "jax[cuda12]"
+FOR_CUDA_torch := torch lightning
+FOR_CUDA_jax := "jax[cuda12]"
+FOR_CUDA_tensorflow := "tensorflow[and-cuda]"
+$(VENV)-gpu-%/installed: setup.cfg constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --constraint constraints.txt --editable ".[keras]" pytest $(FOR_CUDA_$*)
 	touch $@
 
 $(OLDEST)/installed: TORCH := $(shell grep ^torch== constraints.txt)

@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 
@@ -14,11 +15,9 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        import torch
-
-        if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA card")
+    # Where there is a card, a framework that does not see it fails its job.
+    if item.get_closest_marker("gpu") and not shutil.which("nvidia-smi"):
+        pytest.skip("needs a CUDA card")
 
 
 def pytest_ignore_collect(collection_path, config):

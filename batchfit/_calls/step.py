@@ -67,7 +67,7 @@ class StepWorkload(Workload):
         return step
 
     def save(self) -> Snapshot:
-        snapshot = Snapshot([each.saver for each in known.frameworks()], self._state)
+        snapshot = Snapshot([each.saver for each in known.frameworks()], self._state, for_trials=True)
         # In JAX a step does not change its state but replaces it: `params = update(params)`.
         for value, rebind in outer_variables(self._step):
             if any(value is root for root in self._state):

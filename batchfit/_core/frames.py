@@ -30,6 +30,11 @@ def is_users_class(kind: type) -> bool:
     return filename is not None and is_users_file(filename)
 
 
+def is_raised_by_users_code(error: BaseException) -> bool:
+    *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
+    return is_users_file(innermost.f_code.co_filename)
+
+
 def describe(layer: tuple[str, str] | None, line: str | None) -> str:
     return " at ".join(filter(None, (layer and f"{layer[0]} ({layer[1]})", line)))
 

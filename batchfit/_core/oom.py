@@ -88,6 +88,11 @@ def classify(error: BaseException, *, ignoring: BaseException | None = None) -> 
     return next((verdict for verdict, parts in _PATTERNS.items() if parts.search(text)), Verdict.UNRELATED)
 
 
+def poisons_the_device(error: BaseException) -> bool:
+    """Whether every later call to the device will fail too."""
+    return any(_POISONED.search(str(link)) for link in chain(error))
+
+
 def is_oom(exception: BaseException) -> bool:
     """Whether `exception`, or one that it wraps, is an out-of-memory error of any framework."""
     return classify(exception) is Verdict.MEMORY

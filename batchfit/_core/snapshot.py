@@ -40,10 +40,13 @@ class Watch:
         self._bytes_offered = 0
 
     def is_worth_leaving_out(self, nbytes: int) -> bool:
-        if nbytes < self.SMALLEST_BYTES:
+        if nbytes < self.SMALLEST_BYTES or not self.snapshot.may_watch:
             return False
         self._bytes_offered += nbytes
         return self._bytes_offered > self.COPIED_BYTES
+
+    def start(self) -> None:
+        """Begin to look on. Everything has been saved or taken by now."""
 
     def after_step(self) -> None:
         """Save the values that the step has replaced, which would otherwise stay on the device beside the new."""
@@ -72,8 +75,12 @@ class Saver:
 
 
 class Snapshot:
-    def __init__(self, savers: Sequence[Saver], roots: Iterable[object] = (), generators: bool = True) -> None:
-        self._savers = savers
+    """`for_trials` lets it use watches, since trials call `after_step` and stop a watch that is in their way."""
+
+    def __init__(
+        self, savers: Sequence[Saver], roots: Iterable[object] = (), generators: bool = True, for_trials: bool = False
+    ) -> None:
+        self._savers, self.may_watch = savers, for_trials
         roots = list(roots)
         self._roots = set(map(id, roots))
         self._undo: list[Undo] = []
@@ -199,6 +206,9 @@ class Snapshot:
                 stack.callback(undo)
 
     def __enter__(self) -> Snapshot:
+        self.may_watch = False  # what is added from now on is copied
+        for watch in self._watches.values():
+            watch.start()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: types.TracebackType | None) -> None:

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from batchfit._core import host, meter
 from batchfit._core.attempt import Attempt, Outcome, Reading
 from batchfit._core.errors import BatchFitError
-from batchfit._core.oom import Verdict, classify, drop_tracebacks
+from batchfit._core.frames import is_raised_by_users_code
+from batchfit._core.oom import Verdict, classify, drop_tracebacks, poisons_the_device
 from batchfit._core.progress import Progress
 from batchfit._core.snapshot import Snapshot
 from batchfit._core.workload import Step, Workload
@@ -133,7 +134,7 @@ class Trials:
 
     def _drops_an_instrument(self, error: Exception) -> bool:
         """Stop using one that may have caused `error`. If the step is at fault, it will fail again."""
-        if isinstance(error, BatchFitError):
+        if isinstance(error, BatchFitError) or poisons_the_device(error):
             return False
         if self.device.is_instrumented and (not self._is_in_step or self.device.may_have_caused(error)):
             self.device.is_instrumented = False
@@ -142,7 +143,8 @@ class Trials:
                 "so the search went by coarser readings"
             )
             return True
-        return self.snapshot.stop_watching()
+        # This copies the frozen weights, which is too much to spend on a slip in the step's own code.
+        return not is_raised_by_users_code(error) and self.snapshot.stop_watching()
 
     def roll_back(self) -> None:
         """Go back to where the real run will start. A failed step leaves half-made state, or poisoned weights."""

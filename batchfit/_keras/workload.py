@@ -103,7 +103,7 @@ class KerasWorkload(Workload):
         return self._backend.repeat(template, fixed) if fixed and self._backend.replicas == 1 else template
 
     def save(self) -> Snapshot:
-        return Snapshot([Keras.saver, *_frameworks.savers()], [self._model])
+        return Snapshot([Keras.saver, *_frameworks.savers()], [self._model], for_trials=True)
 
     def train_step(self, size: int) -> Step:
         for optimizer in self._optimizers:

@@ -114,7 +114,7 @@ class LightningWorkload(Workload):
                 self._ballast.clear()
 
     def save(self) -> Snapshot:
-        self._snapshot = Snapshot(_frameworks.savers())
+        self._snapshot = Snapshot(_frameworks.savers(), for_trials=True)
         self._snapshot.skip(self._trainer.datamodule)
         for root in (self._module, *self._holders, *internals.machinery(self._trainer)):
             self._snapshot.add(root, is_root=True)

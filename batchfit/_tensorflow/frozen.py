@@ -16,6 +16,12 @@ from batchfit._tensorflow.device import nbytes
 from batchfit._tensorflow.state import copy_of
 
 
+def _shared_value(variable: Any) -> Any:
+    # After a sparse read, such as an embedding's, TensorFlow would hand out a copy.
+    tf.raw_ops.DisableCopyOnRead(resource=variable.handle)
+    return variable.read_value()
+
+
 class FrozenVariables(Watch):
     def __init__(self, snapshot: Snapshot) -> None:
         super().__init__(snapshot)
@@ -27,7 +33,7 @@ class FrozenVariables(Watch):
         """Whether the values of `variable` are now in this one's care."""
         if not self.is_worth_leaving_out(nbytes(variable)):
             return False
-        self._unsaved[id(variable)] = variable, variable.read_value()
+        self._unsaved[id(variable)] = variable, _shared_value(variable)
         self.snapshot.on_restore(lambda: variable.assign(self._values_of(variable), read_value=False))
         return True
 
@@ -36,6 +42,8 @@ class FrozenVariables(Watch):
 
     def after_step(self) -> None:
         for key, (variable, original) in list(self._unsaved.items()):
-            if not tf.reduce_all(variable == original):
+            if tf.reduce_all((current := _shared_value(variable)) == original):
+                self._unsaved[key] = variable, current  # a sparse read moves the variable to a new buffer
+            else:
                 self._saved[key] = copy_of(original, self.snapshot)
                 del self._unsaved[key]

@@ -20,8 +20,6 @@ from batchfit._core.snapshot import Snapshot, Undo, Watch
 from batchfit._core.stash import Stash
 from batchfit._torch import copies
 
-_SAMPLED_BYTES = 256
-
 
 def _storage_key(tensor: Any) -> int:
     return tensor.untyped_storage()._cdata
@@ -35,26 +33,32 @@ def _has_own_storage(value: Any) -> bool:
     )
 
 
-def _sample(tensor: Any) -> Any:
-    as_bytes = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
-    return as_bytes[:: len(as_bytes) // _SAMPLED_BYTES | 1].to("cpu", copy=True)
+def _checksum(tensor: Any) -> int:
+    """In 64-bit words, which torch sums without making a wider copy."""
+    return int(torch.empty(0, dtype=torch.int64, device=tensor.device).set_(tensor.untyped_storage()).sum())
+
+
+def _view_of(tensor: Any) -> tuple[object, ...]:
+    return _storage_key(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 @functools.cache
 def _written_arguments(operation: Any) -> list[tuple[int, str]]:
     arguments = enumerate(operation._schema.arguments)
+    if operation.namespace == "c10d":  # collectives do not declare what they write
+        return [(index, each.name) for index, each in arguments]
     return [(index, each.name) for index, each in arguments if each.alias_info and each.alias_info.is_write]
 
 
 class _Weight:
     def __init__(self, tensor: Any) -> None:
-        self._tensor, self._original, self._sampled = tensor, tensor.data, _sample(tensor)
+        self._tensor, self._original, self._checksum = tensor, tensor.data, _checksum(tensor)
         self._restore_values: Undo | None = None
 
     @property
     def was_replaced(self) -> bool:
         """By `weight.data = ...`, which is no op and writes nothing."""
-        return _storage_key(self._tensor) != _storage_key(self._original)
+        return _view_of(self._tensor) != _view_of(self._original)
 
     def save(self, stash: Stash) -> None:
         if self._restore_values is None:
@@ -66,10 +70,11 @@ class _Weight:
             self._restore_values()
         elif self.was_replaced:
             self._tensor.data = self._original
-        elif not torch.equal(_sample(self._tensor), self._sampled):
+        elif _checksum(self._tensor) != self._checksum:
             warn(
-                f"A trial changed a frozen weight of shape {list(self._tensor.shape)} through NumPy or a kernel that "
-                "torch cannot see, so it was not saved. Load the weights again, and name that one in state=."
+                f"A trial changed a frozen weight of shape {list(self._tensor.shape)} unseen (through NumPy, from "
+                "another thread or in a custom kernel), so it was not saved. "
+                "Load the weights again, and name that one in state=."
             )
 
 
@@ -79,23 +84,25 @@ class FrozenWeights(TorchDispatchMode, Watch):
         Watch.__init__(self, snapshot)
         self._watching = snapshot.exits.enter_context(contextlib.ExitStack())
         self._unsaved: dict[int, list[_Weight]] = {}
-        self._is_on = self._is_over = False
+        self._is_on = False
 
     def takes(self, tensor: Any) -> bool:
         """Whether the values of `tensor` are now in this one's care."""
-        if self._is_over or tensor.requires_grad or not _has_own_storage(tensor) or tensor.is_quantized:
+        if tensor.requires_grad or not _has_own_storage(tensor) or tensor.is_quantized:
             return False
         if not self.is_worth_leaving_out(min(tensor.nbytes, tensor.untyped_storage().nbytes())):
             return False
         weight = _Weight(tensor)
         self._unsaved.setdefault(_storage_key(tensor), []).append(weight)
         self.snapshot.on_restore(weight.restore)
-        if not self._is_on:
+        return True
+
+    def start(self) -> None:
+        if self._unsaved:
             # Compiled code would escape the watch, or be run eagerly under it. This error ends the watch instead.
             self._watching.enter_context(torch.compiler.set_stance("fail_on_recompile"))
             self._watching.enter_context(self)
             self._is_on = True
-        return True
 
     def after_step(self) -> None:
         for key, weights in list(self._unsaved.items()):
@@ -103,7 +110,7 @@ class FrozenWeights(TorchDispatchMode, Watch):
                 self._save(key)
 
     def stop(self) -> bool:
-        was_on, self._is_on, self._is_over = self._is_on, False, True
+        was_on, self._is_on = self._is_on, False
         self._watching.close()
         for key in list(self._unsaved):
             self._save(key)

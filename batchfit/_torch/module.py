@@ -89,7 +89,7 @@ class ModuleWorkload(Workload):
         )
 
     def save(self) -> Snapshot:
-        return Snapshot(self._savers, self._roots)
+        return Snapshot(self._savers, self._roots, for_trials=True)
 
     def ready(self) -> None:
         if not self.trains:

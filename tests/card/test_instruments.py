@@ -54,3 +54,16 @@ def test_explain_goes_on_without_the_tracer():
 def test_a_step_that_is_at_fault_raises_its_own_error():
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
         search(nn.Linear(16, 4), lambda model, batch: model(batch[0]).sum())
+
+
+def test_an_error_that_poisons_the_card_is_raised_with_the_steps_own_traceback(monkeypatch):
+    def fail(*_):
+        raise RuntimeError("CUDA error: device-side assert triggered")
+
+    def loss_with_a_label_out_of_range(model, batch):
+        monkeypatch.setattr(CudaAllocator, "empty_cache", fail)
+        fail()
+
+    with pytest.raises(RuntimeError, match="device-side assert") as raised:
+        search(nn.Linear(16, 4), loss_with_a_label_out_of_range)
+    assert "loss_with_a_label_out_of_range" in [entry.name for entry in raised.traceback]

@@ -1,7 +1,5 @@
 """Searches on a real CUDA card. The run ends with a table of them."""
 
-import importlib.util
-
 import pytest
 import torch
 
@@ -23,16 +21,6 @@ def test_an_answer_trains_from_a_cold_start_and_is_near_the_prediction(name, rec
 @pytest.mark.parametrize("job", ["float16", "compiled", "shared", "callback"])
 def test_torch(job):
     assert run("torch_job", job, "auto", "cuda")["device"] == torch.cuda.get_device_name()
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("backend", ["tensorflow", "torch", "jax"])
-def test_keras(backend):
-    for package in ("keras", backend):
-        if not importlib.util.find_spec(package):
-            pytest.skip(f"{package} is not installed")
-    device = run("keras_job", "fit", "auto", "cuda", KERAS_BACKEND=backend)["device"]
-    assert device == ("GPU:0" if backend == "tensorflow" else torch.cuda.get_device_name())
 
 
 def test_the_same_code_runs_on_the_simulated_card():

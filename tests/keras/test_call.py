@@ -15,6 +15,7 @@ X, Y = arrays()
 @pytest.mark.parametrize("trained", [False, True])
 def test_no_trace(trained):
     def run(search):
+        keras.utils.clear_session()  # seeding alone leaves the global generator of older releases as it was
         model = net(keras.optimizers.Adagrad(0.1), Gate(50), metrics=["accuracy"])
         if trained:
             model.fit(X, Y, verbose=0)

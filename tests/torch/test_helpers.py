@@ -22,7 +22,7 @@ def two_groups(kind, rate=0.01):
         (torch.optim.AdamW, "auto", 4),
         (torch.optim.RMSprop, "auto", 4),
         (torch.optim.Adafactor, "auto", 4),
-        (torch.optim.Muon, "auto", 4),
+        *([(torch.optim.Muon, "auto", 4)] if hasattr(torch.optim, "Muon") else []),  # the oldest torch has none
         *((type(name, (torch.optim.Adagrad,), {}), "auto", 4) for name in ("FusedLAMB", "LARS", "PagedLion8bit")),
         (torch.optim.Adam, "linear", 16),
         (torch.optim.SGD, None, 1),

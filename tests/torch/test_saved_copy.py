@@ -11,8 +11,10 @@ from torch import nn
 
 import batchfit
 from batchfit._core import host
+from batchfit._core.snapshot import Snapshot
 from batchfit._core.stash import Stash
 from batchfit._torch import copies
+from batchfit._torch.state import TorchSaver
 
 MIB = 1 << 20
 
@@ -59,6 +61,7 @@ def test_a_large_frozen_model_is_left_out(copied):
         pytest.param(lambda layer: torch._foreach_add_([layer.weight[5:7]], 1.0), id="through a view"),
         pytest.param(lambda layer: torch.ones(2048, 2048, out=layer.weight.data), id="as an output"),
         pytest.param(lambda layer: setattr(layer.weight, "data", layer.weight.data * 0.5), id="replaced"),
+        pytest.param(lambda layer: setattr(layer.weight, "data", layer.weight.data.t()), id="by a view of itself"),
         pytest.param(lambda layer: layer.requires_grad_(), id="thawed"),
     ],
 )
@@ -70,6 +73,32 @@ def test_a_frozen_weight_that_a_step_changes_is_put_back(meddle):
     assert not model.frozen[-1].weight.requires_grad
 
 
+def test_a_frozen_weight_that_a_collective_writes_is_put_back(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    model = Adapted(lambda layer: torch.distributed.all_gather([layer.weight.data], torch.ones(2048, 2048)))
+    before = model.frozen[-1].weight.clone()
+    torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", world_size=1, rank=0)
+    try:
+        search(model)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert torch.equal(model.frozen[-1].weight, before)
+
+
+def test_a_slip_in_the_step_is_raised_without_copying_the_frozen_model(copied):
+    model = Adapted(lambda layer: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        search(model)
+    assert not copied(model.frozen[-1].weight)
+
+
+def test_a_copy_that_fails_halfway_leaves_no_watch_behind():
+    snapshot = Snapshot([TorchSaver()], [Adapted()], for_trials=True)
+    with pytest.raises(batchfit.BatchFitError):
+        snapshot.add(nn.LazyLinear(1), is_root=True)
+    assert torch.compile(lambda x: x + 1, backend="eager")(torch.zeros(())) == 1
+
+
 def test_compiled_code_that_writes_to_a_frozen_weight_leaves_no_trace():
     model = Adapted(torch.compile(lambda layer: layer.weight.mul_(0.5), backend="aot_eager"))
     before = model.frozen[-1].weight.clone()
@@ -78,7 +107,7 @@ def test_compiled_code_that_writes_to_a_frozen_weight_leaves_no_trace():
 
 
 def test_a_write_that_torch_cannot_see_is_reported():
-    model = Adapted(lambda layer: layer.weight.numpy().fill(1))
+    model = Adapted(lambda layer: layer.weight.numpy()[5, 7:8].fill(1))
     with pytest.warns(UserWarning, match="changed a frozen weight of shape"):
         search(model)
 

@@ -22,6 +22,6 @@ def peak():
 peaks = {"own profiler": peak()}
 with tf.profiler.experimental.Profile("logs"):
     peaks["user's profiler"] = peak()
-with mock.patch.object(allocations, "_events", lambda file, device: []):
+with mock.patch.object(allocations, "_events", return_value=[]):
     peaks["no events"] = peak()
 print(json.dumps(peaks))
