@@ -44,10 +44,12 @@ class Footprint:
         if not self.touched:
             return 0
         gaps = min(BLUR, 1 - self.needed / self.touched) * room
-        one_block = self.largest_block / (self.needed + self.largest_block)
-        # A pool that is split in two loses up to one block. And a block that leaves less than its own size is handed
-        # all that is free, after which small tensors fit only by luck.
-        split = min((one_block - margin) * room, max(BLUR * room, _ALWAYS_SPLIT_OFF))
+        one_block = room * self.largest_block / (self.needed + self.largest_block)
+        two_blocks = room * 2 * self.largest_block / (self.needed + 2 * self.largest_block)
+        # A pool that is split in two loses up to one block. In the other piece, a block that leaves less than its own
+        # size is handed all that is free, after which small tensors fit only by luck.
+        in_both_pieces = min(two_blocks, one_block + _ALWAYS_SPLIT_OFF)
+        split = min(in_both_pieces - margin * room, max(BLUR * room, _ALWAYS_SPLIT_OFF))
         if self.largest_block > 0.75 * self.needed:  # as under XLA, where even a trial should stay clear of that
             split = max(split, min(room / 2, _ALWAYS_SPLIT_OFF))
         return max(0, gaps, split)

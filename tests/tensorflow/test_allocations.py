@@ -15,7 +15,14 @@ def test_a_gap_that_is_too_small_to_use_again_is_touched_but_not_needed():
 
 def test_the_users_own_margin_counts_towards_a_pool_that_is_split():
     footprint, room = Footprint(needed=800, touched=800, largest_block=200), 1000
-    assert [round(footprint.lost_to_packing(room, margin)) for margin in (0, 0.1, 0.2)] == [200, 100, 0]
+    assert [round(footprint.lost_to_packing(room, margin)) for margin in (0, 0.1, 0.2)] == [333, 233, 133]
+
+
+@pytest.mark.parametrize(("block", "left_free"), [(30, 2 * 30), (3000, 3000 + 128)])
+def test_room_is_left_for_a_split_and_for_a_block_that_is_handed_the_rest(block, left_free):
+    footprint = Footprint(needed=10 * block << 20, touched=10 * block << 20, largest_block=block << 20)
+    room = footprint.needed + (left_free << 20)
+    assert footprint.lost_to_packing(room, margin=0) / 2**20 == pytest.approx(left_free, rel=0.01)
 
 
 def test_an_oversized_block_counts_for_what_was_asked_or_the_summary_says_that_it_could_not():
