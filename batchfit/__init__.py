@@ -8,12 +8,12 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from batchfit._calls.find import explain, find_max_batch
-    from batchfit._calls.helpers import rebatch, scale_learning_rate, watch
+    from batchfit._api.find import explain, find_max_batch
+    from batchfit._api.helpers import rebatch, scale_learning_rate, watch
     from batchfit._core.errors import BatchFitError, BatchFitWarning, MemoryLeakWarning, NothingFitsError
-    from batchfit._core.oom import is_oom
     from batchfit._core.report import Estimate, Finding, Report, TensorInfo
     from batchfit._core.result import Result, Trial
+    from batchfit._trial.oom import is_oom
 
 __version__ = "0.1.0"
 __all__ = [
@@ -34,7 +34,7 @@ __all__ = [
     "scale_learning_rate",
     "watch",
 ]
-_HOMES = ("_core.errors", "_core.oom", "_core.result", "_core.report", "_calls.helpers", "_calls.find")
+_HOMES = ("_core.errors", "_trial.oom", "_core.result", "_core.report", "_api.helpers", "_api.find")
 
 
 # Names load on first use, because every Lightning Trainer imports this package for its entry point.

@@ -9,14 +9,14 @@ from batchfit._core.errors import needs_extra
 with needs_extra("batchfit.keras", "keras", "keras"):
     import keras
 
-from batchfit import _frameworks
-from batchfit._core.leaks import Watcher
+from batchfit._backends import registry
+from batchfit._backends.keras.internals import Fit
 from batchfit._core.options import CALLBACK_DEFAULTS, RunOptions, read_options, shows_options
 from batchfit._core.progress import Progress
 from batchfit._core.result import Result
-from batchfit._keras.fitting import Resizing
-from batchfit._keras.internals import Fit
-from batchfit._keras.live_rate import LiveRate
+from batchfit._explain.leaks import Watcher
+from batchfit._hosts.keras.fitting import Resizing
+from batchfit._hosts.keras.live_rate import LiveRate
 
 __all__ = ["BatchFit"]
 
@@ -68,7 +68,7 @@ class BatchFit(keras.callbacks.Callback):
             for callback in fit.callbacks:
                 if isinstance(callback, keras.callbacks.ProgbarLogger):
                     callback.set_params(self.params)
-        watcher = Watcher(_frameworks.devices_in_use, quiet_steps=fit.batches_per_epoch or 0)
+        watcher = Watcher(registry.devices_in_use, quiet_steps=fit.batches_per_epoch or 0)
         self._running = (resizing, live_rate, watcher, fit.model.steps_per_execution)
 
     # Not `on_train_batch_end`: with that hook Keras waits for the device at every step.

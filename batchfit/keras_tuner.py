@@ -10,10 +10,11 @@ from batchfit._core.errors import InputError, NothingFitsError, needs_extra
 with needs_extra("batchfit.keras_tuner", "keras-tuner", "keras-tuner"):
     import keras_tuner
 
-from batchfit._core.oom import is_oom
+from batchfit._backends.keras import internals, rates
 from batchfit._core.options import CALLBACK_DEFAULTS, RunOptions, read_options, shows_options
 from batchfit._core.result import Result
-from batchfit._keras import internals, rates, tuning
+from batchfit._hosts.keras import tuning
+from batchfit._trial.oom import is_oom
 from batchfit.keras import BatchFit
 
 __all__ = ["BatchFitHyperModel"]

@@ -9,10 +9,10 @@ from batchfit._core.errors import InputError
 from batchfit._core.options import CALLBACK_DEFAULTS, RunOptions, TunerOptions, as_count, read_options, shows_options
 from batchfit._core.progress import Progress
 from batchfit._core.result import Result
-from batchfit._lightning import internals, standalone
-from batchfit._lightning.callback import FromTuner, Sizing
-from batchfit._lightning.fitting import Plan
-from batchfit._lightning.workload import LightningWorkload
+from batchfit._hosts.lightning import internals, standalone
+from batchfit._hosts.lightning.callback import FromTuner, Sizing
+from batchfit._hosts.lightning.fitting import Plan
+from batchfit._hosts.lightning.workload import LightningWorkload
 
 __all__ = ["BatchFit", "Tuner"]
 

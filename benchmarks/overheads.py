@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 
 import batchfit
-from batchfit._core import host
+from batchfit._trial import host_memory
 from benchmarks import harness
 
 
@@ -61,15 +61,15 @@ def data_growth():
 def saved_state():
     import torch
 
-    from batchfit import _frameworks
-    from batchfit._core.snapshot import Snapshot
+    from batchfit._backends import registry
+    from batchfit._trial.snapshot import Snapshot
 
     figures = []
     for depth in (4, 40):
         model = mlp(1024, depth)
-        weights, before = sum(each.nbytes for each in model.parameters()), host.resident()
-        with torch.no_grad(), Snapshot(_frameworks.savers(), [model]) as snapshot:
-            figures.append(((host.resident() - before) / weights, snapshot.stash._file.tell() / weights))
+        weights, before = sum(each.nbytes for each in model.parameters()), host_memory.resident()
+        with torch.no_grad(), Snapshot(registry.savers(), [model]) as snapshot:
+            figures.append(((host_memory.resident() - before) / weights, snapshot.stash._file.tell() / weights))
     sizes = zip(("before", "after"), figures, strict=True)
     return "; ".join(f"{when}: {memory:.2f} copies in memory, {file:.2f} in a file" for when, (memory, file) in sizes)
 

@@ -1,1 +1,1 @@
-"""Options, search, memory model, learning-rate rules and reports. No framework."""
+"""What users pass in and get back: options, results, reports and errors."""

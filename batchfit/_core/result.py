@@ -12,7 +12,7 @@ from batchfit._core.errors import InputError
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-    from batchfit._core.space import LimitedBy
+    from batchfit._plan.space import LimitedBy
 
 FORMAT_VERSION = 1
 

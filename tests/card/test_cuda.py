@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import batchfit
-from batchfit._core import host
+from batchfit._trial import host_memory
 from batchfit.lightning import BatchFit
 from tests.rig import loops
 from tests.rig.card import meta_as_card
@@ -85,7 +85,7 @@ def test_a_card_that_cannot_tell_what_is_free_is_sized_by_its_total():
 
 
 def test_the_summary_says_when_the_hosts_memory_binds(monkeypatch):
-    monkeypatch.setattr(host, "room", lambda: host.Room(300 * MIB, fatal=True))
+    monkeypatch.setattr(host_memory, "room", lambda: host_memory.Room(300 * MIB, fatal=True))
 
     def step(size):
         torch.ones(size, MIB, dtype=torch.uint8)  # as decoding a batch would

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.attention.flex_attention import flex_attention
 
 import batchfit
-from batchfit._torch import devices
+from batchfit._backends.torch import devices
 from tests.rig.cuda_allocator import CudaAllocator
 
 

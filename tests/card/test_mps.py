@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import batchfit
-from batchfit._core import host
+from batchfit._trial import host_memory
 from tests.rig import loops
 from tests.rig.card import meta_as_card
 from tests.rig.jobs import GIB, Job, text_job
@@ -19,7 +19,7 @@ JOBS += [text_job("BERT", bert, (4, 256), 4000, 128)]
 def mac_with(monkeypatch, free, recommended=RECOMMENDED):
     """Its heaps come out of the host's memory."""
     mac = MpsAllocator(recommended)
-    monkeypatch.setattr(host, "room", lambda: host.Room(max(1, free - mac.reserved), fatal=True))
+    monkeypatch.setattr(host_memory, "room", lambda: host_memory.Room(max(1, free - mac.reserved), fatal=True))
     return mac
 
 

@@ -4,8 +4,8 @@ import warnings
 import pytest
 
 from batchfit import MemoryLeakWarning
-from batchfit._core import leaks
-from batchfit._core.workload import Device
+from batchfit._explain import leaks
+from batchfit._trial.workload import Device
 
 MIB = 1 << 20
 

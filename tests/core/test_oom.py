@@ -3,7 +3,7 @@ import tensorflow as tf
 import torch
 
 from batchfit import is_oom
-from batchfit._core.oom import Verdict, classify
+from batchfit._trial.oom import Verdict, classify
 
 
 @pytest.mark.parametrize(

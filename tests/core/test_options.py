@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import batchfit
-from batchfit._core import host
 from batchfit._core.units import parse_bytes
+from batchfit._trial import host_memory
 
 
 def never(size):
@@ -91,4 +91,4 @@ def test_a_cgroup_limit_is_found_above_the_process_and_its_cache_counts_as_free(
     (group / files[0]).write_text("1000\n")
     (group / files[1]).write_text("700\n")
     (group / "memory.stat").write_text(f"{files[2]}inactive_file 100\n{files[2]}active_file 200\n")
-    assert list(host.cgroup_limits(tmp_path / "membership", tmp_path)) == [(1000, 400)]
+    assert list(host_memory.cgroup_limits(tmp_path / "membership", tmp_path)) == [(1000, 400)]

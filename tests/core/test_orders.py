@@ -7,9 +7,9 @@ import pytest
 from batchfit._core.attempt import Reading
 from batchfit._core.options import Options
 from batchfit._core.progress import Progress
-from batchfit._core.sizing import find_sizes
-from batchfit._core.snapshot import Snapshot
-from batchfit._core.workload import Device, Run, Workload
+from batchfit._search.sizing import find_sizes
+from batchfit._trial.snapshot import Snapshot
+from batchfit._trial.workload import Device, Run, Workload
 
 BUDGET = 1_000_000
 

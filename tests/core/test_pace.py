@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from batchfit._core.pace import Pace
+from batchfit._plan.pace import Pace
 
 
 @pytest.mark.parametrize(

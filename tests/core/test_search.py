@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 from batchfit import BatchFitError
 from batchfit._core.attempt import DEVICE, Attempt, Outcome, Reading
 from batchfit._core.options import Options
-from batchfit._core.search import search
-from batchfit._core.space import training_space
-from batchfit._core.workload import Run
+from batchfit._plan.space import training_space
+from batchfit._search.bracket import search
+from batchfit._trial.workload import Run
 
 seeded = settings(derandomize=True, deadline=None, max_examples=200, database=None)
 GIB = 1 << 30

@@ -14,8 +14,9 @@ import numpy as np
 import pytest
 
 import batchfit
-from batchfit._core import host, throughput
-from batchfit._core.space import Space
+from batchfit._plan.space import Space
+from batchfit._search import throughput
+from batchfit._trial import host_memory
 
 MIB = 1 << 20
 
@@ -78,8 +79,8 @@ def test_a_size_over_the_limit_fails_without_any_error():
 
 @pytest.mark.parametrize("mode", ["auto", "binsearch", "power"])
 def test_the_search_stops_short_of_a_containers_limit(monkeypatch, mode):
-    start = host.resident()
-    monkeypatch.setattr(host, "cgroup_limits", lambda: [(400 * MIB, host.resident() - start)])
+    start = host_memory.resident()
+    monkeypatch.setattr(host_memory, "cgroup_limits", lambda: [(400 * MIB, host_memory.resident() - start)])
     result = find(lambda size: np.ones(size * MIB, np.uint8), mode=mode)
     assert 250 < result.batch_size <= max(trial.batch_size for trial in result.trials) < 400
 

@@ -145,6 +145,6 @@ def test_sizes_that_take_turns_at_being_timed_are_compiled_once(monkeypatch):
     step = model.train_step
     model.train_step = lambda *arguments: traced.append(arguments[-1][0].shape[0]) or step(*arguments)
     fixed = tf.data.Dataset.from_tensor_slices((X, Y)).batch(10, drop_remainder=True)
-    monkeypatch.setattr("batchfit._core.throughput._PLAY_OFF_ROUNDS", 0)
+    monkeypatch.setattr("batchfit._search.throughput._PLAY_OFF_ROUNDS", 0)
     batchfit.find_max_batch(model, fixed, objective="throughput", max_batch_size=16, verbose=False)
     assert (max(map(traced.count, traced)) <= 2) is (keras.backend.backend() != "torch")  # torch runs it each time

@@ -6,7 +6,7 @@ import tensorflow as tf
 import torch
 
 import batchfit
-from batchfit._keras import feeds
+from batchfit._backends.keras import feeds
 from batchfit.keras import BatchFit
 from tests.keras.models import Batches, Gate, Observer, Precut, arrays, assert_same_weights, net, sizer
 
@@ -227,7 +227,7 @@ def test_evaluate_ignores_the_callback():
 
 
 def test_a_keras_that_is_not_understood_points_to_the_call(monkeypatch):
-    monkeypatch.setattr("batchfit._keras.internals._FIT_LOCALS", ("renamed_iterator",))
+    monkeypatch.setattr("batchfit._backends.keras.internals._FIT_LOCALS", ("renamed_iterator",))
     with pytest.raises(batchfit.BatchFitError, match=r"does not understand Keras.*find_max_batch"):
         net().fit(X, Y, callbacks=[sizer()], verbose=0)
 

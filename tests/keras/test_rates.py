@@ -8,7 +8,7 @@ import pytest
 from keras.optimizers import SGD, Adam, schedules
 
 import batchfit
-from batchfit._keras.record import FitRecord
+from batchfit._hosts.keras.record import FitRecord
 from tests.keras.models import Gate, Observer, arrays, assert_same_weights, net, rate, sizer
 
 X, Y = arrays()

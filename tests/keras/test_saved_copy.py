@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import batchfit
-from batchfit._core.stash import Stash
+from batchfit._trial.stash import Stash
 
 MIB = 1 << 20
 

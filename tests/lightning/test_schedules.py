@@ -142,7 +142,7 @@ def test_a_scheduler_that_the_module_steps_once_an_epoch():
 
 
 def test_a_short_last_batch_does_not_step_a_schedule_past_its_end(monkeypatch):
-    monkeypatch.setattr("batchfit._core.scan.UNKNOWN_LENGTH_ROWS", 800)
+    monkeypatch.setattr("batchfit._data.scan.UNKNOWN_LENGTH_ROWS", 800)
     rows = list(dataset(2000))
     stream = type("Stream", (IterableDataset,), {"__iter__": lambda self: iter(rows)})()
     (fitted := trainer(callback := sizer(300), max_epochs=1, limit_val_batches=0)).fit(

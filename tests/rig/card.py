@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from batchfit._torch import devices
+from batchfit._backends.torch import devices
 from tests.rig.mps_allocator import MpsAllocator
 
 MULTIPLICATIONS = {torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default}

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from batchfit._tensorflow.allocations import Event, Footprint, replay
+from batchfit._backends.tensorflow.allocations import Event, Footprint, replay
 from tests.end_to_end.test_real_errors import CAPS
 from tests.processes import run_module
 

@@ -4,7 +4,7 @@ import pytest
 import tensorflow as tf
 
 import batchfit
-from batchfit._tensorflow.device import _allocator_limits
+from batchfit._backends.tensorflow.device import _allocator_limits
 
 
 def training(compiled):

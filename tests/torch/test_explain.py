@@ -111,7 +111,7 @@ def test_one_dense_layer_that_is_too_large_is_named_by_the_error():
 
 
 def test_a_model_that_would_get_the_process_killed_is_refused_without_a_step(monkeypatch):
-    monkeypatch.setattr("batchfit._core.host.cgroup_limits", lambda: [(100 << 20, 80 << 20)])
+    monkeypatch.setattr("batchfit._trial.host_memory.cgroup_limits", lambda: [(100 << 20, 80 << 20)])
     with pytest.raises(batchfit.NothingFitsError, match="64 MiB with their gradients"):
         batchfit.find_max_batch(nn.Linear(2048, 2048), sample=torch.ones(1, 2048), compute_loss=pytest.fail)
 

@@ -36,7 +36,7 @@ def test_the_longest_rows_are_found_on_each_side(workers):
 
 
 def test_the_scan_is_bounded_on_endless_data_skipped_on_fixed_shapes_and_spared_by_a_sample(monkeypatch):
-    monkeypatch.setattr("batchfit._core.scan.UNKNOWN_LENGTH_ROWS", 500)
+    monkeypatch.setattr("batchfit._data.scan.UNKNOWN_LENGTH_ROWS", 500)
     read = []
 
     class Endless(IterableDataset):

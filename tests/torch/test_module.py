@@ -14,7 +14,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import batchfit
-from batchfit._core import host
+from batchfit._trial import host_memory
 
 
 class Net(nn.Module):
@@ -296,7 +296,7 @@ def test_memory_limit_counts_tensors_and_not_the_heaps_fragmentation(monkeypatch
         return find(model, sample=rows(), memory_limit="32MiB").batch_size
 
     plain = size()
-    monkeypatch.setattr(host.Growth, "__exit__", lambda growth, *_: setattr(growth, "nbytes", Rows.last << 17))
+    monkeypatch.setattr(host_memory.Growth, "__exit__", lambda growth, *_: setattr(growth, "nbytes", Rows.last << 17))
     assert size() == plain
 
 

@@ -10,11 +10,11 @@ import torch
 from torch import nn
 
 import batchfit
-from batchfit._core import host
-from batchfit._core.snapshot import Snapshot
-from batchfit._core.stash import Stash
-from batchfit._torch import copies
-from batchfit._torch.state import TorchSaver
+from batchfit._backends.torch import copies
+from batchfit._backends.torch.state import TorchSaver
+from batchfit._trial import host_memory
+from batchfit._trial.snapshot import Snapshot
+from batchfit._trial.stash import Stash
 
 MIB = 1 << 20
 
@@ -113,7 +113,7 @@ def test_a_write_that_torch_cannot_see_is_reported():
 
 
 def test_copies_from_a_card_go_to_a_file_once_memory_is_short(monkeypatch):
-    monkeypatch.setattr(host, "room", lambda: host.Room(10 * MIB, fatal=True))
+    monkeypatch.setattr(host_memory, "room", lambda: host_memory.Room(10 * MIB, fatal=True))
     stash, arrays = Stash(), [torch.rand(MIB // 4).numpy() for _ in range(8)]
     kept = [stash.keep(array, shares_host=False)() for array in arrays]
     assert [copy is array for copy, array in zip(kept, arrays, strict=True)] == [True] * 3 + [False] * 5

@@ -9,7 +9,7 @@ from unittest import mock
 import tensorflow as tf
 
 import batchfit
-from batchfit._tensorflow import allocations
+from batchfit._backends.tensorflow import allocations
 
 
 def peak():

@@ -1,0 +1,1 @@
+"""What each framework contributes: devices, saved state, kinds of data and steps."""

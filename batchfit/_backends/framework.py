@@ -1,0 +1,57 @@
+"""What a framework tells the calls about objects that users hand in. Every default says "not mine"."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+from batchfit._trial.frames import Layers
+from batchfit._trial.snapshot import Saver
+from batchfit._trial.workload import Device, OptimizerFacts, Weight
+
+#: The objects that a step changes: `state=`.
+State = Sequence[Any]
+
+
+class Framework:
+    #: The top-level packages whose objects mark a step function as this framework's.
+    packages: tuple[str, ...] = ()
+    saver = Saver()
+
+    def owns(self, state: State) -> bool:
+        return False
+
+    def device(self, state: State) -> Device:
+        return Device()
+
+    def devices_in_use(self) -> list[Device]:
+        """Those that can be read without starting a runtime."""
+        return []
+
+    def weights(self, state: State) -> list[Weight]:
+        return []
+
+    def layers(self, state: State) -> Layers:
+        return {}
+
+    def optimizer_bytes(self, state: State) -> int | None:
+        return None
+
+    def ready(self, state: State) -> None:
+        """Prepare saved state for trials."""
+
+    def training_step(self, state: State) -> contextlib.AbstractContextManager[None]:
+        """Surrounds each call of a step function that trains."""
+        return contextlib.nullcontext()
+
+    def optimizer_facts(self, optimizer: object) -> OptimizerFacts | None:
+        return None
+
+    def scale(self, optimizer: Any, factor: float) -> None:
+        """Only called for an optimizer that `optimizer_facts` knew."""
+        raise NotImplementedError
+
+    def rebatch(self, data: object, size: int) -> Any:
+        """The same pipeline at another size, or None."""
+        return None

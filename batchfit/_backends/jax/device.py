@@ -1,0 +1,132 @@
+"""Budget, synchronising and peak for JAX's devices."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from batchfit._core.attempt import Reading
+from batchfit._trial import host_memory
+from batchfit._trial.frames import Layers, is_users_file
+from batchfit._trial.meter import FRAGMENTATION
+from batchfit._trial.workload import Device, Made, Step, Trace
+
+_INSTRUCTION = re.compile(
+    r'= (?:pred|[a-z]+(?P<bits>\d+)\w*)\[(?P<shape>[\d,]+)\]\S* (?P<op>[\w-]+)\(.*op_name="(?P<name>[^"]*)"'
+    # Older releases name the line here, and newer ones point into a table of frames.
+    r'(?:[^}]*source_file="(?P<file>[^"]*)" source_line=(?P<line>\d+))?'
+    r"(?:[^}]*stack_frame_id=(?P<frame>\d+))?"
+)
+
+
+class JaxDevice(Device):
+    is_instrumented = True
+
+    def __init__(self, device: Any = None) -> None:
+        self._device = device or jax.local_devices()[0]
+        self.name = self._device.device_kind.replace("cpu", "CPU")
+        self.on_host = self._device.platform == "cpu"
+        self._failed_earlier: set[int] = set()
+        self._older_programs: list[Any] = []
+
+    def _stats(self) -> dict[str, int]:
+        return self._device.memory_stats() or {}
+
+    def total(self) -> int | None:
+        return host_memory.total() if self.on_host else self._stats().get("bytes_limit")
+
+    def in_use(self) -> int | None:
+        return self._stats().get("bytes_in_use")
+
+    def held(self) -> int:
+        return self.in_use() or sum(each.nbytes for each in jax.live_arrays())
+
+    def resident(self) -> int:
+        return self.held()
+
+    def wait(self, returned: object) -> None:
+        # A failed computation raises only when one of its results is waited for, and a step need return none.
+        fresh = [each for each in jax.live_arrays() if id(each) not in self._failed_earlier]
+        jax.block_until_ready([returned, fresh])
+
+    def needs_warm_up(self) -> bool:
+        return True
+
+    @contextlib.contextmanager
+    def trial(self, survey: bool) -> Iterator[None]:
+        self._failed_earlier = {id(each) for each in jax.live_arrays() if _has_failed(each)}
+        self._older_programs = self._device.client.live_executables()
+        try:
+            yield
+        finally:
+            self._older_programs = []
+
+    def _new_programs(self) -> list[Any]:
+        older = {id(each) for each in self._older_programs}
+        programs = self._device.client.live_executables() if self.is_instrumented else []
+        return [each for each in programs if id(each) not in older]
+
+    def measure(self, step: Step) -> Reading | None:
+        resident, earlier_peak = self.held(), self._stats().get("peak_bytes_in_use", 0)
+        # On a CPU the next step of a loop takes its temporaries before the last one has let go of its own.
+        plans = [each.get_compiled_memory_stats() for each in self._new_programs()] if self.on_host else []
+        overlap = np.ones(max((each.temp_size_in_bytes for each in plans), default=0), np.uint8)
+        self.wait(step())
+        del overlap
+        stats = self._stats()
+        peaks = [_planned_peak(each, resident) for each in self._new_programs()]
+        # The allocator's peak cannot be reset, so it speaks of this step only if it rose.
+        peaks += [stats["peak_bytes_in_use"]] if stats.get("peak_bytes_in_use", 0) > earlier_peak else []
+        if not (peak := max(peaks, default=0)):
+            return None
+        return Reading(peak, resident, budget=stats.get("bytes_limit"), slack=FRAGMENTATION)
+
+    def trace(self, step: Step, layers: Layers) -> Trace:
+        self.wait(step())
+        made = [each for program in self._new_programs() for each in _tensors(program.hlo_modules()[0].to_string())]
+        caveat = "JAX cannot tell which tensors are alive at the peak, so the largest in the compiled step are listed"
+        return Trace(made, caveat=caveat if made else "the step was compiled earlier, so its tensors cannot be listed")
+
+
+def _has_failed(array: Any) -> bool:
+    try:
+        array.block_until_ready()
+    except Exception:
+        return True
+    return False
+
+
+def _planned_peak(program: Any, resident: int) -> int:
+    """What XLA planned for a program that takes in the model's state; 0 for the small ones around it."""
+    plan = program.get_compiled_memory_stats()
+    if plan.argument_size_in_bytes < resident / 2:
+        return 0
+    more = plan.temp_size_in_bytes + plan.output_size_in_bytes - plan.alias_size_in_bytes
+    return max(resident, plan.argument_size_in_bytes) + more
+
+
+def _tensors(program: str) -> Iterator[Made]:
+    """The results of a compiled program's instructions."""
+    files = dict(re.findall(r'^(\d+) "(.*)"$', program.partition("FunctionNames")[0], re.MULTILINE))
+    places = {
+        key: (files[file], line)
+        for key, file, line in re.findall(r"(\d+) \{file_name_id=(\d+) .*? line=(\d+)", program)
+    }
+    frames = {key: places[place] for key, place in re.findall(r"(\d+) \{file_location_id=(\d+)", program)}
+    calls: collections.Counter[tuple[str, bool]] = collections.Counter()
+    entry = program.find("\nENTRY ")
+    for match in _INSTRUCTION.finditer(program):
+        if match["op"] in ("parameter", "bitcast", "get-tuple-element"):
+            continue
+        where = re.sub(r"^jit\([^)]*\)/(jit\(main\)/)?", "", match["name"])
+        file, line = frames.get(match["frame"], (match["file"], match["line"]))
+        where += f" at {file.rpartition('/')[2]}:{line}" if file and is_users_file(file) else ""
+        calls[where, fused := match.start() < entry] += 1
+        shape = tuple(map(int, match["shape"].split(",")))
+        yield Made((where, fused, calls[where, fused]), where, shape, int(match["bits"] or 8) / 8, fused=fused)

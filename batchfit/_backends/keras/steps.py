@@ -1,0 +1,256 @@
+"""One train or test step of a compiled model, on each backend, as `fit` would compile it.
+
+The model's own `train_function` is left alone, so the run that follows traces only its own shapes.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from batchfit._backends.keras import internals
+from batchfit._backends.keras.state import variables_in
+from batchfit._core.errors import InputError
+from batchfit._data import batches
+from batchfit._data.scan import is_text
+from batchfit._trial.workload import Device, Step
+
+_FROZEN_BYTES = 1 << 20
+
+
+def variable_bytes(variable: Any) -> int:
+    bits = "".join(filter(str.isdigit, variable.dtype.split("_")[0]))
+    return int(np.prod(variable.shape, dtype=np.int64)) * int(bits or 8) // 8
+
+
+def as_numpy(leaf: Any) -> Any:
+    """Ragged and sparse tensors, and what is no array, stay as they are."""
+    if not hasattr(leaf, "shape") or hasattr(leaf, "bounding_shape") or hasattr(leaf, "dense_shape"):
+        return leaf
+    if hasattr(leaf, "toarray"):
+        return leaf.toarray()
+    return np.asarray(leaf.detach().cpu() if hasattr(leaf, "detach") else leaf)
+
+
+def take(array: Any, indices: Any) -> Any:
+    """Rows of anything that `fit` accepts as an array."""
+    if hasattr(array, "iloc"):
+        rows = array.iloc[indices].to_numpy()
+        rows = rows if rows.ndim > 1 else rows[:, None]  # as Keras treats a Series
+        return (
+            rows.astype(keras.config.floatx()) if rows.dtype == object and not isinstance(rows.flat[0], str) else rows
+        )
+    if type(array).__module__.startswith("tensorflow"):
+        import tensorflow as tf
+
+        if isinstance(array, tf.SparseTensor):
+            rows = [
+                tf.sparse.slice(array, [row] + [0] * (array.shape.rank - 1), [1, *array.shape[1:]])
+                for row in range(max(indices) + 1)
+            ]
+            return tf.sparse.concat(0, [rows[index] for index in indices])
+        return tf.gather(array, indices)
+    return array.tocsr()[indices] if hasattr(array, "tocsr") else array[np.asarray(indices)]
+
+
+def device_of(state: Sequence[Any], ballast: Sequence[Any] = ()) -> Device:
+    def variables() -> list[Any]:
+        return list({id(each): each for root in state for each in variables_in(root)}.values())
+
+    if keras.backend.backend() == "jax":
+        from batchfit._backends.jax.framework import Jax
+
+        return Jax().device([[each.value for each in variables()]])
+    if keras.backend.backend() == "torch":
+        from batchfit._backends.torch.devices import device_for
+
+        return device_for(keras.ops.zeros(()).device, lambda: [*(each.value for each in variables()), *ballast])
+    from batchfit._backends.tensorflow.device import TensorFlowDevice, default_device
+    from batchfit._backends.tensorflow.framework import variables_of
+
+    def values(frozen: bool) -> list[Any]:
+        layers = [each for each in state if isinstance(each, keras.Layer)]
+        idle = {id(v) for each in layers for v in each.non_trainable_variables if variable_bytes(v) > _FROZEN_BYTES}
+        plain = [] if frozen else variables_of([each for each in state if not variables_in(each)])
+        return [each.value for each in variables() if (id(each) in idle) is frozen] + plain
+
+    return TensorFlowDevice(default_device(values(False)), lambda: values(False), lambda: values(True))
+
+
+class Backend:
+    replicas = 1
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.keep_compiled(2)
+
+    def keep_compiled(self, count: int | None) -> None:
+        """Each compiled step holds memory, so few are kept unless sizes are to take turns."""
+        self._runner = functools.lru_cache(maxsize=count)(lambda kind, _size: self._compile(kind))
+
+    def extra_batches(self) -> int:
+        """Batches that `fit` keeps on the device beside the one that it trains on."""
+        return 0
+
+    def order_varies(self) -> bool:
+        return False
+
+    def copied_bytes(self, arrays: Any) -> list[int]:
+        """The size of each copy that `fit` makes on the device, when it is given these whole arrays."""
+        return []
+
+    def tensors(self, template: Any) -> Any:
+        def convert(leaf: Any) -> Any:
+            if not isinstance(leaf, np.ndarray):
+                return leaf
+            return self._tensor(leaf.astype(keras.config.floatx()) if leaf.dtype == np.float64 else leaf)
+
+        return batches.map_leaves(convert, template)
+
+    def _tensor(self, array: Any) -> Any:
+        return keras.ops.convert_to_tensor(array)
+
+    def step(self, kind: str, template: Any, size: int, static: bool) -> Step:
+        """`kind` is "train", "test" or "predict". `static`: every batch of the run has one size."""
+        batch, *others = (self.repeat(template, size) for _ in range(1 + self.extra_batches()))
+        run = self._runner(kind, size if static else None)
+
+        def step() -> Any:
+            try:
+                return (run(batch), others)[0]
+            except (ValueError, TypeError):
+                self.forget_steps()  # a function whose trace has failed may no longer make the optimizer's slots
+                raise
+
+        return step
+
+    def repeat(self, template: Any, size: int) -> Any:
+        return batches.repeat_rows(template, size, take)
+
+    def forget_steps(self) -> None:
+        self._runner.cache_clear()
+
+    def _compile(self, kind: str) -> Callable[[Any], Any]:
+        raise NotImplementedError
+
+
+class TensorFlowBackend(Backend):
+    def __init__(self, model: Any) -> None:
+        import tensorflow as tf
+
+        super().__init__(model)
+        self._tf, self._strategy = tf, model.distribute_strategy
+        self.replicas = self._strategy.num_replicas_in_sync
+        if not type(self._strategy).__name__.startswith(("_Default", "Mirrored", "OneDevice")):
+            raise InputError(
+                f"batchfit does not support {type(self._strategy).__name__}: a worker that runs out of memory would "
+                "leave the others waiting. Search on one machine, and pass that size to the distributed run."
+            )
+
+    def order_varies(self) -> bool:
+        # Grappler sorts independent ops differently for each trace. XLA makes a schedule of its own.
+        return not (self.model.jit_compile or self.model.run_eagerly)
+
+    def copied_bytes(self, arrays: Any) -> list[int]:
+        def nbytes(array: Any) -> int:
+            one_row = self.tensors(as_numpy(take(array, [0])))
+            return one_row.shape.num_elements() * one_row.dtype.size * array.shape[0]
+
+        # Tensors are there already, sparse matrices take little, and text stays on the host.
+        dense = (each for each in batches.leaves(arrays) if batches.is_array(each) and hasattr(each, "__array__"))
+        return [nbytes(each) for each in dense if not (self._tf.is_tensor(each) or is_text(each))]
+
+    def _tensor(self, array: Any) -> Any:
+        return self._tf.constant(array)
+
+    def repeat(self, template: Any, size: int) -> Any:
+        repeat = functools.partial(super().repeat, keras.tree.lists_to_tuples(template), size)
+        if self.replicas == 1:
+            return repeat()
+        return self._strategy.experimental_distribute_values_from_function(lambda _: repeat())
+
+    def _compile(self, kind: str) -> Callable[[Any], Any]:
+        step = getattr(self.model, f"{kind}_step")
+
+        @self._tf.autograph.experimental.do_not_convert
+        def run(batch: Any) -> Any:
+            return self._strategy.run(step, args=(batch,))
+
+        if self.model.run_eagerly:
+            return run
+        # TensorFlow counts traces by code object, and warns from the fifth on. A partial is counted by itself.
+        return self._tf.function(functools.partial(run), jit_compile=self.model.jit_compile, reduce_retracing=True)
+
+
+class TorchBackend(Backend):
+    def extra_batches(self) -> int:
+        return self.model.steps_per_execution - 1
+
+    def _compile(self, kind: str) -> Callable[[Any], Any]:
+        import torch
+
+        step = getattr(self.model, f"{kind}_step")
+        step = torch.compile(step) if self.model.jit_compile and not self.model.run_eagerly else step
+
+        def run(batch: Any) -> Any:
+            self.model.train(kind == "train")
+            with torch.set_grad_enabled(kind == "train"):
+                return step(batch)
+
+        return run
+
+
+class JaxBackend(Backend):
+    def extra_batches(self) -> int:
+        import jax
+
+        ahead = 1 if jax.default_backend() == "cpu" else 2
+        return ahead * self.model.steps_per_execution - 1
+
+    def step(self, kind: str, template: Any, size: int, static: bool) -> Step:
+        # Each size is compiled anyway, and one function for all would keep every program alive.
+        return super().step(kind, template, size, static=True)
+
+    def _tensor(self, array: Any) -> Any:
+        return array  # rows are repeated on the host, which spares a compilation
+
+    def repeat(self, template: Any, size: int) -> Any:
+        return batches.map_leaves(super()._tensor, super().repeat(template, size))
+
+    def _compile(self, kind: str) -> Callable[[Any], Any]:
+        import jax
+
+        model, step = self.model, getattr(self.model, f"{kind}_step")
+        internals.record_shardings(model)
+        if model.jit_compile and not model.run_eagerly:
+            step = jax.jit(
+                lambda *arguments, step=step: step(*arguments), donate_argnums=() if kind == "predict" else 0
+            )
+
+        def run(batch: Any) -> Any:
+            groups = [model.trainable_variables, model.non_trainable_variables]
+            groups += [model.optimizer.variables] if kind == "train" else []
+            groups += [model.metrics_variables] if kind != "predict" else []
+            logs, state = step(tuple([each.value for each in group] for group in groups), batch)
+            for group, values in zip(groups, state if kind != "predict" else (), strict=False):
+                for variable, value in zip(group, values, strict=True):
+                    variable.assign(value)
+            return logs
+
+        return run
+
+
+def backend_for(model: Any) -> Backend:
+    kinds = {"tensorflow": TensorFlowBackend, "torch": TorchBackend, "jax": JaxBackend}
+    if (name := keras.backend.backend()) not in kinds:
+        raise InputError(f"Keras's {name} backend cannot train. Use one of {', '.join(kinds)}.")
+    if keras.distribution.distribution() is not None:
+        raise InputError(
+            "batchfit does not support keras.distribution. Search on one device without it, and multiply the "
+            "answer by the number of devices."
+        )
+    return kinds[name](model)

@@ -1,0 +1,207 @@
+"""Budget, synchronising, peak and clean-up for TensorFlow's devices."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import ctypes
+import functools
+import gc
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python import pywrap_tfe
+from tensorflow.python.client import pywrap_tf_session
+from tensorflow.python.eager import context
+from tensorflow.python.framework import op_callbacks
+
+from batchfit._backends.tensorflow import allocations
+from batchfit._core.attempt import Reading
+from batchfit._trial import host_memory
+from batchfit._trial.frames import Layers, place_of_caller
+from batchfit._trial.meter import FRAGMENTATION
+from batchfit._trial.oom import is_oom
+from batchfit._trial.workload import Device, Made, Step, Trace
+
+Variables = Callable[[], Sequence[Any]]
+_SMALL_STATE = 1 << 20
+
+
+def _short_name(device: str) -> str:
+    spec = tf.DeviceSpec.from_string(device)
+    return f"{spec.device_type}:{spec.device_index or 0}"
+
+
+def nbytes(tensor: Any) -> int:
+    return (tensor.shape.num_elements() or 0) * tf.as_dtype(tensor.dtype).size
+
+
+@functools.cache
+def _allocator_limits() -> dict[str, int]:
+    """Of the devices that the runtime has taken. `list_local_devices` would seize every other GPU too."""
+    context.ensure_initialized()
+    listing = pywrap_tfe.TFE_ContextListDevices(context.context()._handle)
+    try:
+        indices = range(pywrap_tfe.TF_DeviceListCount(listing))
+        names = [_short_name(pywrap_tfe.TF_DeviceListName(listing, index)) for index in indices]
+        return {names[index]: pywrap_tf_session.TF_DeviceListMemoryBytes(listing, index) for index in indices}
+    finally:
+        pywrap_tfe.TF_DeleteDeviceList(listing)
+
+
+@functools.cache
+def _take_in_one_piece(device: str, limit: int) -> None:
+    """A capped CPU pool grows in pieces that never merge, and small trials would cut it up for good."""
+    # The pieces so far are powers of two, and add up to a few times what was used of them.
+    free = limit - 6 * tf.config.experimental.get_memory_info(device)["peak"] - (4 << 20)
+    if free > limit / 2:  # else it has grown already
+        with tf.device(device), contextlib.suppress(tf.errors.ResourceExhaustedError):
+            tf.raw_ops.Empty(shape=[free // 4096, 1024], dtype=tf.float32)  # no page of it is touched
+
+
+class TensorFlowDevice(Device):
+    """`updated` lists the variables that a step may write, and `frozen` those that it is not expected to."""
+
+    is_instrumented = True
+
+    def __init__(self, name: str, updated: Variables = list, frozen: Variables = list) -> None:
+        self.name = _short_name(name)
+        self.on_host = self.name.startswith("CPU")
+        self._updated, self._frozen = updated, frozen
+
+    def _stats(self) -> dict[str, int] | None:
+        try:
+            return tf.config.experimental.get_memory_info(self.name)
+        except ValueError:  # the plain CPU allocator keeps none
+            return None
+
+    def _limit(self) -> int | None:
+        if self.on_host:  # what a CPU device reports is a placeholder
+            capped = os.environ.get("TF_CPU_BFC_MEM_LIMIT_IN_MB") if self._stats() else None
+            return int(capped) << 20 if capped else None
+        return _allocator_limits().get(self.name) or None
+
+    def total(self) -> int | None:
+        return self._limit() or (host_memory.total() if self.on_host else None)
+
+    def in_use(self) -> int | None:
+        return stats["current"] if (stats := self._stats()) else None
+
+    def held(self) -> int:
+        eager = (each for each in gc.get_objects() if type(each) is tf.__internal__.EagerTensor)
+        return self.in_use() or sum(nbytes(each) for each in eager if each.dtype.is_numpy_compatible)
+
+    def wait(self, returned: object) -> None:
+        tf.test.experimental.sync_devices()
+
+    def measure(self, step: Step) -> Reading | None:
+        # With a second reference XLA cannot take a buffer over, so a failure cannot free it.
+        protected = [each.read_value() for each in _components(self._frozen())]
+        if (resident := self.in_use()) is None:
+            return super().measure(step)
+        tf.config.experimental.reset_memory_stats(self.name)
+        seen = None
+        if self.is_instrumented:
+            seen = allocations.footprint_of(lambda: self.wait(step()), self.name)
+        else:
+            self.wait(step())
+        del protected
+        budget = self._limit()
+        counted = tf.config.experimental.get_memory_info(self.name)["peak"] - resident
+        if seen and not seen.touched and counted > _SMALL_STATE:
+            raise allocations.NoAllocatorEventsError
+        own = seen.needed if seen else counted
+        lost = seen.lost_to_packing(budget - resident, self.margin) / budget if seen and budget else 0
+        # Independent ops overlap differently from step to step.
+        return Reading(resident + own, resident, {}, budget, FRAGMENTATION + lost, allocations.BLUR, noise=own // 50)
+
+    def resident(self) -> int:
+        return sum(map(nbytes, [*self._updated(), *self._frozen()]))
+
+    def needs_warm_up(self) -> bool:
+        # A GPU tunes its kernels in scratch memory. Without a count, tracing would be taken for the step.
+        return not self.on_host or self._stats() is None
+
+    @contextlib.contextmanager
+    def trial(self, survey: bool) -> Iterator[None]:
+        if self.on_host and (limit := self._limit()):
+            _take_in_one_piece(self.name, limit)
+        before = self.in_use()
+        try:
+            yield
+        except Exception as error:
+            if is_oom(error) and "OOM when allocating" not in str(error):  # so it is XLA's
+                self._abandon_freed_buffers(before)
+            raise
+
+    def _abandon_freed_buffers(self, before: int | None) -> None:
+        """XLA takes over the buffers of the variables that it updates, and frees them when it fails.
+
+        The variables still point at them, and the next assignment would free them again and crash. So each
+        gets a reference that is never dropped. No memory is lost by it: the allocator has it back already.
+        Holding copies throughout would also do, but they would shrink the answer.
+        """
+        variables = _components(self._updated())
+        state, now = sum(map(nbytes, variables)), self.in_use()
+        if before and now and state > _SMALL_STATE and before - now < state // 20:
+            return  # it failed before it took them
+        for variable in variables:
+            with contextlib.suppress(tf.errors.OpError):
+                tf.raw_ops.DisableCopyOnRead(resource=variable.handle)
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(variable.read_value()))
+
+    def trace(self, step: Step, layers: Layers) -> Trace:
+        made: list[Made] = []
+        calls: collections.Counter[tuple[str, str]] = collections.Counter()
+
+        def note(operation: str, inputs: Any, attributes: Any, outputs: Any, *_: Any, **__: Any) -> None:
+            operation = operation.decode() if isinstance(operation, bytes) else operation
+            if operation in (
+                "ReadVariableOp",
+                "Identity",
+                "Reshape",
+                "ExpandDims",
+                "Squeeze",
+                "StopGradient",
+            ):
+                return  # they share memory with their input
+            place = place_of_caller(layers)
+            for output in outputs:
+                if output.dtype.is_numpy_compatible and output.shape.rank and output.shape.is_fully_defined():
+                    calls[place, operation] += 1
+                    key, where = (
+                        (place, operation, calls[place, operation]),
+                        ", ".join(filter(None, (place, operation))),
+                    )
+                    made.append(Made(key, where, tuple(output.shape), output.dtype.size))
+
+        was_eager = tf.config.functions_run_eagerly()
+        tf.config.run_functions_eagerly(True)
+        op_callbacks.add_op_callback(note)
+        try:
+            step()
+        finally:
+            op_callbacks.remove_op_callback(note)
+            tf.config.run_functions_eagerly(was_eager)
+        return Trace(
+            made,
+            caveat="TensorFlow cannot tell which tensors are alive at the peak, so the largest made are listed",
+        )
+
+
+def _components(variables: Sequence[Any]) -> list[Any]:
+    return [part for each in variables for part in getattr(each, "values", (each,))]
+
+
+def default_device(variables: Sequence[Any]) -> str:
+    if placed := [each for each in _components(variables) if each.device]:
+        return max(placed, key=nbytes).device
+    return next((each.name for each in tf.config.list_logical_devices("GPU")), "/device:CPU:0")
+
+
+def devices_in_use() -> list[Device]:
+    if not getattr(context.context_safe(), "_initialized", False):
+        return []
+    return [TensorFlowDevice(default_device([]))]

@@ -1,0 +1,234 @@
+"""A trial step for a plain `torch.nn.Module`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from batchfit._backends.torch import anatomy, averages, optimizers
+from batchfit._backends.torch.batches import Source
+from batchfit._backends.torch.devices import device_for, main_device
+from batchfit._core.errors import InputError
+from batchfit._data.batches import map_leaves
+from batchfit._trial.frames import Layers
+from batchfit._trial.snapshot import Saver, Snapshot
+from batchfit._trial.workload import Run, Step, Weight, Workload
+
+_TARGET_KEYS = ("labels", "label", "targets", "target", "y")
+
+
+@dataclasses.dataclass
+class Recipe:
+    """How the user's loop turns a batch into an update."""
+
+    optimizer: Any = None
+    loss_fn: Callable[..., Any] | None = None
+    compute_loss: Callable[..., Any] | None = None
+    autocast: Any = None
+    trains: bool = True
+    accumulates: bool = False
+
+    def check(self, model: Any) -> None:
+        if self.loss_fn and self.compute_loss:
+            raise InputError("Both loss_fn and compute_loss were given. Pass one of them.")
+        if self.autocast not in (None, torch.float16, torch.bfloat16):
+            raise InputError(f"autocast={self.autocast!r} is not known. Use torch.bfloat16, torch.float16 or None.")
+        if self.optimizer is not None and not isinstance(self.optimizer, torch.optim.Optimizer):
+            raise InputError(
+                f"optimizer={self.optimizer!r} is not a torch optimizer. Pass the one that you train with."
+            )
+        own = {id(each) for each in model.parameters() if each.requires_grad}
+        if self.trains and not own:
+            raise InputError("The model has no trainable weights. To size inference, pass training=False.")
+        if (
+            self.trains
+            and self.optimizer
+            and own.isdisjoint(id(p) for g in self.optimizer.param_groups for p in g["params"])
+        ):
+            raise InputError("The optimizer holds none of the model's weights. Build it from model.parameters().")
+
+
+class ModuleWorkload(Workload):
+    def __init__(
+        self,
+        model: Any,
+        recipe: Recipe,
+        train: Source,
+        val: Source | None,
+        savers: Sequence[Saver],
+        state: Sequence[object],
+    ) -> None:
+        self._model, self._recipe, self._train, self._val, self._savers = model, recipe, train, val, savers
+        self.trains = recipe.trains
+        self._optimizer = recipe.optimizer
+        notes = [*train.notes, *(val.notes if val else ())]
+        if recipe.optimizer is None and self.trains:
+            self._optimizer = torch.optim.Adam([each for each in model.parameters() if each.requires_grad], lr=1e-6)
+            notes.append("no optimizer was given, so Adam's state is assumed")
+        self._where = main_device([model])
+        self._scaler = torch.amp.GradScaler(self._where.type, init_scale=1.0, enabled=recipe.autocast is torch.float16)
+        self._roots = [model, self._optimizer, self._scaler, recipe.loss_fn, recipe.compute_loss, *state]
+        self._keeps_float64 = any(each.dtype is torch.float64 for each in model.parameters())
+        self.device = device_for(self._where, lambda: self._roots)
+        facts = optimizers.facts(self._optimizer) if self._optimizer else None
+        self.run = Run(
+            rows=train.rows,
+            rows_at_least=train.rows_at_least,
+            batch_size=train.batch_size,
+            drop_last=train.drop_last,
+            optimizer=facts if recipe.optimizer or not facts else dataclasses.replace(facts, rate=None),
+            validates=val is not None,
+            val_rows=val.rows if val else None,
+            val_batch_size=val.batch_size if val else None,
+            notes=notes,
+        )
+
+    def save(self) -> Snapshot:
+        return Snapshot(self._savers, self._roots, for_trials=True)
+
+    def ready(self) -> None:
+        if not self.trains:
+            self._model.eval()
+        elif not any(each.training for each in getattr(self._model, "_orig_mod", self._model).modules()):
+            self._model.train()
+        self._model.zero_grad()
+        self.run.averages = averages.moving_averages(self._model, self._roots)
+
+    def expect_accumulation(self) -> bool:
+        was_expected, self._recipe.accumulates = self._recipe.accumulates, True
+        return not was_expected
+
+    def weights(self) -> list[Weight]:
+        return anatomy.weights([self._model])
+
+    def layers(self) -> Layers:
+        return anatomy.layers([self._model])
+
+    def optimizer_bytes(self) -> int | None:
+        return optimizers.state_bytes([self._optimizer] if self._optimizer else [])
+
+    def train_step(self, size: int) -> Step:
+        batch = self._train.make(size)
+        return (lambda: self._update(batch, {})) if self.trains else (lambda: self._evaluate(batch))
+
+    def train_loop(self, size: int) -> Step:
+        names: dict[str, Any] = {}
+        return (lambda: self._update(self._train.make(size), names)) if self.trains else super().train_loop(size)
+
+    def val_step(self, size: int) -> Step:
+        assert self._val
+        batch = self._val.make(size)
+        return lambda: self._evaluate(batch)
+
+    def _update(self, host_batch: Any, names: dict[str, Any]) -> None:
+        """`names` stands for a loop's variables: each holds its tensor until the next step assigns to it."""
+        names["batch"], optimizer = self._on_device(host_batch), self._optimizer
+
+        def forward_and_backward() -> Any:
+            # Loops clear the gradients before the forward pass or after it. After needs more, so that is tried.
+            with self._autocast():
+                loss = self._loss(names["batch"], names)
+            optimizer.zero_grad(set_to_none=not self._recipe.accumulates)
+            self._scaler.scale(loss).backward()
+            return loss
+
+        with torch.enable_grad(), optimizers.ensuring_state([optimizer]):
+            if isinstance(optimizer, torch.optim.LBFGS):
+                optimizer.step(forward_and_backward)
+                return
+            forward_and_backward()
+            self._scaler.step(optimizer)
+            self._scaler.update()
+
+    def _evaluate(self, host_batch: Any) -> None:
+        batch, recipe = self._on_device(host_batch), self._recipe
+        with in_eval_mode(self._model), torch.no_grad(), self._autocast():
+            if self.trains or recipe.loss_fn or recipe.compute_loss:
+                self._loss(batch, {})
+            else:
+                self._call(_without_target(self._model, batch))
+
+    def _autocast(self) -> Any:
+        dtype = self._recipe.autocast
+        return torch.autocast(self._where.type, dtype) if dtype and self.device.is_real else contextlib.nullcontext()
+
+    def _on_device(self, batch: Any) -> Any:
+        def move(leaf: Any) -> Any:
+            if isinstance(leaf, torch.Tensor) and leaf.dtype is torch.float64 and not self._keeps_float64:
+                return leaf.to(self._where, torch.get_default_dtype())  # NumPy's default is not torch's
+            return leaf.to(self._where) if hasattr(leaf, "to") else leaf
+
+        return (
+            batch.to(self._where) if isinstance(batch, torch.nn.utils.rnn.PackedSequence) else map_leaves(move, batch)
+        )
+
+    def _call(self, inputs: Any) -> Any:
+        required, names = _parameters(self._model)
+        if isinstance(inputs, Mapping) and (len(required) != 1 or required[0] in inputs):
+            return self._model(**{key: value for key, value in inputs.items() if names is None or key in names})
+        if type(inputs) in (tuple, list) and (len(inputs) == 1 or names is None or len(names) >= len(inputs)):
+            return self._model(*inputs)
+        return self._model(inputs)
+
+    def _loss(self, batch: Any, names: dict[str, Any]) -> Any:
+        recipe = self._recipe
+        if recipe.compute_loss:
+            loss = recipe.compute_loss(self._model, batch)
+        elif recipe.loss_fn:
+            inputs, target = _split(batch)
+            output = names["output"] = self._call(inputs)
+            loss = recipe.loss_fn(output, target)
+        else:
+            output = names["output"] = self._call(_without_target(self._model, batch))
+            loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
+        if not (isinstance(loss, torch.Tensor) and loss.numel() == 1):
+            got = (
+                f"a tensor of shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else repr(type(loss).__name__)
+            )
+            raise InputError(
+                f"A train step needs a scalar loss, and got {got}. Pass loss_fn(output, target) or "
+                "compute_loss(model, batch), or put labels in the batch if the model computes its own loss."
+            )
+        names["loss"] = loss
+        return loss
+
+
+@contextlib.contextmanager
+def in_eval_mode(model: Any) -> Iterator[None]:
+    modes = [(each, each.training) for each in model.modules()]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+def _parameters(model: Any) -> tuple[list[str], list[str] | None]:
+    """The names that `forward` requires, and all that it takes (None: anything)."""
+    parameters = inspect.signature(getattr(model, "_orig_mod", model).forward).parameters.values()
+    named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    required = [each.name for each in named if each.default is each.empty]
+    return required, [each.name for each in named] if len(named) == len(parameters) else None
+
+
+def _without_target(model: Any, batch: Any) -> Any:
+    names = _parameters(model)[1]
+    return batch[: len(names)] if type(batch) in (tuple, list) and names else batch
+
+
+def _split(batch: Any) -> tuple[Any, Any]:
+    if isinstance(batch, Mapping) and (key := next((each for each in _TARGET_KEYS if each in batch), None)):
+        inputs = {name: value for name, value in batch.items() if name != key}
+        return (next(iter(inputs.values())) if len(inputs) == 1 else inputs), batch[key]
+    if isinstance(batch, tuple | list) and len(batch) >= 2:
+        return (batch[0] if len(batch) == 2 else tuple(batch[:-1])), batch[-1]
+    raise InputError(
+        "loss_fn needs a target, and the batch has none: make it (inputs, target), or a dict with one of the keys "
+        f"{', '.join(_TARGET_KEYS)}. For any other layout pass compute_loss(model, batch)."
+    )

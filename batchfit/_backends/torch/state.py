@@ -1,0 +1,120 @@
+"""Saves torch's tensors and generators. Modules, optimizers and schedulers are plain objects around those."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from batchfit._backends.torch import copies
+from batchfit._backends.torch.frozen import FrozenWeights
+from batchfit._core.errors import InputError, warn
+from batchfit._trial.snapshot import DATA_BYTES, Saver, Snapshot, holds_state
+
+
+def started_accelerators() -> list[Any]:
+    """`torch.cuda` and its like, without starting any."""
+    started = [each for each in (torch.cuda, torch.xpu) if each.is_initialized()]
+    return started + [torch.mps] * torch.backends.mps.is_available()
+
+
+class TorchSaver(Saver):
+    def save_globals(self, snapshot: Snapshot) -> None:
+        snapshot.on_restore(functools.partial(torch.set_rng_state, torch.get_rng_state()))
+        for module in started_accelerators():
+            for index in range(module.device_count()):
+                snapshot.on_restore(functools.partial(module.set_rng_state, module.get_rng_state(index), index))
+
+    def save(self, value: object, snapshot: Snapshot) -> bool:
+        if isinstance(value, torch.Generator):
+            snapshot.on_restore(functools.partial(value.set_state, value.get_state()))
+        elif isinstance(value, torch.Tensor):
+            is_weight = value.requires_grad or isinstance(value, torch.nn.Parameter) or snapshot.is_root(value)
+            if is_weight or value.numel() * value.element_size() < DATA_BYTES:
+                _save_tensor(value, snapshot)
+            elif not value.is_inference():
+                snapshot.on_restore(functools.partial(_warn_if_written, value, value._version))
+        elif isinstance(value, torch.nn.Module | torch.optim.Optimizer):
+            _save_owner(value, snapshot)
+        else:
+            return False
+        return True
+
+
+def _warn_if_written(tensor: Any, version: int) -> None:
+    if tensor._version != version:
+        warn(
+            f"A trial wrote to a large tensor of shape {list(tensor.shape)} that was taken for data and not saved. "
+            "Register it as a buffer, or name it in state=."
+        )
+
+
+def _save_owner(owner: Any, snapshot: Snapshot) -> None:
+    """Weights, buffers and optimizer state are saved whatever their size."""
+    if isinstance(owner, torch.nn.Module):
+        own = [*owner.parameters(recurse=False), *owner.buffers(recurse=False)]
+    else:
+        own = [each for state in owner.state.values() for each in state.values() if torch.is_tensor(each)]
+    for tensor in own:
+        if torch.nn.parameter.is_lazy(tensor):
+            raise InputError(
+                f"{type(owner).__name__} has no weights yet, and a trial would fix them for good. "
+                "Call the model once on a small batch first."
+            )
+        if not snapshot.has(tensor):
+            snapshot.skip(tensor)
+            _save_tensor(tensor, snapshot, is_weight=isinstance(owner, torch.nn.Module))
+    snapshot.add(vars(owner))
+
+
+def _save_tensor(tensor: Any, snapshot: Snapshot, is_weight: bool = False) -> None:
+    if tensor.is_leaf and tensor.requires_grad:
+        _save_gradient(tensor, snapshot)
+    if tensor.is_meta:
+        return
+    may_wait = (is_weight or isinstance(tensor, torch.nn.Parameter)) and not snapshot.is_root(tensor)
+    if not (may_wait and snapshot.watch(FrozenWeights).takes(tensor)):
+        snapshot.on_restore(copies.restorer(tensor, tensor, snapshot.stash))
+    needs_grad = tensor.requires_grad
+    snapshot.on_restore(lambda: tensor.is_leaf and tensor.requires_grad_(needs_grad))
+
+
+def _save_gradient(weight: Any, snapshot: Snapshot) -> None:
+    gradient = weight.grad
+    if gradient is None or gradient.is_meta:
+        snapshot.on_restore(functools.partial(setattr, weight, "grad", gradient))
+        return
+    # Not the tensor itself, which would stay on the device beside the gradients of the trials.
+    read, device = copies.copy_of(gradient, snapshot.stash), gradient.device
+    snapshot.on_restore(lambda: setattr(weight, "grad", read().to(device, copy=True)))
+
+
+def reachable(roots: Iterable[object]) -> Iterator[object]:
+    """The roots and what hangs on them, by the same rule as a snapshot."""
+    seen: set[int] = set()
+    pending = collections.deque((root, True) for root in roots)
+    while pending:
+        value, is_root = pending.popleft()
+        if id(value) in seen or isinstance(value, str | int | float | type | None):
+            continue
+        seen.add(id(value))
+        yield value
+        if isinstance(value, torch.Tensor):
+            children: Iterable[object] = [value.grad] if value.is_leaf else []
+        elif isinstance(value, dict | list | tuple | collections.deque):
+            children = value.values() if isinstance(value, dict) else value
+        else:
+            children = getattr(value, "__dict__", {}).values() if is_root or holds_state(value) else ()
+        pending.extend((child, False) for child in children if not (isinstance(child, dict) and not child))
+
+
+def storage_bytes(values: Iterable[Any], device: Any = None) -> int:
+    """The memory behind the tensors among `values`, with what they share counted once."""
+    tensors = (each for each in values if issubclass(type(each), torch.Tensor) and not torch.nn.parameter.is_lazy(each))
+    dense = (each for each in tensors if each.layout == torch.strided and device in (None, each.device))
+    # The fake tensors of `torch.compile` claim a device, but their storage is on `meta`.
+    storages = (storage for each in dense if (storage := each.untyped_storage()).device == each.device)
+    return sum({storage._cdata: storage.nbytes() for storage in storages}.values())

@@ -1,0 +1,92 @@
+"""Follows every tensor that a step makes, op by op. Works on any device, `meta` included."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import weakref
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from batchfit._trial.frames import Layers, place_of_caller
+from batchfit._trial.workload import Made
+
+
+class Tracer(TorchDispatchMode):
+    """`existing` are the tensors from before the step, so that their release is seen too.
+
+    It cannot see the workspace inside a kernel. With `layers` it also notes where each tensor was made.
+    """
+
+    def __init__(self, device: Any, existing: list[Any], layers: Layers | None = None) -> None:
+        super().__init__()
+        self._device, self._layers = device, layers
+        self._calls: collections.Counter[str] = collections.Counter()
+        self._watched: dict[int, weakref.ref[Any]] = {}
+        self._forward_places: dict[int, str] = {}
+        self._clock = 0
+        self.live = 0
+        #: Bytes alive after each operation that made a tensor.
+        self.moments: dict[Hashable, int] = {}
+        self.made: list[Made] = []
+        #: The bytes of the tensor that each of those operations made.
+        self.tensors: dict[Hashable, int] = {}
+        for tensor in existing:
+            self._watch(tensor, None)
+        self.live_at_start = self.live
+
+    def _watch(self, tensor: Any, index: int | None) -> bool:
+        """Count a tensor's storage, unless it is counted already."""
+        if not isinstance(tensor, torch.Tensor) or tensor.device != self._device or tensor.layout != torch.strided:
+            return False
+        storage = tensor.untyped_storage()
+        key, nbytes = storage._cdata, storage.nbytes()
+        if key in self._watched:
+            return False
+
+        def release(_: object) -> None:
+            del self._watched[key]
+            self.live -= nbytes
+            if index is not None:
+                self.made[index] = dataclasses.replace(self.made[index], died=self._clock + 1)
+
+        self._watched[key] = weakref.ref(storage, release)
+        self.live += nbytes
+        return True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = func(*args, **(kwargs or {}))
+        name = func.overloadpacket.__name__
+        place = "" if self._layers is None else self._place(name)
+        inputs = None
+        for tensor in tree_leaves(output):
+            if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
+                continue
+            if tensor.untyped_storage()._cdata in self._watched:
+                continue
+            # A view of something that is not ours, such as the data set, costs nothing.
+            inputs = inputs or {
+                each.untyped_storage()._cdata
+                for each in tree_leaves((args, kwargs))
+                if isinstance(each, torch.Tensor) and each.layout == torch.strided
+            }
+            if tensor.untyped_storage()._cdata not in inputs and self._watch(tensor, len(self.made)):
+                self._clock += 1
+                self._calls[name] += 1
+                key = (name, self._calls[name])
+                self.moments[key], self.tensors[key] = self.live, tensor.untyped_storage().nbytes()
+                self.made.append(Made(key, place, tuple(tensor.shape), tensor.element_size(), self._clock))
+        return output
+
+    def _place(self, operation: str) -> str:
+        # The backward pass has no Python frames, but each of its nodes was numbered in the forward pass.
+        if node := torch._C._current_autograd_node():
+            place = self._forward_places.get(node._sequence_nr())
+            return f"{place}, backward" if place else f"{operation}, backward"
+        place = place_of_caller(self._layers or {})
+        self._forward_places.setdefault(torch.autograd._get_sequence_nr() - 1, place)
+        return f"{place}, {operation}" if place else operation

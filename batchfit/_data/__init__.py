@@ -1,0 +1,1 @@
+"""Data of any kind: its rows, its longest rows, and itself at another batch size."""

@@ -1,0 +1,1 @@
+"""Says where the memory goes, and watches for leaks."""

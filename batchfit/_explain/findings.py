@@ -1,0 +1,93 @@
+"""The diagnoses, in words: the numbers, the place and what to do."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from batchfit._core.report import Finding, Report
+from batchfit._core.units import format_bytes
+from batchfit._explain.tensors import Projected
+from batchfit._trial.workload import Weight
+
+#: A square tensor below this share of the activations, or below this size, is nobody's problem yet.
+_QUADRATIC_SHARE, _QUADRATIC_BYTES = 0.05, 1 << 20
+
+
+def remedies(report: Report, weights: Sequence[Weight], smaller_batch: int | None = None) -> str:
+    """What would save memory, the largest saving first."""
+    activations, trains = report.activations_bytes or 0, report.gradients_bytes != 0
+    is_16_bit = 0 < sum(each.nbytes for each in weights) < 3 * sum(math.prod(each.shape) for each in weights)
+    savings = {
+        "a lighter optimizer, such as Adafactor or SGD without momentum": report.optimizer_bytes or 0,
+        "16-bit precision throughout": 0 if is_16_bit else (report.fixed_bytes + activations) // 2,
+        "activation checkpointing": activations * 2 // 3 if trains else 0,
+    }
+    if smaller_batch:
+        saved = activations - activations * smaller_batch // report.batch_size
+        savings[f"{'gradient accumulation over' if trains else 'running it in'} batches of {smaller_batch:,}"] = saved
+    ranked = sorted(savings.items(), key=lambda pair: -pair[1])
+    return "; ".join(
+        f"{remedy} (up to {format_bytes(saving)})" for remedy, saving in ranked if saving > 0.02 * ranked[0][1]
+    )
+
+
+def model_too_large(report: Report, weights: Sequence[Weight], nothing_ran: bool) -> Finding | None:
+    least = max(report.fixed_bytes, report.curve[0][1] if report.curve else 0)
+    if not nothing_ran and least <= (report.budget_bytes or least):
+        return None
+    available = f"{format_bytes(report.budget_bytes)} is available" if report.budget_bytes else "the device ran out"
+    message = "No batch size helps."
+    if weights:
+        message += (
+            f" The weights take {format_bytes(report.weights_bytes or 0)}, and "
+            f"{format_bytes(report.fixed_bytes)} with their gradients and the optimizer's state;"
+        )
+    if least > 1.05 * report.fixed_bytes:
+        message += f" a step on a single row peaks at {format_bytes(least)};"
+    message += f" {available}."
+    if weights and report.fixed_bytes > 0.25 * max(least, report.budget_bytes or 0):
+        heaviest = max(weights, key=lambda each: each.nbytes)
+        message += (
+            f" The largest weight is {heaviest.where}, {list(heaviest.shape)}: {format_bytes(heaviest.nbytes)}, "
+            "which its gradient and each optimizer slot ask for again. Shrink that layer"
+        )
+    else:
+        message += " The weights are not the cost, so make each row smaller (shorter clips, smaller images)"
+    return Finding(
+        "model_too_large", message + (f", or save with: {options}." if (options := remedies(report, weights)) else ".")
+    )
+
+
+def quadratic(report: Report, tensors: Sequence[Projected]) -> Finding | None:
+    squares = [each.info for each in tensors if each.growing_axes >= 2]
+    worst = max(squares, key=lambda each: each.nbytes, default=None)
+    if worst is None or worst.nbytes < max(_QUADRATIC_BYTES, _QUADRATIC_SHARE * (report.activations_bytes or 0)):
+        return None
+    return Finding(
+        "quadratic",
+        f"Memory grows with the square of the batch size: {worst.where} makes a tensor of shape {list(worst.shape)}, "
+        f"{format_bytes(worst.nbytes)}. The likely cause is broadcasting, as when [n] meets [n, 1]: give both sides "
+        "the same shape, which also corrects the result. If a pairwise loss is meant, compute it in chunks; "
+        "half the batch needs a quarter of this, but gradient accumulation would change the loss.",
+    )
+
+
+def leak(bytes_per_step: float, room: int | None) -> Finding:
+    left = "" if room is None else f", so it runs out in about {max(0, int(room / bytes_per_step)):,} steps"
+    return Finding(
+        "leak",
+        f"Memory grows by {format_bytes(bytes_per_step)} per step{left}. A smaller batch only delays that. Look for "
+        "tensors that each step adds to a list, a running total or a metric, and keep plain numbers instead; "
+        "or for models and compiled functions that are made anew in the loop.",
+    )
+
+
+def fixed_batch(size: int, tried: int, place: str, error: BaseException, fits: bool) -> Finding:
+    said = " ".join(str(error).replace("\x1b[1m", "").replace("\x1b[0m", "").split())
+    return Finding(
+        "fixed_batch",
+        f"{place or 'The model'} has the batch size {size:,} built in: size {tried} fails on its shape, not for lack "
+        f"of memory ({said[:300]}). Take the size from the input instead (no batch_shape, stateful=True or constant "
+        f"in a reshape)" + (f", or keep {size:,}, which fits." if fits else f"; {size:,} itself does not fit."),
+    )

@@ -1,0 +1,146 @@
+"""The hooks through which a plan reaches a fit."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from batchfit._backends.torch.devices import device_for
+from batchfit._core.errors import warn
+from batchfit._core.options import Options
+from batchfit._core.progress import Progress
+from batchfit._core.result import Result
+from batchfit._explain.leaks import Watcher
+from batchfit._hosts.lightning import checkpoints, internals
+from batchfit._hosts.lightning.base import Callback
+from batchfit._hosts.lightning.checkpoints import CheckpointRecord
+from batchfit._hosts.lightning.fitting import Plan
+from batchfit._hosts.lightning.live_rate import LiveRate
+from batchfit._hosts.lightning.workload import LightningWorkload
+
+_MAILBOX_BYTES = 1 << 16
+
+
+class Sizing(Callback):
+    #: Set on the one that the entry point adds, so that any other wins over it.
+    gives_way = False
+
+    def __init__(self, options: Options, attribute: str = "batch_size", sample: Any = None) -> None:
+        self._options, self._attribute, self._sample = options, attribute, sample
+        # Spawned ranks get a copy of this object. Shared memory is the one part that they can write back to.
+        self._mailbox = torch.zeros(_MAILBOX_BYTES, dtype=torch.uint8).share_memory_()
+        self._record: CheckpointRecord | None = None
+        self._checkpoint: dict[str, Any] | None = None
+        self._own_accumulation: tuple[int, int] | None = None
+        self._cleanup: contextlib.ExitStack | None = None
+        self._live_rate: LiveRate | None = None
+        self._watcher: Watcher | None = None
+
+    @property
+    def result(self) -> Result | None:
+        """What the latest fit found."""
+        text = self._mailbox.numpy().tobytes().rstrip(b"\0")
+        return Result.from_dict(json.loads(text)) if text else None
+
+    def _publish(self, result: Result, trainer: Any) -> None:
+        if trainer.local_rank == 0 or not internals.starts_processes_in_fit(trainer):
+            text = json.dumps(result.to_dict()).encode().ljust(_MAILBOX_BYTES, b"\0")
+            self._mailbox.copy_(torch.frombuffer(bytearray(text), dtype=torch.uint8))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A module that is pickled during a fit takes its trainer along, and with it this callback."""
+        return vars(self) | dict.fromkeys(("_cleanup", "_live_rate", "_watcher", "_checkpoint"))
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        outranked = self.gives_way and any(
+            isinstance(each, Sizing) and not each.gives_way for each in trainer.callbacks
+        )
+        if stage != "fit" or outranked or trainer.fast_dev_run or not trainer.limit_train_batches:
+            return
+        internals.refuse_unsupported(trainer)
+        self._checkpoint, self._cleanup = None, contextlib.ExitStack()
+        self._cleanup.callback(internals.before_optimizers(trainer, lambda make: self._size(trainer, make)).undo)
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        self._checkpoint = checkpoint if self._cleanup and self._watcher is None else None
+
+    def _plan(self, trainer: Any, progress: Progress) -> Plan | None:
+        if self._own_accumulation and trainer.accumulate_grad_batches == self._own_accumulation[1]:
+            trainer.accumulate_grad_batches = self._own_accumulation[0]  # what the previous fit set is not the user's
+        workload = LightningWorkload(trainer, self._options, progress, self._sample, self._attribute)
+        plan = Plan(trainer, workload, self._options, progress, self._checkpoint)
+        self._own_accumulation = (workload.run.accumulation, plan.result.accumulation_steps)
+        return plan
+
+    def _size(self, trainer: Any, make_optimizers: Callable[[], None]) -> None:
+        assert self._cleanup
+        with Progress(self._options.verbose and trainer.is_global_zero) as progress:
+            if (plan := self._plan(trainer, progress)) is None:
+                make_optimizers()
+                return
+            self._record, self._live_rate = plan.apply(trainer, make_optimizers, self._cleanup)
+            self._announce(plan, progress)
+        self._checkpoint = None
+        self._publish(plan.result, trainer)
+        self._cleanup.callback(self._live_rate.close)
+        device = device_for(trainer.strategy.root_device, list)
+        first_epoch = (plan.result.steps_per_epoch or 0) * plan.result.accumulation_steps
+        self._watcher = Watcher(lambda: [device], quiet_steps=first_epoch)
+
+    def _announce(self, plan: Plan, progress: Progress) -> None:
+        progress.say(str(plan.result))
+
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        if self._live_rate:
+            self._live_rate.before_batch(batch_idx)
+        if self._watcher:
+            self._watcher.step()
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._record:
+            checkpoints.write(self._record, checkpoint)
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if self._cleanup:
+            self._cleanup.close()
+        self._cleanup = self._live_rate = self._watcher = self._checkpoint = None
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self.teardown(trainer, pl_module, "fit")
+
+
+class FromTuner(Sizing):
+    """Carries the Tuner's answer into the fits that follow."""
+
+    def __init__(self, options: Options, plan: Plan, module: Any) -> None:
+        super().__init__(options)
+        self._tuned, self._module, self._answer = plan, weakref.ref(module), plan.result
+        plan.respects_later_rates = True
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_tuned": None, "_module": type(None)}
+
+    def _plan(self, trainer: Any, progress: Progress) -> Plan | None:
+        if trainer.lightning_module is not self._module():
+            warn("The Tuner sized another module than this one, so its learning rate is not scaled. Tune this one.")
+            return None
+        if self._checkpoint:  # its sizes and its rate come first
+            return super()._plan(trainer, progress)
+        self._tuned.result = self._answer
+        self._tuned.follow_attribute()
+        return self._tuned
+
+    def _announce(self, plan: Plan, progress: Progress) -> None:
+        if plan is not self._tuned:
+            super()._announce(plan, progress)
+        elif plan.result.lr_factor != self._answer.lr_factor:
+            progress.say(
+                f"batchfit: going by what you set after the search, the rate is {plan.result.learning_rate:.3g}"
+            )
+        for note in plan.result.notes[len(self._answer.notes) :] if plan is self._tuned else ():
+            progress.say(f"batchfit: {note}")

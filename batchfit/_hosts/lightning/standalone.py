@@ -1,0 +1,143 @@
+"""Starts a trainer only as far as a search needs, for the Tuner and for the calls."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from torch.utils.data import DataLoader
+
+from batchfit._backends import registry
+from batchfit._backends.torch import batches as sources
+from batchfit._core.errors import InputError
+from batchfit._core.options import Options
+from batchfit._core.progress import Progress
+from batchfit._data import batches
+from batchfit._hosts.lightning import holders, internals
+from batchfit._hosts.lightning.base import Callback
+from batchfit._hosts.lightning.workload import LightningWorkload
+from batchfit._trial.snapshot import Snapshot
+from batchfit._trial.workload import Workload
+
+Value = TypeVar("Value")
+
+
+class _StopEarly(Callback):
+    def __init__(self, work: Callable[[], Any]) -> None:
+        self._work = work
+        self.override: internals.Override | None = None
+        self.value: Any = None
+        self.error: BaseException | None = None
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        def work(_: object) -> None:
+            # Raised later, outside: Lightning would mark the trainer as failed, and turn Ctrl-C into an exit.
+            try:
+                internals.refuse_unsupported(trainer)
+                self.value = self._work()
+            except BaseException as error:
+                self.error = error
+            raise internals.exit_quietly(trainer)
+
+        self.override = internals.before_optimizers(trainer, work)
+
+
+def run_started(trainer: Any, start: Callable[[], object], work: Callable[[], Value]) -> Value:
+    """`start` calls `fit` or its like. `work` runs in place of the loop."""
+    if internals.starts_processes_in_fit(trainer):
+        raise InputError(
+            f"{type(trainer.strategy).__name__} starts new processes for each call here, and an answer found in them "
+            'would not reach the fit that follows. Use Trainer(callbacks=[BatchFit()]), or strategy="ddp".'
+        )
+    stop = _StopEarly(work)
+    try:
+        with Snapshot(registry.savers()), internals.unobserved(trainer, holders.takes_part):
+            trainer.callbacks.append(stop)
+            start()
+    finally:
+        if stop.override:
+            stop.override.undo()
+    if stop.error:
+        raise stop.error
+    return stop.value
+
+
+@contextlib.contextmanager
+def _quiet(namespace: str) -> Iterator[None]:
+    logger = logging.getLogger(f"{namespace}.utilities.rank_zero")
+    level = logger.level
+    logger.setLevel(logging.WARNING)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+def _as_loader(data: Any, name: str) -> Any:
+    """Arrays and data sets, which Lightning would take for ready-made batches."""
+    if batches.is_array(data) or (isinstance(data, tuple | dict) and any(map(batches.is_array, batches.leaves(data)))):
+        return DataLoader(sources.Columns(data, name), batch_size=2)
+    return (
+        DataLoader(data, batch_size=2)
+        if hasattr(data, "__getitem__") and not isinstance(data, list | tuple | dict)
+        else data
+    )
+
+
+def with_module(
+    module: Any,
+    trainer: Any,
+    data: Any,
+    val_data: Any,
+    sample: Any,
+    options: Options,
+    progress: Progress,
+    use: Callable[[Workload], Value],
+) -> Value:
+    if any(each.is_meta for each in module.parameters()) and not internals.is_overridden("configure_model", module):
+        raise InputError(
+            "A Trainer cannot start a module that is on the meta device. Pass explain() the torch module inside it, "
+            "with its loss_fn= or compute_loss=, and its optimizer=."
+        )
+    lightning = internals.part(module)
+    knows_the_run = trainer is not None
+    if trainer is None:
+        with _quiet(internals.namespace_of(module)):
+            off = dict.fromkeys(
+                ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
+            )
+            trainer = lightning.Trainer(devices=1, max_epochs=1, **off)
+    elif not isinstance(trainer, lightning.Trainer):
+        raise InputError(f"trainer={trainer!r} is not a Trainer of {lightning.__name__}, which the module is from.")
+    rows = sample if data is None and not internals.is_overridden("train_dataloader", module) else data
+    loader, val_loader = _as_loader(rows, "data"), _as_loader(val_data, "val_data")
+
+    def start() -> object:
+        if options.training:
+            return trainer.fit(module, loader, val_loader)
+        return (trainer.validate if internals.is_overridden("validation_step", module) else trainer.predict)(
+            module, loader
+        )
+
+    def work() -> Value:
+        workload = LightningWorkload(trainer, options, progress, sample)
+        if workload.train.has_drawn_rows:
+            workload.run.notes.append(
+                "the data did not start over: if it is a stream, the rows read here are gone from it"
+            )
+        if not knows_the_run:
+            workload.run.length = None
+        if loader is not rows:
+            workload.run.batch_size = None
+            workload.run.rows = None if data is None else workload.run.rows
+        return use(workload)
+
+    if sample is None:
+        sources.refuse_stream(loader, "training")
+    sources.refuse_stream(val_loader, "validation")
+    # Some precisions convert the weights for good.
+    converts = str(trainer.precision).endswith("true") and not str(trainer.precision).startswith("32")
+    with Snapshot(registry.savers(), [module] * converts), internals.module_left_detached(module):
+        return run_started(trainer, start, work)

@@ -1,0 +1,129 @@
+"""The sizes that an answer may take."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from batchfit._core.errors import InputError
+from batchfit._core.options import Options
+from batchfit._plan import quality
+from batchfit._trial.forecast import LARGEST_BATCH
+from batchfit._trial.workload import Run
+
+LimitedBy = Literal[
+    "memory",
+    "kernel_limit",
+    "dataset",
+    "max_batch_size",
+    "min_steps_per_epoch",
+    "effective_batch_size",
+    "throughput",
+    "quality",
+    "earlier_run",
+]
+
+
+def divisors(number: int) -> list[int]:
+    small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
+    return sorted({*small, *(number // each for each in small)})
+
+
+@dataclass(frozen=True)
+class Space:
+    minimum: int = 1
+    maximum: int = LARGEST_BATCH
+    #: What set the maximum; None when nothing did.
+    capped_by: LimitedBy | None = None
+    multiple_of: int = 1
+    powers_only: bool = False
+    #: Samples per update on one device, which the answer must divide.
+    divides: int | None = None
+    #: The user's size, where it is to stand if it runs, with or without a margin.
+    own_size: int | None = None
+    #: Sizes above this one are multiples of the growth step.
+    rounded_above: int = LARGEST_BATCH
+
+    @cached_property
+    def _listed(self) -> list[int] | None:
+        if not (self.divides or self.powers_only):
+            return None
+        sizes = divisors(self.divides) if self.divides else [2**power for power in range(31)]
+        return [
+            size for size in sizes if size % self.multiple_of == 0 and (size.bit_count() == 1 or not self.powers_only)
+        ]
+
+    def at_most(self, bound: float) -> int | None:
+        bound = min(math.floor(bound + 1e-9), self.maximum)
+        if bound > self.rounded_above:
+            bound = max(self.rounded_above, bound - bound % math.lcm(quality.GROWTH_STEP, self.multiple_of))
+        if self._listed is None:
+            size = bound - bound % self.multiple_of
+        else:
+            size = max((each for each in self._listed if each <= bound), default=0)
+        return size if size >= self.minimum else None
+
+    def at_least(self, bound: int) -> int | None:
+        bound = max(bound, self.minimum)
+        if self._listed is None:
+            size = bound + -bound % self.multiple_of
+        else:
+            size = min((each for each in self._listed if each >= bound), default=LARGEST_BATCH + 1)
+        return size if size <= self.maximum else None
+
+
+def training_space(options: Options, run: Run) -> Space:
+    """The answers that the options and the user's run allow. Refuses if there are none."""
+    per_update = _per_device_update(options, run)
+    own_size = quality.own_size(options, run) if options.keeps_own_size else None
+    shape = Space(options.min_batch_size, LARGEST_BATCH, None, options.multiple_of, options.mode == "power", per_update)
+    caps: dict[LimitedBy, int | None] = {
+        "effective_batch_size": per_update,
+        "max_batch_size": options.max_batch_size,
+        "dataset": run.rows and max(own_size or 1, run.rows // run.devices),
+    }
+    rows = run.rows or (run.rows_at_least if options.min_steps_per_epoch > 1 else None)
+    if options.guards_quality:
+        if not (own_size or run.rows or run.rows_at_least):
+            raise InputError(
+                'objective="quality" needs to know the run. Pass data= with a length, or base_batch_size=.'
+            )
+        smallest = shape.at_least(1) or 1
+        shape = dataclasses.replace(shape, rounded_above=max(smallest, own_size or quality.GROWTH_STEP))
+        caps["quality"] = max(quality.bearable(options, run).size, smallest)
+    elif rows and not per_update:
+        enough_steps = rows // (options.min_steps_per_epoch * run.devices * run.accumulation)
+        caps["min_steps_per_epoch"] = max(enough_steps, run.batch_size or 1, shape.at_least(1) or 1)
+    known = {name: cap for name, cap in caps.items() if cap}
+    capped_by = min(known, key=known.__getitem__, default=None)
+    maximum = known[capped_by] if capped_by else LARGEST_BATCH
+    space = dataclasses.replace(shape, maximum=maximum, capped_by=capped_by, own_size=own_size)
+    if space.at_least(1) is None:
+        rules = [f"is at least {space.minimum:,} (min_batch_size)"]
+        rules += [f"is at most {maximum:,} ({capped_by})"] if capped_by else []
+        rules += [f"is a multiple of {space.multiple_of} (multiple_of)"] if space.multiple_of > 1 else []
+        rules += ['is a power of two (mode="power")'] if space.powers_only else []
+        rules += [f"divides {per_update:,} (effective_batch_size)"] if per_update else []
+        raise InputError(f"No batch size {' and '.join(rules)}. Relax one of these.")
+    return space
+
+
+def _per_device_update(options: Options, run: Run) -> int | None:
+    wanted = options.effective_batch_size
+    if wanted is None:
+        return None
+    if wanted == "keep":
+        if (own_size := quality.own_size(options, run)) is None:
+            raise InputError(
+                'effective_batch_size="keep" needs your own batch size. Pass a loader as data=, or base_batch_size=.'
+            )
+        return own_size * run.accumulation
+    if spare := wanted % run.devices:
+        near = " or ".join(str(each) for each in (wanted - spare, wanted - spare + run.devices) if each)
+        raise InputError(
+            f"effective_batch_size={wanted} cannot be split evenly over {run.devices} devices. Use {near}."
+        )
+    return wanted // run.devices

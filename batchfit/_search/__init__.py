@@ -1,0 +1,1 @@
+"""Chooses the sizes to try, and finds the limits of a run."""

@@ -1,0 +1,175 @@
+"""Chooses each size to try. Pure arithmetic on the trials so far.
+
+A bracket [largest that fits, smallest that fails] narrows until it is within the tolerance. Bisection is
+the guarantee; in `auto` mode a forecast from measured memory picks better sizes while it keeps being right.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from batchfit._core.attempt import Attempt, Outcome
+from batchfit._core.errors import InputError
+from batchfit._core.options import Options
+from batchfit._plan.space import LimitedBy, Space
+from batchfit._trial.forecast import LARGEST_BATCH, Forecast
+
+#: A parabola needs three points.
+SURVEY_SIZES = 3
+#: How fast the size grows while memory does not.
+_BLIND_GROWTH = 8
+#: A forecast is checked at a quarter of its limit, unless a trial has already come this near.
+_NEAR_ENOUGH = 12
+#: How far a trial may go past what is sure to fit; less far where an overshoot would end in an error.
+_LEAP, _CAUTIOUS_LEAP = 2, 1.3
+#: Trials that the forecast may choose after one has failed. Bisection does the rest.
+_SECOND_CHANCES = 3
+
+
+@dataclass(frozen=True)
+class Move:
+    size: int
+    #: Set when this size is the answer, provided that it runs.
+    limited_by: LimitedBy | None = None
+
+
+@dataclass(frozen=True)
+class Found:
+    size: int
+    limited_by: LimitedBy
+    max_fit: int
+
+
+class TrySize(Protocol):
+    def __call__(self, size: int, steps: int, *, confirming: bool) -> Attempt:
+        """A `confirming` trial may be the last one, so it starts as the real run will."""
+
+
+def search(run: TrySize, space: Space, options: Options) -> Found | None:
+    """Try sizes until there is an answer. None means that no allowed size fits."""
+    attempts: list[Attempt] = []
+    top = space.at_most(space.maximum)
+    while move := next_move(attempts, space, options):
+        confirming = move.limited_by is not None or move.size == top
+        steps = options.steps_per_trial if confirming else 1
+        if not any(each.confirms(move.size, steps) for each in attempts):
+            attempts.append(run(move.size, steps, confirming=confirming))
+            if not attempts[-1].fits:
+                continue
+        if move.limited_by:
+            return Found(move.size, move.limited_by, _bracket(attempts)[0])
+    return None
+
+
+def _bracket(attempts: Sequence[Attempt]) -> tuple[int, int]:
+    """A failure outranks a pass at a larger size: on a noisy device the pass was luck."""
+    high = min((each.size for each in attempts if not each.fits), default=LARGEST_BATCH + 1)
+    return max((each.size for each in attempts if each.fits and each.size < high), default=0), high
+
+
+def next_move(attempts: Sequence[Attempt], space: Space, options: Options) -> Move | None:
+    low, high = _bracket(attempts)
+    top = space.at_most(space.maximum) or 0
+    if not low:
+        # BatchNorm refuses a single row, so 1 is the last resort.
+        first = min(top, (space.powers_only and space.at_least(2)) or max(2, space.minimum))
+        return next((Move(size) for size in (first, 1) if space.minimum <= size < high), None)
+    if low >= top and space.capped_by is None:
+        raise InputError(
+            f"The step still ran at batch size {low:,}, so its memory does not follow the size that it is "
+            "given. Build the batch from that argument. If it slices a data set, pass max_batch_size=len(data)."
+        )
+    forecast = Forecast(attempts, low)
+    cap = min(top, high - 1, forecast.safe)
+    if options.tolerance and _room_binds(forecast, options):  # then the boundary need not be found
+        cap = min(cap, forecast.roomy if forecast.roomy > low * (1 + options.tolerance) else low)
+    if size := _next_probe(attempts, forecast, cap, options):
+        return Move(size)
+    return _answer(attempts, forecast, space, options)
+
+
+def _room_binds(forecast: Forecast, options: Options) -> bool:
+    """Whether the allocator needs more room than the margin would leave it."""
+    return options.margin > 0 and forecast.roomy < forecast.limit * (1 - options.margin)
+
+
+def _next_probe(attempts: Sequence[Attempt], forecast: Forecast, cap: int, options: Options) -> int | None:
+    """The next size to learn from, no larger than `cap`; None when the boundary is known."""
+    low, high = _bracket(attempts)
+    if options.mode == "power":
+        return 2 * low if 2 * low <= cap else None
+    steered = options.mode == "auto" and forecast.evidence > 0
+    predicted, blur = (forecast.limit, forecast.blur) if steered and options.tolerance else (forecast.safe, 0)
+    # A forecast already keeps clear of the blurred edge, so it is held to half of the blur.
+    failed_nearby = high <= low * (1 + max(options.tolerance, blur))
+    if low >= cap or failed_nearby or predicted <= low * (1 + max(options.tolerance, blur / 2)):
+        return None
+    if high > LARGEST_BATCH:
+        size = _grow(attempts, forecast, cap, options.tolerance) if steered else 2 * low
+    else:
+        size = math.isqrt(low * high) if high > 4 * low else (low + high) // 2
+        size = (steered and _narrow(attempts, forecast, options.tolerance)) or size
+    return min(max(size, low + 1), cap)
+
+
+def _grow(attempts: Sequence[Attempt], forecast: Forecast, cap: int, tolerance: float) -> int:
+    low, _ = _bracket(attempts)
+    room_for_a_parabola = math.sqrt(max(1.0, forecast.headroom))
+    if cap <= min(low * room_for_a_parabola, forecast.limit):
+        return cap
+    target = _just_under(forecast.limit, tolerance)
+    if forecast.evidence < SURVEY_SIZES:
+        if forecast.evidence == 1:
+            target = int(low * forecast.headroom)
+        # Moments are exact at any size. Peaks show no slope until the rows outweigh the step's fixed temporaries.
+        return min(target, int(low * max(room_for_a_parabola / (8 if forecast.has_moments else 4), 2)))
+    if forecast.limit == LARGEST_BATCH:
+        target = _BLIND_GROWTH * low
+    elif target > _NEAR_ENOUGH * low:
+        target //= 4
+    if target > (_CAUTIOUS_LEAP if forecast.blur else _LEAP) * forecast.reach:
+        target = min(target, max(int(forecast.reach), 2 * low))
+    if target > _LEAP * low:
+        target = min(target, max(forecast.longest_leap, _LEAP * low))
+    # A forecast that keeps promising a little more gets longer strides, or it could creep for ever.
+    creeping = len({each.size for each in attempts if low / 1.25 < each.size < low})
+    return max(target, low + int(max(1, low * tolerance) * 2**creeping) if creeping else 0)
+
+
+def _narrow(attempts: Sequence[Attempt], forecast: Forecast, tolerance: float) -> int | None:
+    """A better guess than the middle of the bracket, if there is one."""
+    low, high = _bracket(attempts)
+    since_failure = len(attempts) - next(index for index, each in enumerate(attempts) if not each.fits)
+    if since_failure > _SECOND_CHANCES or forecast.evidence < 2:
+        return None
+    if forecast.limit < high:
+        return _just_under(forecast.limit, tolerance)
+    # Failing just short of the forecast is fragmentation, and the boundary is near.
+    retreat = math.ceil(high / (1 + max(0.04, forecast.blur) * 2 ** (since_failure - 1)))
+    return retreat if high >= 0.75 * forecast.limit and 2 * retreat > low + high else None
+
+
+def _just_under(limit: int, tolerance: float) -> int:
+    return math.ceil(limit * (1 - tolerance / 2))
+
+
+def _answer(attempts: Sequence[Attempt], forecast: Forecast, space: Space, options: Options) -> Move | None:
+    low, high = _bracket(attempts)
+    at_top = low == space.at_most(space.maximum)
+    limited_by: LimitedBy = "memory"
+    if at_top or space.powers_only or (_room_binds(forecast, options) and high > LARGEST_BATCH):
+        # The boundary was not located, so only the forecast can tell whether the margin is there.
+        wanted = min(low, forecast.limit * (1 - options.margin))
+    else:
+        wanted = low * (1 - options.margin)
+    if any(each.size == high and each.outcome is Outcome.KERNEL_LIMIT for each in attempts):
+        limited_by, wanted = "kernel_limit", min(low, forecast.limit * (1 - options.margin))
+    if options.margin:
+        wanted = min(wanted, forecast.roomy)
+    size = space.at_most(max(wanted, min(low, 2))) or space.at_least(1)
+    if size is None or size >= high or size > max(low, forecast.safe):
+        return None
+    return Move(size, space.capped_by if at_top and size == low and space.capped_by else limited_by)

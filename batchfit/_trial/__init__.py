@@ -1,0 +1,1 @@
+"""Runs steps, reads their memory, and puts everything back."""

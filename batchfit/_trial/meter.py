@@ -1,0 +1,58 @@
+"""Turns one step into a reading of every pool of memory that it draws on."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from batchfit._core.attempt import DEVICE, HOST, LIMIT, TENSOR, Reading
+from batchfit._trial import host_memory
+from batchfit._trial.workload import Device, Step
+
+#: What an allocator that does raise is expected to lose to fragmentation.
+FRAGMENTATION = 0.03
+#: Under a resource limit, kernels and heap that earlier sizes left behind move the boundary.
+_HEAP_BLUR = 0.06
+
+
+def measure(device: Device, step: Step, limit: int | None) -> dict[str, Reading]:
+    host_memory.trim()
+    room = host_memory.room()
+    with host_memory.Growth() as growth:
+        seen = device.measure(step)
+    on_host = Reading(
+        growth.nbytes,
+        budget=max(1, room.nbytes),
+        slack=0 if room.fatal else min(0.5, max(FRAGMENTATION, host_memory.NOISE / max(1, room.nbytes))),
+        blur=0 if room.fatal else _HEAP_BLUR,
+        noise=host_memory.NOISE,
+        fatal=room.fatal,
+    )
+    if device.on_host:
+        counted = seen.peak - seen.resident if seen else 0
+        if seen:
+            moments = {key: nbytes - seen.resident for key, nbytes in seen.moments.items()}
+            on_host = replace(on_host, peak=max(growth.nbytes, counted), moments=moments)
+        # The framework's count is exact, so it stands unless nearly all of the memory went past it.
+        # A fragmented heap alone can be three times the tensors in it.
+        if seen is None or (seen.budget is None and growth.nbytes > 8 * counted + 4 * host_memory.NOISE):
+            resident = seen.resident if seen else device.resident()
+            seen = Reading(resident + growth.nbytes, resident, noise=host_memory.NOISE)
+    readings = {HOST: on_host} if device.is_real else {}
+    if seen:
+        readings[DEVICE] = seen
+        if seen.tensors:
+            largest = max(seen.tensors.values())
+            readings[TENSOR] = Reading(largest, moments=seen.tensors, budget=device.largest_tensor, fatal=True)
+        if limit:
+            readings[LIMIT] = replace(seen, budget=limit, slack=0, blur=0, fatal=False)
+    return readings
+
+
+def budget_of(readings: dict[str, Reading] | None, device: Device) -> int | None:
+    """The tightest budget, on the scale of the device's peak."""
+    if not readings:
+        return None
+    budgets = [readings[pool].budget for pool in (DEVICE, LIMIT) if pool in readings]
+    if device.on_host and HOST in readings:
+        budgets.append(readings[DEVICE].resident + (readings[HOST].budget or 0))
+    return min(filter(None, budgets), default=None)
