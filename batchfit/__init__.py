@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from batchfit._api.find import explain, find_max_batch
     from batchfit._api.helpers import rebatch, scale_learning_rate, watch
-    from batchfit._core.errors import BatchFitError, BatchFitWarning, MemoryLeakWarning, NothingFitsError
-    from batchfit._core.report import Estimate, Finding, Report, TensorInfo
-    from batchfit._core.result import Result, Trial
+    from batchfit._core.errors import BatchFitError, BatchFitWarning, InputError, MemoryLeakWarning
+    from batchfit._core.report import Estimate, Finding, NothingFitsError, Report, TensorInfo
+    from batchfit._core.result import Result
+    from batchfit._core.trial import Trial
+    from batchfit._explain.leaks import Watcher
     from batchfit._trial.oom import is_oom
 
 __version__ = "0.1.0"
@@ -21,12 +23,14 @@ __all__ = [
     "BatchFitWarning",
     "Estimate",
     "Finding",
+    "InputError",
     "MemoryLeakWarning",
     "NothingFitsError",
     "Report",
     "Result",
     "TensorInfo",
     "Trial",
+    "Watcher",
     "explain",
     "find_max_batch",
     "is_oom",
@@ -34,7 +38,7 @@ __all__ = [
     "scale_learning_rate",
     "watch",
 ]
-_HOMES = ("_core.errors", "_trial.oom", "_core.result", "_core.report", "_api.helpers", "_api.find")
+_HOMES = ("_core.errors", "_trial.oom", "_core.result", "_core.report", "_explain.leaks", "_api.helpers", "_api.find")
 
 
 # Names load on first use, because every Lightning Trainer imports this package for its entry point.

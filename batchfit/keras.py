@@ -1,8 +1,6 @@
 """The Keras callback."""
 
-from __future__ import annotations
-
-from typing import Any, Unpack
+from typing import Any
 
 from batchfit._core.errors import needs_extra
 
@@ -10,13 +8,13 @@ with needs_extra("batchfit.keras", "keras", "keras"):
     import keras
 
 from batchfit._backends import registry
-from batchfit._backends.keras.internals import Fit
-from batchfit._core.options import CALLBACK_DEFAULTS, RunOptions, read_options, shows_options
+from batchfit._core.options import CALLBACK_OPTIONS
 from batchfit._core.progress import Progress
 from batchfit._core.result import Result
 from batchfit._explain.leaks import Watcher
-from batchfit._hosts.keras.fitting import Resizing
-from batchfit._hosts.keras.live_rate import LiveRate
+from batchfit._hosts import driver
+from batchfit._hosts.keras.host import KerasHost
+from batchfit._hosts.keras.internals import Fit
 
 __all__ = ["BatchFit"]
 
@@ -28,21 +26,22 @@ class BatchFit(keras.callbacks.Callback):
 
     The batch size that `fit` was given is taken as the one that the rate was tuned for.
 
-    Args:
-        sample: A batch of the longest rows, if you know them. It spares the look through the data.
-        **options: See docs/options.md.
-
     Attributes:
         result: What the latest `fit` found.
     """
 
-    @shows_options(RunOptions, **CALLBACK_DEFAULTS)
-    def __init__(self, *, sample: Any = None, **options: Unpack[RunOptions]) -> None:
+    @CALLBACK_OPTIONS.shown_by
+    def __init__(self, *, sample: Any = None, **options: Any) -> None:
+        """Nothing is searched until `fit` starts.
+
+        Args:
+            sample: A batch of the longest rows, if you know them. It spares the scan of the data.
+        """
         super().__init__()
-        self._options = read_options(options, BatchFit.__init__, "BatchFit")
+        self._options = CALLBACK_OPTIONS.read(options, BatchFit.__init__)
         self._sample = sample
         self.result: Result | None = None
-        self._running: tuple[Resizing, LiveRate, Watcher, int] | None = None
+        self._running: tuple[KerasHost, Watcher, int] | None = None
         self._is_sized = False
 
     def set_params(self, params: dict[str, Any]) -> None:
@@ -59,9 +58,8 @@ class BatchFit(keras.callbacks.Callback):
 
     def _size(self, fit: Fit) -> None:
         with Progress(self._options.verbose) as progress:
-            resizing = Resizing(fit, self._options, self._sample, progress)
-            live_rate = resizing.apply()
-            self.result = resizing.result
+            host = KerasHost(fit, self._options, self._sample, progress)
+            self.result = driver.apply(driver.decide(host.workload, self._options, progress, host.recall()), host)
             progress.say(str(self.result))
         if self.params:  # one dict, shared by all callbacks; the progress bar alone keeps a copy
             self.params["steps"] = fit.batches_per_epoch
@@ -69,23 +67,17 @@ class BatchFit(keras.callbacks.Callback):
                 if isinstance(callback, keras.callbacks.ProgbarLogger):
                     callback.set_params(self.params)
         watcher = Watcher(registry.devices_in_use, quiet_steps=fit.batches_per_epoch or 0)
-        self._running = (resizing, live_rate, watcher, fit.model.steps_per_execution)
+        self._running = (host, watcher, fit.model.steps_per_execution)
 
     # Not `on_train_batch_end`: with that hook Keras waits for the device at every step.
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         if self._running:
-            resizing, live_rate, watcher, steps = self._running
-            if live_rate.is_active:
-                live_rate.before_batch(starts_epoch=batch == 0)
-                if not live_rate.is_active:
-                    resizing.record_rate(live_rate)  # for the checkpoints that are saved from here on
-            elif batch == 0:
-                live_rate.before_batch(starts_epoch=True)
+            host, watcher, steps = self._running
+            host.before_batch(starts_epoch=batch == 0)
             watcher.step(steps)
 
     def on_train_end(self, logs: Any = None) -> None:
         if self._running:
-            resizing, live_rate, _, _ = self._running
-            live_rate.finish()
-            resizing.finish(live_rate)
+            host, _, _ = self._running
+            host.finish()
             self._running = None

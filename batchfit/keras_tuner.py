@@ -1,17 +1,16 @@
 """Gives each KerasTuner trial its own batch size and learning rate."""
 
-from __future__ import annotations
-
 import weakref
-from typing import Any, Unpack
+from typing import Any
 
-from batchfit._core.errors import InputError, NothingFitsError, needs_extra
+from batchfit._core.errors import InputError, needs_extra
+from batchfit._core.report import NothingFitsError
 
 with needs_extra("batchfit.keras_tuner", "keras-tuner", "keras-tuner"):
     import keras_tuner
 
 from batchfit._backends.keras import internals, rates
-from batchfit._core.options import CALLBACK_DEFAULTS, RunOptions, read_options, shows_options
+from batchfit._core.options import CALLBACK_OPTIONS
 from batchfit._core.result import Result
 from batchfit._hosts.keras import tuning
 from batchfit._trial.oom import is_oom
@@ -26,18 +25,19 @@ class BatchFitHyperModel(keras_tuner.HyperModel):
     Each trial's metrics get `batch_size` and the scaled `learning_rate`. A model that fits at no size fails its
     trial, and the search goes on.
 
-    Args:
-        hypermodel: A function `build(hp)`, or a `keras_tuner.HyperModel`.
-        sample: A batch of the longest rows, if you know them.
-        **options: See docs/options.md.
-
     Attributes:
         result: What the latest `fit` found.
     """
 
-    @shows_options(RunOptions, **CALLBACK_DEFAULTS)
-    def __init__(self, hypermodel: Any, *, sample: Any = None, **options: Unpack[RunOptions]) -> None:
-        read_options(options, BatchFitHyperModel.__init__, "BatchFitHyperModel")
+    @CALLBACK_OPTIONS.shown_by
+    def __init__(self, hypermodel: Any, *, sample: Any = None, **options: Any) -> None:
+        """The options are those of `batchfit.keras.BatchFit`.
+
+        Args:
+            hypermodel: A function `build(hp)`, or a `keras_tuner.HyperModel`.
+            sample: A batch of the longest rows, if you know them. It spares the scan of the data.
+        """
+        CALLBACK_OPTIONS.read(options, BatchFitHyperModel.__init__)
         if not isinstance(hypermodel, keras_tuner.HyperModel):
             if not callable(hypermodel) or isinstance(hypermodel, type):
                 raise InputError(
@@ -60,7 +60,8 @@ class BatchFitHyperModel(keras_tuner.HyperModel):
                 raise tuning.lost_trial(oracle, error) from None
             raise
         self._built_rates[model] = [
-            rates.facts(each).rate if rates.is_number(each) else None for each in internals.optimizers_of(model)
+            rates.facts(optimizer).rate if rates.is_number(optimizer) else None
+            for optimizer in internals.optimizers_of(model)
         ]
         return model
 

@@ -1,17 +1,15 @@
 """The Lightning callback and Tuner, for `lightning.pytorch` and `pytorch_lightning` alike."""
 
-from __future__ import annotations
-
 import dataclasses
-from typing import Any, Literal, Unpack
+from typing import Any, Literal
 
 from batchfit._core.errors import InputError
-from batchfit._core.options import CALLBACK_DEFAULTS, RunOptions, TunerOptions, as_count, read_options, shows_options
+from batchfit._core.options import CALLBACK_OPTIONS, TUNER_OPTIONS, Mode, Options, as_count
 from batchfit._core.progress import Progress
 from batchfit._core.result import Result
 from batchfit._hosts.lightning import internals, standalone
 from batchfit._hosts.lightning.callback import FromTuner, Sizing
-from batchfit._hosts.lightning.fitting import Plan
+from batchfit._hosts.lightning.host import LightningHost
 from batchfit._hosts.lightning.workload import LightningWorkload
 
 __all__ = ["BatchFit", "Tuner"]
@@ -22,29 +20,35 @@ class BatchFit(Sizing):
 
         Trainer(callbacks=[BatchFit()]).fit(model, loader)
 
-    The loader's own batch size is taken as the one that the rate was tuned for. `result` holds the answer.
+    The loader's own batch size is taken as the one that the rate was tuned for.
 
-    Args:
-        batch_arg_name: The attribute of the module, datamodule or hparams that the loaders are built from.
-        sample: A batch of the longest rows, if you know them. It spares the look through the data.
+    Attributes:
+        result: What the latest fit found.
     """
 
-    @shows_options(RunOptions, **CALLBACK_DEFAULTS)
-    def __init__(
-        self, *, batch_arg_name: str = "batch_size", sample: Any = None, **options: Unpack[RunOptions]
-    ) -> None:
-        super().__init__(read_options(options, BatchFit.__init__, "BatchFit"), batch_arg_name, sample)
+    @CALLBACK_OPTIONS.shown_by
+    def __init__(self, *, batch_arg_name: str = "batch_size", sample: Any = None, **options: Any) -> None:
+        """Nothing is searched until `fit` starts.
+
+        Args:
+            batch_arg_name: The attribute of the module, datamodule or hparams that the loaders are built from.
+            sample: A batch of the longest rows, if you know them. It spares the scan of the data.
+        """
+        super().__init__(CALLBACK_OPTIONS.read(options, BatchFit.__init__), batch_arg_name, sample)
 
 
 class Tuner:
-    """A drop-in for Lightning's `Tuner`. The `fit` that follows, on the same trainer, uses the size and the rate."""
+    """A drop-in for Lightning's `Tuner`. The `fit` that follows, on the same trainer, uses the size and the rate.
+
+    Attributes:
+        result: What the latest `scale_batch_size` found.
+    """
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
-        #: What the latest `scale_batch_size` found.
         self.result: Result | None = None
 
-    @shows_options(TunerOptions)
+    @TUNER_OPTIONS.shown_by
     def scale_batch_size(
         self,
         model: Any,
@@ -53,38 +57,48 @@ class Tuner:
         dataloaders: Any = None,
         datamodule: Any = None,
         method: Literal["fit", "validate", "test", "predict"] = "fit",
-        mode: Literal["auto", "binsearch", "power"] = "auto",
-        steps_per_trial: int = 2,
+        mode: Mode = Options.mode,
+        steps_per_trial: int = Options.steps_per_trial,
         init_val: int = 2,
         max_trials: int | None = None,
         batch_arg_name: str = "batch_size",
-        margin: float = 0.1,
+        margin: float = Options.margin,
         max_val: int | None = None,
         *,
         sample: Any = None,
-        **options: Unpack[TunerOptions],
+        **options: Any,
     ) -> int:
         """Find the largest safe batch size, set `batch_arg_name` to it, and return it.
 
-        `max_val` is `max_batch_size`. `init_val` and `max_trials` set the same ceiling as in Lightning,
-        `init_val * 2 ** (max_trials - 1)`. For the other options see docs/options.md.
+        Args:
+            model: The LightningModule.
+            train_dataloaders: As in `trainer.fit`.
+            val_dataloaders: As in `trainer.fit`.
+            dataloaders: The loaders of the other methods.
+            datamodule: In place of loaders.
+            method: The trainer's method to size for.
+            init_val: With `max_trials`, it sets the same ceiling as in Lightning: `init_val * 2 ** (max_trials - 1)`.
+            max_trials: See `init_val`.
+            batch_arg_name: The attribute of the module, datamodule or hparams that the loaders are built from.
+            max_val: Lightning's name for `max_batch_size`.
+            sample: A batch of the longest rows, if you know them. It spares the scan of the data.
         """
         trainer = self._trainer
         given = {**options, "mode": mode, "steps_per_trial": steps_per_trial, "margin": margin}
-        settings = read_options(given, Tuner.scale_batch_size, "scale_batch_size()")
+        settings = TUNER_OPTIONS.read(given, Tuner.scale_batch_size)
         ceilings = [settings.max_batch_size, max_val and as_count("max_val", max_val)]
-        ceilings += [as_count("init_val", init_val) << as_count("max_trials", max_trials) - 1] if max_trials else []
+        if max_trials:
+            ceilings.append(as_count("init_val", init_val) * 2 ** (as_count("max_trials", max_trials) - 1))
         if any(ceilings):
             given["max_batch_size"] = min(filter(None, ceilings))
-            settings = read_options(given, Tuner.scale_batch_size, "scale_batch_size()")
+            settings = TUNER_OPTIONS.read(given, Tuner.scale_batch_size)
         if method not in ("fit", "validate", "test", "predict"):
             raise InputError(f"method={method!r} is not known. Use 'fit', 'validate', 'test' or 'predict'.")
         loaders = (train_dataloaders, val_dataloaders) if method == "fit" else (dataloaders,)
-        if any(
-            each is not None for each in ((dataloaders,) if method == "fit" else (train_dataloaders, val_dataloaders))
-        ):
+        unused = (dataloaders,) if method == "fit" else (train_dataloaders, val_dataloaders)
+        if any(loader is not None for loader in unused):
             raise InputError("method='fit' takes train_dataloaders and val_dataloaders; the others take dataloaders.")
-        if any(isinstance(each, BatchFit) and not each.gives_way for each in trainer.callbacks):
+        if any(isinstance(callback, BatchFit) and not callback.gives_way for callback in trainer.callbacks):
             raise InputError("The trainer has a BatchFit callback, which searches by itself. Use it or the Tuner.")
         if method != "fit":
             settings = dataclasses.replace(settings, training=False, min_steps_per_epoch=1)
@@ -92,24 +106,22 @@ class Tuner:
         def start() -> object:
             return getattr(trainer, method)(model, *loaders, datamodule=datamodule)
 
-        def search() -> Plan:
-            return Plan(
-                trainer,
-                LightningWorkload(trainer, settings, progress, sample, batch_arg_name),
-                settings,
-                progress,
-            )
+        def search() -> tuple[LightningHost, Result]:
+            workload = LightningWorkload(trainer, settings, progress, sample, batch_arg_name)
+            host = LightningHost(trainer, workload, settings)
+            host.search(progress)
+            return host, host.foreseen()
 
         with Progress(settings.verbose and trainer.is_global_zero) as progress:
-            plan = standalone.run_started(trainer, start, search)
-            scaled = ["the next fit of this same trainer scales the rate"] * (plan.result.lr_factor != 1)
-            progress.say(str(plan.result.with_notes(*scaled)))
-        plan.set_attribute()
+            host, result = standalone.run_started(trainer, start, search)
+            reminder = "the next fit of this same trainer scales the rate"
+            progress.say(str(result if result.lr_factor == 1 else result.with_notes(reminder)))
+        host.set_attribute(result.batch_size)
         if method == "fit":
-            others = [each for each in trainer.callbacks if not isinstance(each, Sizing)]
-            trainer.callbacks = [FromTuner(settings, plan, model), *others]
-        self.result = plan.result
-        return plan.result.batch_size
+            others = [callback for callback in trainer.callbacks if not isinstance(callback, Sizing)]
+            trainer.callbacks = [FromTuner(settings, host, result, model), *others]
+        self.result = result
+        return result.batch_size
 
     def lr_find(self, *args: Any, **kwargs: Any) -> Any:
         """Lightning's own, at the size that was found. A rate that it sets is not scaled again."""

@@ -11,6 +11,8 @@ import warnings
 
 import psutil
 
+from tests.rig import tensorflow_pool
+
 # Without it glibc keeps freed tensors, and a limit moves with the sizes that were tried before.
 os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
 os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
@@ -63,20 +65,7 @@ def cap_process(mebibytes):
 
 
 def tensorflow_cap(mebibytes):
-    return {
-        "KERAS_BACKEND": "tensorflow",
-        "TF_NUM_INTEROP_THREADS": "1",  # ops that overlap by chance move the peak by whole tensors
-        "TF_ENABLE_ONEDNN_OPTS": "0",  # its convolutions crash the process when the pool refuses them
-        "TF_CPU_ALLOCATOR_USE_BFC": "true",
-        "TF_CPU_BFC_MEM_LIMIT_IN_MB": str(mebibytes),
-    }
-
-
-def take_tensorflows_pool():
-    """In one piece, as on a GPU. On a CPU it grows by powers of two, and the limit jumps with the order of sizes."""
-    import tensorflow as tf
-
-    tf.raw_ops.Empty(shape=[int(os.environ["TF_CPU_BFC_MEM_LIMIT_IN_MB"]) - 3, 1 << 18], dtype=tf.float32)
+    return {"KERAS_BACKEND": "tensorflow", **tensorflow_pool.settings(mebibytes)}
 
 
 def quiet_trainer(*callbacks, **arguments):

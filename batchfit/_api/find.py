@@ -1,29 +1,22 @@
 """`find_max_batch` and `explain`."""
 
-from __future__ import annotations
-
+import functools
 from collections.abc import Callable
-from typing import Any, Unpack
+from typing import Any
 
 from batchfit._api.targets import Inputs, with_workload
 from batchfit._core.errors import InputError
-from batchfit._core.options import (
-    CALL_DEFAULTS,
-    CallOptions,
-    ExplainOptions,
-    as_count,
-    read_options,
-    shows_options,
-)
+from batchfit._core.options import CALL_OPTIONS, EXPLAIN_OPTIONS, as_count
 from batchfit._core.progress import Progress
 from batchfit._core.report import Report
 from batchfit._core.result import Result
-from batchfit._explain import explain as explaining
-from batchfit._search.sizing import find_sizes
+from batchfit._explain.explain import report_on
+from batchfit._hosts.driver import decide
+from batchfit._plan.history import History
 from batchfit._trial.workload import Workload
 
 
-@shows_options(CallOptions, **CALL_DEFAULTS)
+@CALL_OPTIONS.shown_by
 def find_max_batch(
     target: Any,
     data: Any = None,
@@ -36,11 +29,12 @@ def find_max_batch(
     autocast: Any = None,
     state: Any = None,
     trainer: Any = None,
-    **options: Unpack[CallOptions],
+    **options: Any,
 ) -> Result:
     """Find the largest safe batch size by running real train steps, and the learning rate to go with it.
 
-    The call changes nothing. `rebatch()` and `scale_learning_rate()` apply its advice.
+    The call changes nothing. `rebatch()` and `scale_learning_rate()` apply its advice. If not even
+    `min_batch_size` fits, it raises `NothingFitsError`, whose `report` says why.
 
     Args:
         target: A function `step(batch_size)`, a `torch.nn.Module`, a compiled `keras.Model` or a
@@ -54,12 +48,8 @@ def find_max_batch(
         autocast: `torch.bfloat16` or `torch.float16`, if training uses it.
         state: What a step function changes, to be put back: `[model, optimizer, scaler, ...]`.
         trainer: The trainer that a `LightningModule` will run under.
-        **options: See docs/options.md.
-
-    Raises:
-        NothingFitsError: Not even `min_batch_size` fits. Its `report` says why.
     """
-    settings = read_options(options, find_max_batch, "find_max_batch()")
+    settings = CALL_OPTIONS.read(options, find_max_batch)
     inputs = Inputs(target, data, sample, val_data, optimizer, loss_fn, compute_loss, autocast, state, trainer)
 
     def search(workload: Workload) -> Result:
@@ -68,7 +58,8 @@ def find_max_batch(
                 "The model is on the meta device, where no size can run. "
                 'For an estimate, use batchfit.explain(...).max_batch("24GiB").'
             )
-        return find_sizes(workload, settings, progress)
+        decision = decide(workload, settings, progress, History())
+        return decision.result(decision.scaled_rate)
 
     with Progress(settings.verbose) as progress:
         result = with_workload(inputs, settings, progress, search)
@@ -76,7 +67,7 @@ def find_max_batch(
     return result
 
 
-@shows_options(ExplainOptions, verbose=False)
+@EXPLAIN_OPTIONS.shown_by
 def explain(
     target: Any,
     data: Any = None,
@@ -90,20 +81,22 @@ def explain(
     autocast: Any = None,
     state: Any = None,
     trainer: Any = None,
-    **options: Unpack[ExplainOptions],
+    **options: Any,
 ) -> Report:
     """Say where the memory of a train step goes at `batch_size`, and what is wrong, if anything.
 
     It runs small steps only, so the size need not fit, and a torch model may be on the `meta` device.
-    The inputs are those of `find_max_batch`. With `memory_limit`, findings are judged against that budget
-    instead of this machine's.
+    With `memory_limit`, findings are judged against that budget instead of this machine's.
+
+    Args:
+        target: What `find_max_batch` takes. So are `data` and the keywords from `sample` to `trainer`.
+        batch_size: The size to report on.
     """
-    settings = read_options(options, explain, "explain()")
+    settings = EXPLAIN_OPTIONS.read(options, explain)
     size = as_count("batch_size", batch_size)
     inputs = Inputs(target, data, sample, val_data, optimizer, loss_fn, compute_loss, autocast, state, trainer)
     with Progress(settings.verbose) as progress:
-        report = with_workload(
-            inputs, settings, progress, lambda each: explaining.explain(each, size, settings, progress)
-        )
+        work = functools.partial(report_on, batch_size=size, options=settings, progress=progress)
+        report = with_workload(inputs, settings, progress, work)
         progress.say(str(report))
     return report

@@ -1,18 +1,15 @@
 """The helpers that apply a result, and the leak watch."""
 
-from __future__ import annotations
-
 from typing import Any, Literal, TypeVar
 
-from batchfit._api import known
 from batchfit._backends import registry
 from batchfit._core.errors import InputError, warn
 from batchfit._core.options import Options, Scaling, as_count
 from batchfit._core.result import Result
 from batchfit._explain.leaks import Watcher
-from batchfit._plan.rates import rate_change, rule_for
+from batchfit._plan.rates import RateRule, rule_for
 
-Data = TypeVar("Data")
+Source = TypeVar("Source")
 
 
 def scale_learning_rate(
@@ -28,6 +25,14 @@ def scale_learning_rate(
 
     Pass a `result`, or both batch sizes. Keywords given beside a result replace what it holds.
     Returns the factor, which is 1 for `effective_batch_size="keep"`. Schedules keep their lengths.
+
+    Args:
+        optimizer: A torch or Keras optimizer.
+        result: What `find_max_batch` returned.
+        base_batch_size: The effective batch that the rate was tuned for.
+        effective_batch_size: The samples per update that the run will have.
+        lr_scaling: As in `find_max_batch`.
+        max_lr_factor: A ceiling on the factor. Without one, only the result's applies.
     """
     if result is not None and not isinstance(result, Result):
         raise InputError(f"result={result!r} is not what find_max_batch() returns. Name the batch sizes as keywords.")
@@ -39,7 +44,7 @@ def scale_learning_rate(
         lr_scaling=lr_scaling,
         max_lr_factor=max_lr_factor,
     )
-    for framework in known.frameworks():
+    for framework in registry.loaded():
         if facts := framework.optimizer_facts(optimizer):
             break
     else:
@@ -54,22 +59,19 @@ def scale_learning_rate(
     else:
         base = given.base_batch_size or (result.base_batch_size if result else None)
         effective = given.effective_batch_size or (result.effective_batch_size if result else 0)
-        change = rate_change(
-            base, effective, lr_scaling, facts, max_lr_factor or (result.max_lr_factor if result else None)
-        )
-        factor = change.factor
+        ceiling = max_lr_factor or (result.max_lr_factor if result else None)
+        factor, reason = RateRule(base, lr_scaling, facts, ceiling).change(effective)
         if base is None or (lr_scaling == "auto" and rule_for(facts) is None):
-            warn(f"The learning rate is unchanged: {change.reason}.")
+            warn(f"The learning rate is unchanged: {reason}.")
     framework.scale(optimizer, factor)
     return factor
 
 
-def rebatch(data: Data, batch_size: int | Result) -> Data:
+def rebatch(data: Source, batch_size: int | Result) -> Source:
     """The same `DataLoader`, `tf.data.Dataset` or `PyDataset` at another batch size. The original is kept."""
     size = as_count("batch_size", batch_size.batch_size if isinstance(batch_size, Result) else batch_size)
-    for framework in known.frameworks():
-        if (resized := framework.rebatch(data, size)) is not None:
-            return resized
+    if resized := registry.data_of(data).resized:
+        return resized(size)
     raise InputError(
         f"{type(data).__name__} has no batches to resize. rebatch() takes a DataLoader, a tf.data.Dataset or a "
         "PyDataset; with arrays, pass the size to whatever batches them."

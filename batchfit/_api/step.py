@@ -1,7 +1,5 @@
 """A function `step(batch_size)` as a workload."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import inspect
@@ -9,13 +7,15 @@ import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from batchfit._api import known
+from batchfit._backends import registry
 from batchfit._backends.framework import Framework, State
 from batchfit._core.errors import InputError
+from batchfit._data.data import Data
+from batchfit._plan.run import Run
 from batchfit._trial.closures import outer_variables
-from batchfit._trial.frames import Layers
+from batchfit._trial.device import Step
 from batchfit._trial.snapshot import Snapshot
-from batchfit._trial.workload import Run, Step, Weight, Workload
+from batchfit._trial.workload import Anatomy, Workload
 
 
 def as_state(state: object) -> list[Any]:
@@ -26,38 +26,36 @@ def as_state(state: object) -> list[Any]:
             raise InputError(
                 f"state= holds {root!r}, which cannot be put back. Pass the model, optimizer and the like."
             )
-    named = [each for root in roots if isinstance(root, Mapping) for each in root.values()]
-    return roots + [each for each in named if hasattr(each, "state_dict") or hasattr(each, "variables")]
+    named = [value for root in roots if isinstance(root, Mapping) for value in root.values()]
+    return roots + [value for value in named if hasattr(value, "state_dict") or hasattr(value, "variables")]
 
 
 def _framework_of(step: Any, state: State) -> Framework:
     """By the state; failing that by what the step refers to; failing that the only one imported."""
-    loaded = known.frameworks()
+    loaded = registry.loaded()
     used = [step, *(value for value, _ in outer_variables(step))]
-    packages = {
-        (each.__name__ if isinstance(each, types.ModuleType) else type(each).__module__).split(".")[0] for each in used
-    }
-    candidates = (
-        [each for each in loaded if each.owns(state)]
-        or [each for each in loaded if packages.intersection(each.packages)]
-        or loaded[:1] * (len(loaded) == 1)
-    )
-    return next(iter(candidates), Framework())
+    modules = [value.__name__ if isinstance(value, types.ModuleType) else type(value).__module__ for value in used]
+    packages = {module.split(".")[0] for module in modules}
+    candidates = [framework for framework in loaded if framework.owns(state)]
+    candidates += [framework for framework in loaded if packages.intersection(framework.packages)]
+    if candidates:
+        return candidates[0]
+    return loaded[0] if len(loaded) == 1 else Framework()
 
 
 class StepWorkload(Workload):
-    def __init__(self, step: Any, state: State, optimizer: Any, run: Run, trains: bool) -> None:
+    def __init__(self, step: Any, state: State, optimizer: Any, data: Data, trains: bool) -> None:
         try:
             inspect.signature(step).bind(2)
         except TypeError as error:
             raise InputError(f"The step function must take the batch size as its one argument: {error}.") from None
-        self._step, self.run, self.trains = step, run, trains
+        self._step, self.trains = step, trains
         self._state = [*state, *([optimizer] if optimizer is not None else [])]
         self._framework = _framework_of(step, self._state)
         self.device = self._framework.device(self._state)
         candidates = [optimizer] if optimizer is not None else state
-        facts = (framework.optimizer_facts(each) for each in candidates for framework in known.frameworks())
-        run.optimizer = next(filter(None, facts), None)
+        facts = (framework.optimizer_facts(candidate) for candidate in candidates for framework in registry.loaded())
+        self.run = Run(data, optimizer=next(filter(None, facts), None))
 
     def train_step(self, size: int) -> Step:
         def step() -> object:
@@ -67,7 +65,7 @@ class StepWorkload(Workload):
         return step
 
     def save(self) -> Snapshot:
-        snapshot = Snapshot([each.saver for each in known.frameworks()], self._state, for_trials=True)
+        snapshot = Snapshot(registry.savers(), self._state, for_trials=True)
         # In JAX a step does not change its state but replaces it: `params = update(params)`.
         for value, rebind in outer_variables(self._step):
             if any(value is root for root in self._state):
@@ -77,11 +75,5 @@ class StepWorkload(Workload):
     def ready(self) -> None:
         self._framework.ready(self._state)
 
-    def weights(self) -> list[Weight]:
-        return self._framework.weights(self._state)
-
-    def layers(self) -> Layers:
-        return self._framework.layers(self._state)
-
-    def optimizer_bytes(self) -> int | None:
-        return self._framework.optimizer_bytes(self._state)
+    def anatomy(self) -> Anatomy:
+        return self._framework.anatomy(self._state)

@@ -1,14 +1,15 @@
 """What a framework tells the calls about objects that users hand in. Every default says "not mine"."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Sequence
 from typing import Any
 
-from batchfit._trial.frames import Layers
+from batchfit._data.data import Data
+from batchfit._data.scan import Scan
+from batchfit._plan.run import OptimizerFacts
+from batchfit._trial.device import Device
 from batchfit._trial.snapshot import Saver
-from batchfit._trial.workload import Device, OptimizerFacts, Weight
+from batchfit._trial.workload import Anatomy
 
 #: The objects that a step changes: `state=`.
 State = Sequence[Any]
@@ -29,14 +30,8 @@ class Framework:
         """Those that can be read without starting a runtime."""
         return []
 
-    def weights(self, state: State) -> list[Weight]:
-        return []
-
-    def layers(self, state: State) -> Layers:
-        return {}
-
-    def optimizer_bytes(self, state: State) -> int | None:
-        return None
+    def anatomy(self, state: State) -> Anatomy:
+        return Anatomy()
 
     def ready(self, state: State) -> None:
         """Prepare saved state for trials."""
@@ -52,6 +47,6 @@ class Framework:
         """Only called for an optimizer that `optimizer_facts` knew."""
         raise NotImplementedError
 
-    def rebatch(self, data: object, size: int) -> Any:
-        """The same pipeline at another size, or None."""
+    def data(self, source: Any, scan: Scan | None) -> Data | None:
+        """See `registry.data_of`."""
         return None

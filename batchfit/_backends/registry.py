@@ -1,29 +1,31 @@
-"""Finds the frameworks that the user's program has imported, and never imports one itself."""
+"""The frameworks that the user's program has imported. It never imports one itself."""
 
-from __future__ import annotations
-
+import importlib
 import sys
+from collections.abc import Sized
+from typing import Any
 
 from batchfit._backends.framework import Framework
-from batchfit._trial.snapshot import Saver
-from batchfit._trial.workload import Device
+from batchfit._core.progress import Progress
+from batchfit._data import batches
+from batchfit._data.data import Data, from_arrays
+from batchfit._data.scan import Scan
+from batchfit._trial.device import Device
+from batchfit._trial.snapshot import Saver, Snapshot
+
+#: Each package, which names its folder here, and a class that its supported releases have.
+#: Keras comes first, because its objects are also its backend's.
+_PACKAGES = {"keras": "Layer", "torch": "Tensor", "tensorflow": "Variable", "jax": "Array"}
 
 
 def loaded() -> list[Framework]:
-    found: list[Framework] = []
-    if "torch" in sys.modules:
-        from batchfit._backends.torch.framework import Torch
+    packages = [package for package, known_class in _PACKAGES.items() if hasattr(sys.modules.get(package), known_class)]
+    return [importlib.import_module(f"batchfit._backends.{package}.framework").FRAMEWORK for package in packages]
 
-        found.append(Torch())
-    if "tensorflow" in sys.modules:
-        from batchfit._backends.tensorflow.framework import TensorFlow
 
-        found.append(TensorFlow())
-    if "jax" in sys.modules:
-        from batchfit._backends.jax.framework import Jax
-
-        found.append(Jax())
-    return found
+def is_instance(value: object, module: str, name: str) -> bool:
+    """A framework that was never imported has no instances."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 
 def savers() -> list[Saver]:
@@ -32,3 +34,28 @@ def savers() -> list[Saver]:
 
 def devices_in_use() -> list[Device]:
     return [device for framework in loaded() for device in framework.devices_in_use()]
+
+
+def random_state_kept(source: object = None) -> Snapshot:
+    """A block in which `source` may be read without changing what is drawn afterwards."""
+    snapshot = Snapshot(savers())
+    snapshot.add_generators_of(source)
+    return snapshot
+
+
+def data_of(source: Any, scan: Scan | None = None) -> Data:
+    """Without a `scan`, only its length, its batch size and how to resize it are found."""
+    for framework in loaded():
+        if data := framework.data(source, scan):
+            return data
+    if scan:
+        return from_arrays(source, f"the {scan.what} data")
+    if isinstance(source, tuple | dict) or (isinstance(source, list) and batches.is_list_of_columns(source)):
+        return Data(batches.count_rows(batches.as_arrays(source, "data"), "data"))
+    return Data(len(source) if isinstance(source, Sized) else None)
+
+
+def scanned(source: Any, what: str, progress: Progress, sample: Any = None, needs_length: bool = True) -> Data:
+    """With its longest rows, for which `sample` stands if the user has given one."""
+    data = data_of(source, Scan(progress, what, sample is None, needs_length))
+    return data if sample is None else data.with_sample(sample)

@@ -1,14 +1,8 @@
 """What batchfit raises and warns with."""
 
-from __future__ import annotations
-
 import contextlib
 import warnings
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from batchfit._core.report import Report
 
 
 class BatchFitError(Exception):
@@ -16,19 +10,11 @@ class BatchFitError(Exception):
 
 
 class InputError(BatchFitError, ValueError):
-    """An option or an input that cannot be used."""
+    """An option or an input that cannot be used. Nothing has been changed."""
 
 
 class ArgumentError(BatchFitError, TypeError):
     """A keyword that does not exist."""
-
-
-class NothingFitsError(BatchFitError):
-    """Not even the smallest allowed batch fits. `report` says where the memory goes."""
-
-    def __init__(self, message: str, report: Report | None = None) -> None:
-        super().__init__(message)
-        self.report = report
 
 
 class BatchFitWarning(UserWarning):
@@ -41,6 +27,11 @@ class MemoryLeakWarning(BatchFitWarning):
 
 def warn(message: str) -> None:
     warnings.warn(message, BatchFitWarning, stacklevel=3)
+
+
+def check_format(version: object, what: str, newest: int) -> None:
+    if not (isinstance(version, int) and 1 <= version <= newest):
+        raise InputError(f"{what} has format version {version!r}, and this batchfit reads up to {newest}. Upgrade it.")
 
 
 @contextlib.contextmanager

@@ -1,14 +1,13 @@
-"""The options that every way into batchfit shares, and their checks."""
-
-from __future__ import annotations
+"""Every option, declared once with its default and its meaning, and which of them each way into batchfit takes."""
 
 import dataclasses
 import difflib
 import inspect
 import numbers
+import textwrap
 import typing
-from collections.abc import Callable, Collection, Mapping
-from typing import Any, Literal, TypedDict, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, TypeVar
 
 from batchfit._core.errors import ArgumentError, InputError
 from batchfit._core.units import parse_bytes
@@ -16,72 +15,44 @@ from batchfit._core.units import parse_bytes
 Mode = Literal["auto", "binsearch", "power"]
 Objective = Literal["auto", "quality", "memory", "throughput"]
 Scaling = Literal["auto", "linear", "sqrt"] | Callable[[float], float] | None
-
-#: The callbacks and the Tuner leave an epoch this many updates, whatever the objective.
-ENOUGH_STEPS_PER_EPOCH = 16
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-# These classes are what editors offer for `**options`.
-class _CommonOptions(TypedDict, total=False):
-    min_batch_size: int
-    max_batch_size: int | None
-    memory_limit: int | float | str | None
-    tolerance: float
-    multiple_of: int
-    objective: Objective
-    min_steps_per_epoch: int | None
-    effective_batch_size: int | Literal["keep"] | None
-    val_batch_size: int | Literal["auto", "keep"]
-    base_batch_size: int | None
-    lr_scaling: Scaling
-    max_lr_factor: float | None
-    verbose: bool
-
-
-class _PositionalInTheTuner(TypedDict, total=False):
-    mode: Mode
-    margin: float
-    steps_per_trial: int
-
-
-class CallOptions(_PositionalInTheTuner, _CommonOptions, total=False):
-    training: bool
-
-
-class ExplainOptions(TypedDict, total=False):
-    memory_limit: int | float | str | None
-    training: bool
-    verbose: bool
-
-
-class TunerOptions(_CommonOptions, total=False):
-    warmup_steps: int | Literal["auto"]
-
-
-class RunOptions(_PositionalInTheTuner, TunerOptions):
-    pass
+def _option(default: object, meaning: str) -> Any:
+    return dataclasses.field(default=default, metadata={"meaning": meaning})
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    mode: Mode = "auto"
-    min_batch_size: int = 1
-    max_batch_size: int | None = None
-    memory_limit: int | float | str | None = None
-    margin: float = 0.1
-    tolerance: float = 0.02
-    multiple_of: int = 1
-    steps_per_trial: int = 2
-    training: bool = True
-    objective: Objective = "memory"
-    min_steps_per_epoch: int = ENOUGH_STEPS_PER_EPOCH
-    effective_batch_size: int | Literal["keep"] | None = None
-    val_batch_size: int | Literal["auto", "keep"] = "auto"
-    base_batch_size: int | None = None
-    lr_scaling: Scaling = "auto"
-    max_lr_factor: float | None = 16.0
-    warmup_steps: int | Literal["auto"] = "auto"
-    verbose: bool = True
+    mode: Mode = _option("auto", '"auto" goes by measured memory, "binsearch" doubles and bisects, "power" doubles.')
+    min_batch_size: int = _option(1, "No trial and no answer is smaller.")
+    max_batch_size: int | None = _option(None, "No trial and no answer is larger.")
+    memory_limit: int | float | str | None = _option(None, 'What training may use: bytes, "24GiB", "16 gb" or "80%".')
+    margin: float = _option(0.1, "The share that is taken off the largest size that fits in memory.")
+    tolerance: float = _option(0.02, "How closely the largest size is found, as a share; 0 finds it exactly.")
+    multiple_of: int = _option(1, "Round the answer down to a multiple of this.")
+    steps_per_trial: int = _option(2, "The steps that are run at the answer.")
+    training: bool = _option(True, "False sizes inference.")
+    objective: Objective = _option(
+        "memory",
+        '"memory" takes the largest size that fits, "quality" the largest that costs no accuracy, and "throughput" the '
+        'smallest within 5% of the best speed. "auto" is "quality", or "memory" if you give max_batch_size, '
+        "min_steps_per_epoch or effective_batch_size.",
+    )
+    min_steps_per_epoch: int = _option(16, "Never grow so far that an epoch has fewer updates (a callback's None: 16).")
+    effective_batch_size: int | Literal["keep"] | None = _option(
+        None, 'Reach exactly this many samples per update, by accumulation if need be. "keep": as many as your run has.'
+    )
+    val_batch_size: int | Literal["auto", "keep"] = _option(
+        "auto", '"auto" is the training size, or less if need be. "keep" or a number is that size, checked.'
+    )
+    base_batch_size: int | None = _option(None, "The effective batch that the rate was tuned for, if not your run's.")
+    lr_scaling: Scaling = _option("auto", '"auto" (by optimizer), "linear", "sqrt", None, or a function of the ratio.')
+    max_lr_factor: float | None = _option(16.0, "A ceiling on the rate's factor, or None.")
+    warmup_steps: int | Literal["auto"] = _option(
+        "auto", 'Updates from the old rate to the new. "auto" is 5% of the run, unless your schedule warms up.'
+    )
+    verbose: bool = _option(True, "Show progress and a short summary.")
 
     def __post_init__(self) -> None:
         self._check_choice("mode", typing.get_args(Mode))
@@ -123,8 +94,7 @@ class Options:
             raise InputError(f"{name}={value!r} is not known. Use one of {', '.join(map(repr, choices))}{also}.")
 
     def _check_count(self, name: str, words: tuple[object, ...] = (), least: int = 1) -> None:
-        value = getattr(self, name)
-        if value not in words:
+        if (value := getattr(self, name)) not in words:
             object.__setattr__(self, name, as_count(name, value, least, words))
 
 
@@ -140,9 +110,7 @@ def as_count(name: str, value: Any, least: int = 1, words: tuple[object, ...] = 
     return int(value)
 
 
-CALL_DEFAULTS = {"min_steps_per_epoch": 1}
-# None rather than 16: config parsers pass every default back, and "auto" would take that for a choice.
-CALLBACK_DEFAULTS = {"objective": "auto", "min_steps_per_epoch": None}
+_FIELDS = {field.name: field for field in dataclasses.fields(Options)}
 #: With one of these the user has said how far to grow.
 _OWN_BOUNDS = ("max_batch_size", "min_steps_per_epoch", "effective_batch_size")
 _ELSEWHERE = {
@@ -151,48 +119,42 @@ _ELSEWHERE = {
 }
 
 
-def check_names(given: Collection[str], known: Collection[str], owner: str) -> None:
-    for name in given:
-        if name in known:
-            continue
-        nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
-        hint = f": {_ELSEWHERE[name]}." if name in _ELSEWHERE else f". Did you mean {nearest!r}?"
-        raise ArgumentError(f"{owner} has no option {name!r}{hint}")
+class OptionSet:
+    """The options that one way in takes as `**options`, and the defaults that it has of its own."""
 
+    def __init__(self, names: set[str], **own_defaults: object) -> None:
+        self._defaults = {name: field.default for name, field in _FIELDS.items() if name in names} | own_defaults
 
-def read_options(given: Mapping[str, Any], function: Callable[..., Any], owner: str) -> Options:
-    """The options passed to `function`, which `shows_options` has given its names and defaults."""
-    parameters = inspect.signature(function).parameters
-    check_names(given, parameters.keys() - {"self"}, owner)
-    names = parameters.keys() & {field.name for field in dataclasses.fields(Options)}
-    values = {name: given.get(name, parameters[name].default) for name in names}
-    if values.get("objective") == "auto":
-        values["objective"] = "memory" if any(given.get(name) is not None for name in _OWN_BOUNDS) else "quality"
-    if "min_steps_per_epoch" in values and values["min_steps_per_epoch"] is None:
-        values["min_steps_per_epoch"] = parameters["min_steps_per_epoch"].default or ENOUGH_STEPS_PER_EPOCH
-    return Options(**values)
+    def read(self, given: Mapping[str, Any], function: Callable[..., Any]) -> Options:
+        for name in given.keys() - self._defaults.keys():
+            nearest = difflib.get_close_matches(name, inspect.signature(function).parameters, n=1, cutoff=0)[0]
+            hint = f": {_ELSEWHERE[name]}." if name in _ELSEWHERE else f". Did you mean {nearest!r}?"
+            raise ArgumentError(f"{function.__qualname__.removesuffix('.__init__')}() has no option {name!r}{hint}")
+        values: dict[str, Any] = {**self._defaults, **given}
+        if values.get("objective") == "auto":
+            values["objective"] = "memory" if any(given.get(name) is not None for name in _OWN_BOUNDS) else "quality"
+        if values.get("min_steps_per_epoch") is None:
+            values["min_steps_per_epoch"] = self._defaults.get("min_steps_per_epoch") or Options.min_steps_per_epoch
+        return Options(**values)
 
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-
-def shows_options(names: type, **defaults: object) -> Callable[[Function], Function]:
-    """Spell out a function's `**options` in its signature, for `help()` and for config parsers."""
-
-    def decorate(function: Function) -> Function:
-        signature = inspect.signature(function)
-        own = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
-        options = [
-            inspect.Parameter(
-                name,
-                inspect.Parameter.KEYWORD_ONLY,
-                default=defaults.get(name, getattr(Options, name)),
-                annotation=annotation,
-            )
-            for name, annotation in typing.get_type_hints(names).items()
-            if name not in signature.parameters
-        ]
-        function.__signature__ = signature.replace(parameters=own + options)  # type: ignore[attr-defined]
+    def shown_by(self, function: Function) -> Function:
+        """Spell out `**options` in a function's signature, and at the end of its docstring's `Args`."""
+        signature, docstring = inspect.signature(function), inspect.getdoc(function) or ""
+        *parameters, _ = signature.parameters.values()
+        for name, default in self._defaults.items():
+            annotation: Any = _FIELDS[name].type
+            keyword = inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+            if name not in signature.parameters:
+                parameters.append(keyword.replace(annotation=annotation | None) if default is None else keyword)
+            meaning = f"{name}: {_FIELDS[name].metadata['meaning']}"
+            docstring += "\n" + textwrap.fill(meaning, 112, initial_indent=" " * 4, subsequent_indent=" " * 8)
+        vars(function)["__signature__"] = signature.replace(parameters=parameters)
+        function.__doc__ = docstring
         return function
 
-    return decorate
+
+CALL_OPTIONS = OptionSet(set(_FIELDS) - {"warmup_steps"}, min_steps_per_epoch=1)
+EXPLAIN_OPTIONS = OptionSet({"memory_limit", "training"}, verbose=False)
+TUNER_OPTIONS = OptionSet(set(_FIELDS) - {"training"})
+# None rather than 16: config parsers pass every default back, and "auto" would take that for a choice.
+CALLBACK_OPTIONS = OptionSet(set(_FIELDS) - {"training"}, objective="auto", min_steps_per_epoch=None)

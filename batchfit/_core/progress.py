@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
-import random
 import time
 from typing import Any
 
-from batchfit._core.attempt import Attempt
-from batchfit._core.units import format_bytes
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
 
-# Importing rich draws a random number, and this module loads on first use: after the user has set a seed.
-with contextlib.ExitStack() as _after_import:
-    _after_import.callback(random.setstate, random.getstate())
-    from rich.console import Console
-    from rich.live import Live
-    from rich.text import Text
+from batchfit._core.trial import Trial
+from batchfit._core.units import format_bytes
 
 _SECONDS_BETWEEN_UPDATES = 1.0
 
@@ -42,9 +37,9 @@ class Progress:
     def trying(self, label: str, size: int) -> None:
         self._show_live(f"trying {label} {size:,}{self._last_trial}")
 
-    def tried(self, label: str, attempt: Attempt) -> None:
-        peak = "" if attempt.peak_bytes is None else f", peak {format_bytes(attempt.peak_bytes)}"
-        line = f"{label} {attempt.size:,}: {attempt.outcome.value}{peak}, {attempt.seconds:.1f} s"
+    def tried(self, label: str, trial: Trial) -> None:
+        peak = "" if trial.peak_bytes is None else f", peak {format_bytes(trial.peak_bytes)}"
+        line = f"{label} {trial.batch_size:,}: {trial.outcome}{peak}, {trial.seconds:.1f} s"
         self._last_trial = f"  (last: {line})"
         if not self._show_live(line):
             self.say(f"batchfit: {line}")

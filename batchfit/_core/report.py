@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from batchfit._core import display
 from batchfit._core.errors import BatchFitError
-from batchfit._core.units import parse_bytes
+from batchfit._core.tables import as_html, table_lines
+from batchfit._core.units import format_bytes, parse_bytes
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -17,6 +17,14 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True)
 class TensorInfo:
+    """One of a report's largest tensors.
+
+    Attributes:
+        where: The weight's name, or the layer, line and operation that made it.
+        shape: Its shape at the report's batch size.
+        nbytes: Its size there.
+    """
+
     __module__ = "batchfit"
 
     where: str
@@ -26,6 +34,13 @@ class TensorInfo:
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
+    """Something that is wrong with a step's use of memory.
+
+    Attributes:
+        kind: "model_too_large", "quadratic", "leak" or "fixed_batch".
+        message: The numbers, the place, and what to do.
+    """
+
     __module__ = "batchfit"
 
     kind: Literal["model_too_large", "quadratic", "leak", "fixed_batch"]
@@ -43,7 +58,24 @@ class Estimate(int):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
-    """Memory at one batch size, in bytes. A figure that could not be had is None, and `notes` says why."""
+    """Memory at one batch size, in bytes. A figure that could not be had is None, and `notes` says why.
+
+    Attributes:
+        batch_size: The size that was asked about.
+        weights_bytes: The model's weights and buffers.
+        gradients_bytes: The gradients of those that train.
+        optimizer_bytes: The optimizer's state.
+        activations_bytes: The most memory at any moment that is due to the rows, the batch itself included.
+        peak_bytes: The most memory in use during a step.
+        peak_is_measured: False when the peak is estimated from `sizes_tried`.
+        budget_bytes: The memory that a step may use.
+        largest: The largest tensors, largest first.
+        findings: What is wrong, if anything.
+        notes: What could not be seen, and the peak of validation.
+        sizes_tried: The sizes that ran and gave a reading.
+        curve: (batch size, predicted peak), from 1 up in steps of a few percent.
+        format_version: The version of a pickled report.
+    """
 
     __module__ = "batchfit"
 
@@ -51,7 +83,6 @@ class Report:
     weights_bytes: int | None
     gradients_bytes: int | None
     optimizer_bytes: int | None
-    #: The most memory at any moment that is due to the rows, the batch itself included.
     activations_bytes: int | None = None
     peak_bytes: int | None = None
     peak_is_measured: bool = False
@@ -60,7 +91,6 @@ class Report:
     findings: tuple[Finding, ...] = ()
     notes: tuple[str, ...] = ()
     sizes_tried: tuple[int, ...] = ()
-    #: (batch size, predicted peak), from 1 up in steps of a few percent.
     curve: tuple[tuple[int, int], ...] = ()
     format_version: int = 1
 
@@ -70,6 +100,7 @@ class Report:
         return sum(filter(None, (self.weights_bytes, self.gradients_bytes, self.optimizer_bytes)))
 
     def parts(self) -> dict[str, int | None]:
+        """The bytes of each part, by name."""
         parts = {
             "weights": self.weights_bytes,
             "gradients": self.gradients_bytes,
@@ -90,15 +121,36 @@ class Report:
         return Estimate(np.interp(budget, peaks, sizes))
 
     def __str__(self) -> str:
-        return display.report_text(self)
+        peak = format_bytes(self.peak_bytes)
+        if self.peak_bytes is not None:
+            peak += " (measured)" if self.peak_is_measured else " (estimated)"
+        budget = f", of {format_bytes(self.budget_bytes)} available" if self.budget_bytes else ""
+        lines = [f"batchfit: peak memory at batch size {self.batch_size:,} is {peak}{budget}"]
+        lines += table_lines([(name, format_bytes(size)) for name, size in self.parts().items()], right_aligned=[1])
+        if tensors := [(format_bytes(tensor.nbytes), str(list(tensor.shape)), tensor.where) for tensor in self.largest]:
+            lines += ["  largest tensors:", *(f"  {line}" for line in table_lines(tensors[:5], right_aligned=[0]))]
+        lines += [f"  {finding.kind}: {finding.message}" for finding in self.findings]
+        return "\n".join(lines + [f"  note: {note}" for note in self.notes])
 
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        return display.report_html(self)
+        return as_html(*str(self).splitlines())
 
     def plot(self, ax: Axes | None = None) -> Axes:
         """Where the memory goes, beside the peak and the budget."""
-        from batchfit._core.plots import plot_report
+        from batchfit._core.plots import plot_parts
 
-        return plot_report(self, ax)
+        return plot_parts(ax, self.parts() | {"peak": self.peak_bytes}, self.budget_bytes, self.batch_size)
+
+
+class NothingFitsError(BatchFitError):
+    """Not even the smallest allowed batch fits.
+
+    Attributes:
+        report: Where the memory goes, as `explain()` would say.
+    """
+
+    def __init__(self, message: str, report: Report | None = None) -> None:
+        super().__init__(message)
+        self.report = report

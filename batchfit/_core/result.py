@@ -4,37 +4,61 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
-from batchfit._core import display
-from batchfit._core.errors import InputError
+from batchfit._core.errors import check_format
+from batchfit._core.tables import as_html, table_lines
+from batchfit._core.trial import Trial  # release 0.1.0's pickles look for it here
+from batchfit._core.units import format_bytes
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-    from batchfit._plan.space import LimitedBy
-
 FORMAT_VERSION = 1
-
-
-def check_format(version: object, what: str, newest: int = FORMAT_VERSION) -> None:
-    if not (isinstance(version, int) and 1 <= version <= newest):
-        raise InputError(f"{what} has format version {version!r}, and this batchfit reads up to {newest}. Upgrade it.")
-
-
-@dataclasses.dataclass(frozen=True)
-class Trial:
-    batch_size: int
-    fits: bool
-    peak_bytes: int | None
-    seconds: float
-    steps: int
-    outcome: str
+LimitedBy = Literal[
+    "memory",
+    "kernel_limit",
+    "dataset",
+    "max_batch_size",
+    "min_steps_per_epoch",
+    "effective_batch_size",
+    "throughput",
+    "quality",
+    "earlier_run",
+]
+_LIMITS_IN_WORDS = {
+    "kernel_limit": "a kernel's size limit",
+    "dataset": "the size of the data set",
+    "earlier_run": "the run that it continues",
+}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Result:
-    """What a search found. `batch_size` is per device, and that very size ran."""
+    """What a search found. It prints as a summary, and counts as its `batch_size` wherever an int is wanted.
+
+    Attributes:
+        batch_size: The rows for one device. That very size ran.
+        global_batch_size: `batch_size` times the number of devices.
+        max_fit: The largest size that ran, before the margin.
+        limited_by: What kept the size from being larger.
+        val_batch_size: The size for validation; None without validation data.
+        accumulation_steps: Batches per update.
+        effective_batch_size: Samples per update, over all devices.
+        steps_per_epoch: Updates per epoch; None if the data's length is not known.
+        lr_factor: What the learning rate is multiplied by.
+        learning_rate: The scaled rate, at a schedule's peak; None without an optimizer.
+        trials: The trials of training, in order.
+        val_trials: The trials of validation.
+        base_batch_size: The effective batch that the rate was tuned for, if that is known.
+        lr_reason: Why the factor is what it is; empty for inference.
+        lr_rule_is_open: True when `lr_scaling="auto"` had no real optimizer to choose a rule for.
+        max_lr_factor: The ceiling that the factor was held to.
+        device: The name of the device that ran the trials.
+        budget_bytes: The memory that a step could use, if that is known.
+        throughput: (batch size, samples per second), where `objective="throughput"` measured it.
+        notes: What else the summary says.
+    """
 
     __module__ = "batchfit"  # pickles name the public path, which stays
 
@@ -51,14 +75,11 @@ class Result:
     trials: tuple[Trial, ...]
     val_trials: tuple[Trial, ...] = ()
     base_batch_size: int | None = None
-    #: Why the factor is what it is; empty for inference.
     lr_reason: str = ""
-    #: True when `lr_scaling="auto"` had no real optimizer to choose for.
     lr_rule_is_open: bool = False
     max_lr_factor: float | None = None
     device: str = ""
     budget_bytes: int | None = None
-    #: (batch size, samples per second), where `objective="throughput"` measured it.
     throughput: tuple[tuple[int, float], ...] = ()
     notes: tuple[str, ...] = ()
 
@@ -68,15 +89,42 @@ class Result:
     __index__ = __int__
 
     def __str__(self) -> str:
-        return display.result_text(self)
+        return "\n".join(self._summary())
 
     def __repr__(self) -> str:
         return f"Result(batch_size={self.batch_size}, limited_by={self.limited_by!r}, lr_factor={self.lr_factor:.3g})"
 
     def _repr_html_(self) -> str:
-        return display.result_html(self)
+        rows = [("batch size", "outcome", "peak", "seconds")]
+        for trial in self.trials:
+            peak = format_bytes(trial.peak_bytes)
+            rows.append((f"{trial.batch_size:,}", trial.outcome, peak, f"{trial.seconds:.2f}"))
+        trials = as_html(f"{len(self.trials)} trials", *table_lines(rows, right_aligned=(0, 2, 3)))
+        return f"{as_html(*self._summary())}<details>{trials}</details>"
+
+    def _summary(self) -> list[str]:
+        limit = _LIMITS_IN_WORDS.get(self.limited_by, self.limited_by)
+        if self.limited_by == "memory":
+            budget = f" in {format_bytes(self.budget_bytes)}" if self.budget_bytes else ""
+            limit += f" ({self.max_fit:,} ran{budget} on {self.device})"
+        lines = [f"batchfit: batch size {self.batch_size:,}, limited by {limit}"]
+        if self.effective_batch_size != self.batch_size:
+            parts = [f"{self.batch_size:,}"]
+            if (devices := self.global_batch_size // self.batch_size) > 1:
+                parts.append(f"{devices} devices")
+            if self.accumulation_steps > 1:
+                parts.append(f"{self.accumulation_steps} accumulation steps")
+            lines.append(f"  effective batch: {self.effective_batch_size:,} = {' x '.join(parts)}")
+        if self.val_batch_size is not None:
+            lines.append(f"  validation batch: {self.val_batch_size:,}")
+        if self.lr_reason:
+            change = "unchanged" if self.lr_factor == 1 else f"x{self.lr_factor:.3g}"
+            rate = "" if self.learning_rate is None else f"{self.learning_rate:.3g}, "
+            lines.append(f"  learning rate: {rate}{change} ({self.lr_reason})")
+        return lines + [f"  note: {note}" for note in self.notes]
 
     def with_notes(self, *notes: str) -> Result:
+        """A copy with more notes."""
         return dataclasses.replace(self, notes=(*self.notes, *notes))
 
     def to_dict(self) -> dict[str, Any]:
@@ -88,8 +136,9 @@ class Result:
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Result:
+        """The result that `to_dict` gave `stored` for, in this release or an earlier one."""
         fields = dict(stored)
-        check_format(fields.pop("format_version", None), "This result")
+        check_format(fields.pop("format_version", None), "This result", FORMAT_VERSION)
         for name in ("trials", "val_trials"):
             fields[name] = tuple(Trial(**trial) for trial in fields[name])
         fields["throughput"] = tuple(map(tuple, fields["throughput"]))
@@ -101,6 +150,6 @@ class Result:
 
     def plot(self, ax: Axes | None = None) -> Axes:
         """Memory against batch size, with the budget and the answer, and throughput where measured."""
-        from batchfit._core.plots import plot_result
+        from batchfit._core.plots import plot_search
 
-        return plot_result(self, ax)
+        return plot_search(ax, self.trials, self.budget_bytes, self.batch_size, self.limited_by, self.throughput)

@@ -1,6 +1,4 @@
-"""Amounts of memory, as people write and read them."""
-
-from __future__ import annotations
+"""Amounts, as people write and read them."""
 
 import math
 import numbers
@@ -37,9 +35,16 @@ def parse_bytes(amount: object, total: int | None, name: str = "memory_limit") -
     return int(count)
 
 
-def format_bytes(count: float) -> str:
+def format_bytes(count: float | None) -> str:
+    if count is None:
+        return "not known"
     for power, unit in ((4, "TiB"), (3, "GiB"), (2, "MiB"), (1, "KiB")):
         scaled = count / 1024**power
         if abs(scaled) >= 1:
             return f"{scaled:,.0f} {unit}" if abs(scaled) >= 100 else f"{scaled:.3g} {unit}"
     return f"{count:.0f} B"
+
+
+def counted(count: float, noun: str) -> str:
+    number = f"{count:,}" if isinstance(count, int) else f"{count:.3g}"
+    return f"{number} {noun}" if count == 1 else f"{number} {noun}s"

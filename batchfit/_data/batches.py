@@ -1,9 +1,8 @@
 """Nested batches of any framework's arrays: counting, measuring and repeating their rows."""
 
-from __future__ import annotations
-
 import copy
 import dataclasses
+import functools
 import sys
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
@@ -13,6 +12,8 @@ import optree
 
 from batchfit._core.errors import InputError
 
+#: No framework indexes more rows than this.
+LARGEST_BATCH = 2**31 - 1
 ARGUMENT_FOR_A_BATCH = {"training": "sample=", "validation": "val_data="}
 
 
@@ -23,6 +24,10 @@ def is_array(value: object) -> bool:
 def _is_plain_column(value: object) -> bool:
     """A list of strings or numbers: one for each row, or the tokens of one row."""
     return isinstance(value, list | tuple) and len(value) > 0 and isinstance(value[0], str | bytes | int | float)
+
+
+def has_columns(batch: Any) -> bool:
+    return any(is_array(leaf) or _is_plain_column(leaf) for leaf in leaves(batch))
 
 
 def map_leaves(function: Callable[[Any], Any], batch: Any) -> Any:
@@ -85,13 +90,25 @@ def as_arrays(columns: Any, name: str) -> Any:
     return columns
 
 
+def as_numpy(leaf: Any) -> Any:
+    """As Keras would feed it. Ragged and sparse tensors, and what is no array, stay as they are."""
+    if not hasattr(leaf, "shape") or hasattr(leaf, "bounding_shape") or hasattr(leaf, "dense_shape"):
+        return leaf
+    if hasattr(leaf, "iloc"):
+        rows = leaf.to_numpy().reshape(len(leaf), -1)
+        return rows.astype(float) if rows.dtype == object and not isinstance(rows.flat[0], str) else rows
+    if hasattr(leaf, "toarray"):
+        return leaf.toarray()
+    return np.asarray(leaf.detach().cpu() if hasattr(leaf, "detach") else leaf)
+
+
 def is_list_of_columns(values: list[Any]) -> bool:
     """Whether a list is `[inputs, targets]`, as loaders yield, rather than a list of rows."""
     return (
         0 < len(values) <= 4
-        and all(is_array(each) or isinstance(each, Mapping) for each in values)
+        and all(is_array(value) or isinstance(value, Mapping) for value in values)
         and any(map(is_array, values))
-        and len({rows_in(each) for each in values}) == 1
+        and len({rows_in(value) for value in values}) == 1
     )
 
 
@@ -103,19 +120,29 @@ def count_rows(columns: Any, name: str) -> int:
     return rows_in(columns, name)
 
 
-def repeat_rows(batch: Any, size: int, take: Callable[[Any, Any], Any]) -> Any:
-    """`batch` with exactly `size` rows. `take(array, indices)` picks rows in the array's own framework."""
-    rows = rows_in(batch)
-    indices = np.arange(size) % rows
+@functools.singledispatch
+def take(array: Any, indices: Any) -> Any:
+    """Rows of an array, in its own framework. Frameworks that index another way register their types."""
+    if hasattr(array, "iloc"):
+        return array.iloc[indices]
+    return array.tocsr()[indices] if hasattr(array, "tocsr") else array[indices]
 
-    def repeat(leaf: Any) -> Any:
+
+def take_rows(batch: Any, indices: Any) -> Any:
+    rows = rows_in(batch)
+
+    def pick(leaf: Any) -> Any:
         if is_array(leaf):
             return take(leaf, indices) if leaf.shape[0] == rows else leaf
         if _is_plain_column(leaf) and len(leaf) == rows:
             return [leaf[index] for index in indices]
         return leaf
 
-    return map_leaves(repeat, batch)
+    return map_leaves(pick, batch)
+
+
+def repeat_rows(batch: Any, size: int) -> Any:
+    return take_rows(batch, np.arange(size) % rows_in(batch))
 
 
 def nbytes(batch: Any) -> int:

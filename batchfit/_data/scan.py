@@ -1,6 +1,4 @@
-"""Looks through padded or ragged data for the rows that make the largest batch."""
-
-from __future__ import annotations
+"""Scans padded or ragged data for the rows that make the largest batch."""
 
 import itertools
 import math
@@ -32,8 +30,8 @@ def holds_prose(row: Any) -> bool:
     """Whether it has text that the step may tokenise. A file's name beside its image is not that."""
     found = leaves(row)
     columns = [leaf for leaf in found if isinstance(leaf, list | tuple) or (is_array(leaf) and is_text(leaf))]
-    texts = [each for each in itertools.chain(found, *columns) if isinstance(each, str)]
-    return any(" " in each for each in texts) or (bool(texts) and not any(map(is_array, found)))
+    texts = [value for value in itertools.chain(found, *columns) if isinstance(value, str)]
+    return any(" " in text for text in texts) or (bool(texts) and not any(map(is_array, found)))
 
 
 def extents(batch: Any) -> list[int]:
@@ -56,7 +54,7 @@ def row_extents(row: Any, depth: int = 2) -> list[int]:
         if is_array(leaf):
             found += [int(length) for length in leaf.shape]
         elif isinstance(leaf, str | bytes | list | tuple):
-            found.append(max([len(leaf), *(len(each) for each in leaf if isinstance(each, str | bytes))]))
+            found.append(max([len(leaf), *(len(item) for item in leaf if isinstance(item, str | bytes))]))
         elif hasattr(leaf, "to_dict"):  # a graph
             found += row_extents(leaf.to_dict())
         elif depth and hasattr(leaf, "__dict__"):  # a batch class of the user's
@@ -64,7 +62,7 @@ def row_extents(row: Any, depth: int = 2) -> list[int]:
     return found
 
 
-class Champions:
+class LongestRows:
     """Keeps, for each length, the item in which it is largest: padding gives a batch all of those at once."""
 
     def __init__(self) -> None:
@@ -89,18 +87,21 @@ class Champions:
 
 def spread_over(count: int) -> Iterator[int]:
     """Every index once, both ends first, so that a scan which stops early has not seen one corner only."""
-    stride = next(each for each in range(max(1, int(count * 0.618)), count + 2) if math.gcd(each, count) == 1)
+    stride = next(length for length in range(max(1, int(count * 0.618)), count + 2) if math.gcd(length, count) == 1)
     yield from {0: None, count - 1: None}
     yield from (index for step in range(count) if (index := step * stride % count) not in (0, count - 1))
 
 
 @dataclass
 class Scan:
-    """Bounds a look through the data, shows its progress, and says afterwards how much it saw."""
+    """Bounds a scan of the data, shows its progress, and says afterwards how much it saw."""
 
     progress: Progress
     what: str
-    total: int | None
+    #: False where the user has given the longest rows, or the epoch's length.
+    needs_longest: bool = True
+    needs_length: bool = True
+    total: int | None = None
     #: Set for a stream that cannot start over.
     kept_bytes_per_row: float = 0
     seen: int = 0
@@ -113,7 +114,7 @@ class Scan:
         for item, rows in chunks:
             self.seen += rows
             yield item
-            self.progress.busy(f"looking through the {self.what} rows: {self._share()}")
+            self.progress.busy(f"scanning the {self.what} rows: {self._share()}")
             kept = self.seen * self.kept_bytes_per_row
             if self.seen >= most or kept > ONE_SHOT_BYTES or time.monotonic() > deadline:
                 self.complete = self.seen == self.total
@@ -131,10 +132,8 @@ class Scan:
     def _share(self) -> str:
         return f"{self.seen:,} of {self.total:,}" if self.total else f"{self.seen:,}"
 
-    def notes(self, vary: bool) -> list[str]:
+    def notes(self, vary: bool) -> tuple[str, ...]:
         if self.complete:
-            return [f"sized for the longest of all {self.seen:,} {self.what} rows"] if vary else []
-        return [
-            f"sized for the longest of {self._share()} {self.what} rows; "
-            "if longer ones may follow, pass a batch of them as sample="
-        ]
+            return (f"sized for the longest of all {self.seen:,} {self.what} rows",) if vary else ()
+        advice = "if longer ones may follow, pass a batch of them as sample="
+        return (f"sized for the longest of {self._share()} {self.what} rows; {advice}",)

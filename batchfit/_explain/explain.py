@@ -1,34 +1,34 @@
 """Gathers the evidence for a report from a few small trials."""
 
-from __future__ import annotations
-
 import dataclasses
 import gc
 import math
 import re
 from collections.abc import Callable, Sequence
 
-from batchfit._core.attempt import DEVICE, Attempt
-from batchfit._core.errors import InputError, NothingFitsError
+from batchfit._core.errors import InputError
 from batchfit._core.options import Options
 from batchfit._core.progress import Progress
-from batchfit._core.report import Finding, Report, TensorInfo
+from batchfit._core.report import Finding, NothingFitsError, Report, TensorInfo
 from batchfit._core.units import format_bytes, parse_bytes
+from batchfit._data.batches import LARGEST_BATCH
 from batchfit._explain import findings, tensors
 from batchfit._plan.rates import rule_for
+from batchfit._plan.run import OptimizerFacts
 from batchfit._plan.space import Space
-from batchfit._search.bracket import SURVEY_SIZES
 from batchfit._trial import host_memory, meter
-from batchfit._trial.forecast import LARGEST_BATCH, Curve, Forecast, curve_of
+from batchfit._trial.device import Trace
+from batchfit._trial.forecast import SURVEY_SIZES, Curve, Forecast, curve_of
 from batchfit._trial.frames import place_of_error
 from batchfit._trial.oom import Verdict, classify
-from batchfit._trial.runner import Trials, trials_on
-from batchfit._trial.workload import OptimizerFacts, Trace, Workload
+from batchfit._trial.reading import DEVICE, MeasuredTrial
+from batchfit._trial.runner import Runner, trials_on
+from batchfit._trial.workload import Workload
 
 #: Not among the survey's sizes, because a compiled step shows its tensors only when it is compiled.
 _TRACED_SIZES = (3, 6)
 _LARGEST_SMALL_SIZE = 32768
-#: A kernel's scratch memory follows the first few hundred rows, to some tens of MiB, and then stops growing.
+#: A kernel's scratch memory follows the first few hundred rows, and then stops growing. Tuned on a CPU.
 _KERNEL_SCRATCH, _MANY_ROWS = 64 << 20, 512
 _LEAK_STEPS = 4
 _SMALLEST_LEAK = 1024
@@ -36,17 +36,17 @@ _LISTED_TENSORS = 20
 _CURVE_SIZES = sorted({math.ceil(1.05**power) for power in range(int(math.log(LARGEST_BATCH, 1.05)))})
 
 
-def explain(workload: Workload, batch_size: int, options: Options, progress: Progress) -> Report:
+def report_on(workload: Workload, batch_size: int, options: Options, progress: Progress) -> Report:
     total = workload.device.total()
     limit = None if options.memory_limit is None else parse_bytes(options.memory_limit, total)
-    if report := _hopeless(workload, options, batch_size, limit):
+    if report := _hopeless(workload, batch_size, limit):
         return report
     # The limit may be that of a device which is not here, so trials are not held to it.
-    with trials_on(workload, None, options.margin, progress) as trials:
+    with trials_on(workload, None, options.margin, progress) as runner:
         try:
-            _survey(trials.train, trials.training)
+            _survey(runner.train, runner.training)
         except Exception as error:
-            if report := fixed_batch(trials, error, batch_size):
+            if report := fixed_batch(runner, error, batch_size):
                 return report
             if not workload.device.is_real and re.search(r"\bmeta\b", str(error), re.IGNORECASE):
                 raise InputError(
@@ -54,15 +54,15 @@ def explain(workload: Workload, batch_size: int, options: Options, progress: Pro
                     "masks and tensors of other devices for the report, or put the model on a real device."
                 ) from error
             raise
-        if workload.run.validates and any(each.fits for each in trials.training):
-            _survey(trials.validate, trials.validation)
-        trials.limit = limit
-        report = _with_validation(report_after(trials, batch_size), trials.validation)
-        leak = _leak(trials, report) if workload.device.is_real and report.curve else None
+        if workload.run.validation and any(trial.fits for trial in runner.training):
+            _survey(runner.validate, runner.validation)
+        runner.limit = limit
+        report = _with_validation(report_after(runner, batch_size), runner.validation)
+        leak = _leak(runner, report) if workload.device.is_real and report.curve else None
     return dataclasses.replace(report, findings=(*report.findings, leak)) if leak else report
 
 
-def _survey(run: Callable[..., Attempt], log: Sequence[Attempt]) -> None:
+def _survey(run: Callable[..., MeasuredTrial], log: Sequence[MeasuredTrial]) -> None:
     size = 2
     if not run(size, 1, survey=True).fits:
         run(1, 1, survey=True)
@@ -74,31 +74,31 @@ def _survey(run: Callable[..., Attempt], log: Sequence[Attempt]) -> None:
             return
 
 
-def _with_validation(report: Report, attempts: Sequence[Attempt]) -> Report:
-    if not attempts:
+def _with_validation(report: Report, trials: Sequence[MeasuredTrial]) -> Report:
+    if not trials:
         return report
-    if (curve := curve_of(attempts, DEVICE)) and len(curve.sizes) > 1:
+    if (curve := curve_of(trials, DEVICE)) and len(curve.sizes) > 1:
         note = f"validation at this size peaks at about {format_bytes(peak := curve.peak(report.batch_size))}"
         if report.budget_bytes and peak > report.budget_bytes:
             note += f", which does not fit; about {curve.largest_within(report.budget_bytes):,} would"
     else:
         note = "fewer than two sizes of validation gave a reading, so its peak is not known"
-    return dataclasses.replace(report, notes=(*report.notes, note))
+    return _noted(report, note)
 
 
-def _shows_the_slope(attempts: Sequence[Attempt]) -> bool:
+def _shows_the_slope(trials: Sequence[MeasuredTrial]) -> bool:
     """With peaks alone, it takes two sizes at which the rows outweigh the step's fixed temporaries."""
-    if len(attempts) < SURVEY_SIZES:
+    if len(trials) < SURVEY_SIZES:
         return False
-    last = attempts[-1].readings.get(DEVICE)
-    return last is None or bool(last.moments) or _rows_dominate(attempts[:-1])
+    last = trials[-1].readings.get(DEVICE)
+    return last is None or bool(last.peak_by_op) or _rows_dominate(trials[:-1])
 
 
-def _rows_dominate(attempts: Sequence[Attempt]) -> bool:
-    first, last = (each.readings.get(DEVICE) for each in (attempts[0], attempts[-1]))
-    if first is None or last is None or last.moments:
+def _rows_dominate(trials: Sequence[MeasuredTrial]) -> bool:
+    first, last = (trial.readings.get(DEVICE) for trial in (trials[0], trials[-1]))
+    if first is None or last is None or last.peak_by_op:
         return False
-    least = _KERNEL_SCRATCH if attempts[-1].size < _MANY_ROWS else 1 << 20
+    least = _KERNEL_SCRATCH if trials[-1].batch_size < _MANY_ROWS else 1 << 20
     return last.peak - first.peak > max(6 * (first.peak - first.resident), 16 * first.noise, least)
 
 
@@ -112,98 +112,97 @@ def _slots(optimizer: OptimizerFacts) -> int | None:
     return 1 + optimizer.has_momentum if re.search("rmsprop|adagrad|lion", names) else None
 
 
-def _static_report(workload: Workload, batch_size: int, training: bool, stepped: bool = False) -> Report:
+def _static_report(workload: Workload, batch_size: int, earlier_notes: Sequence[str], stepped: bool = False) -> Report:
     """What can be said without a step."""
-    weights, optimizer, notes = workload.weights(), workload.run.optimizer, list(workload.run.notes)
+    anatomy, optimizer, training = workload.anatomy(), workload.run.optimizer, workload.trains
+    weights, notes = anatomy.weights, list(earlier_notes)
     if not weights:
         notes.append("no model was found in state=, so weights, gradients and optimizer state are not known")
         return Report(batch_size, None, None, None, notes=tuple(notes))
-    gradients = sum(each.nbytes for each in weights if each.trainable) if training else 0
-    state = workload.optimizer_bytes() if training else 0
+    gradients = sum(weight.nbytes for weight in weights if weight.trainable) if training else 0
+    state = anatomy.optimizer_bytes if training else 0
     if training and not stepped and optimizer and (slots := _slots(optimizer)) is not None:
         state = slots * gradients
         notes.append(f"no step ran, so the optimizer's state is reckoned as {slots} times the gradients")
     elif state is None:
         notes.append("the optimizer's state could not be told apart from the rest")
-    largest = sorted(
-        (TensorInfo(each.where, each.shape, each.nbytes) for each in weights), key=lambda each: -each.nbytes
-    )
-    weights_bytes = sum(each.nbytes for each in weights)
-    return Report(
-        batch_size,
-        weights_bytes,
-        gradients,
-        state,
-        largest=tuple(largest[:_LISTED_TENSORS]),
-        notes=tuple(notes),
-    )
+    largest = _largest([TensorInfo(weight.where, weight.shape, weight.nbytes) for weight in weights])
+    total = sum(weight.nbytes for weight in weights)
+    return Report(batch_size, total, gradients, state, largest=largest, notes=tuple(notes))
 
 
-def _hopeless(workload: Workload, options: Options, batch_size: int, limit: int | None) -> Report | None:
+def _largest(candidates: Sequence[TensorInfo]) -> tuple[TensorInfo, ...]:
+    return tuple(sorted(candidates, key=lambda tensor: -tensor.nbytes)[:_LISTED_TENSORS])
+
+
+def _noted(report: Report, *notes: str) -> Report:
+    return dataclasses.replace(report, notes=(*report.notes, *notes))
+
+
+def _hopeless(workload: Workload, batch_size: int, limit: int | None) -> Report | None:
     """A report, if even the smallest step would get the process killed."""
     if not (workload.device.on_host and workload.device.is_real and (room := host_memory.room()).fatal):
         return None
-    report = _static_report(workload, batch_size, options.training)
-    available = room.nbytes + (report.weights_bytes or 0) + (workload.optimizer_bytes() or 0)
+    report = _static_report(workload, batch_size, workload.run.notes)
+    available = room.nbytes + (report.weights_bytes or 0) + (workload.anatomy().optimizer_bytes or 0)
     if report.fixed_bytes <= available:
         return None
     report = dataclasses.replace(report, budget_bytes=limit or available)
-    finding = findings.model_too_large(report, workload.weights(), nothing_ran=False)
+    finding = findings.model_too_large(report, workload.anatomy().weights, nothing_ran=False)
     note = f"no step was run: the host has {format_bytes(available)} for it, so activations are not known"
-    return dataclasses.replace(report, findings=(finding,) if finding else (), notes=(*report.notes, note))
+    return _noted(dataclasses.replace(report, findings=(finding,) if finding else ()), note)
 
 
 def refuse_if_hopeless(workload: Workload, options: Options, limit: int | None) -> None:
-    if report := _hopeless(workload, options, options.min_batch_size, limit):
+    if report := _hopeless(workload, options.min_batch_size, limit):
         cause = report.findings[0].message if report.findings else report.notes[-1]
         raise NothingFitsError(f"Nothing fits. {cause}", report)
 
 
-def nothing_fits(trials: Trials, space: Space) -> NothingFitsError:
+def nothing_fits(runner: Runner, space: Space) -> NothingFitsError:
     smallest = space.at_least(1) or 1
-    report = report_after(trials, smallest)
-    causes = [each.message for each in report.findings]
-    if fitting := [each.size for each in trials.training if each.fits]:
+    report = report_after(runner, smallest)
+    causes = [finding.message for finding in report.findings]
+    if fitting := [trial.batch_size for trial in runner.training if trial.fits]:
         causes.append(f"{max(fitting):,} does fit: relax multiple_of, mode or effective_batch_size to allow it.")
     elif smallest > 2:
         causes.append("Lower min_batch_size, or call batchfit.explain() to see where the memory goes.")
     return NothingFitsError(" ".join([f"Not even batch size {smallest:,} fits.", *causes]), report)
 
 
-def report_after(trials: Trials, batch_size: int) -> Report:
+def report_after(runner: Runner, batch_size: int) -> Report:
     """A report from the trials so far, and two traced steps if any size has completed."""
-    workload = trials.workload
-    completed = [each for each in trials.training if each.fits or each.readings]
-    traces = _traces(trials, completed)
-    report = _static_report(workload, batch_size, workload.trains, stepped=bool(traces))
+    workload = runner.workload
+    completed = [trial for trial in runner.training if trial.fits or trial.readings]
+    traces = _traces(runner, completed)
+    report = _static_report(workload, batch_size, runner.notes, stepped=bool(traces))
     made = tensors.project(traces, batch_size) if traces else []
     # Kernels round their workspace, which looks like a bend. A real one has a square tensor behind it.
-    curve = curve_of(completed, DEVICE, may_bend=not made or any(each.growing_axes >= 2 for each in made))
-    budget = meter.budget_of(dict(completed[-1].readings), trials.device) if completed else None
-    budget = trials.limit or budget or _budget_without_a_step(trials, report)
+    curve = curve_of(completed, DEVICE, may_bend=not made or any(tensor.growing_axes >= 2 for tensor in made))
+    budget = meter.budget_of(completed[-1].readings, runner.device) if completed else None
+    budget = runner.limit or budget or _budget_without_a_step(runner, report)
     report = dataclasses.replace(report, budget_bytes=budget, sizes_tried=tuple(curve.sizes) if curve else ())
     report = _with_peaks(report, curve)
-    if trials.device.is_real:
+    if runner.device.is_real:
         report = dataclasses.replace(report, peak_is_measured=batch_size in report.sizes_tried)
     else:
         note = "the meta device runs no kernels: their workspace, what a fused LSTM keeps, and autocast are not seen"
-        report = dataclasses.replace(report, notes=(*report.notes, note))
+        report = _noted(report, note)
+    unfused = [tensor for tensor in made if not tensor.traced.fused]
     if traces:
-        report = _with_tensors(report, [each for each in made if not each.made.fused], traces[max(traces)])
-    nothing_ran = not any(each.fits for each in trials.training) and trials.training[-1].size <= 2
+        report = _with_tensors(report, unfused, traces[max(traces)])
+    nothing_ran = not any(trial.fits for trial in runner.training) and runner.training[-1].batch_size <= 2
     found = (
-        findings.model_too_large(report, workload.weights(), nothing_ran),
-        findings.quadratic(report, [each for each in made if _bends(curve) or not each.made.fused]),
+        findings.model_too_large(report, workload.anatomy().weights, nothing_ran),
+        findings.quadratic(report, made if _bends(curve) else unfused),
     )
     report = dataclasses.replace(report, findings=tuple(filter(None, found)))
     if not report.findings and budget and report.curve and (report.peak_bytes or 0) > budget:
         fits = int(report.max_batch(budget))
-        note = (
-            f"this size does not fit, and about {fits:,} would. The cost is the activations"
-            f"{' kept for the backward pass' * workload.trains}. To keep the size: "
-            f"{findings.remedies(report, workload.weights(), fits)}"
-        )
-        report = dataclasses.replace(report, notes=(*report.notes, note))
+        cost = "the activations kept for the backward pass" if workload.trains else "the activations"
+        remedies = findings.remedies(report, workload.anatomy().weights, fits)
+        note = f"this size does not fit, and about {fits:,} would. The cost is {cost}. To keep the size: {remedies}"
+        report = _noted(report, note)
     return report
 
 
@@ -211,10 +210,10 @@ def _bends(curve: Curve | None) -> bool:
     return curve is not None and curve.due_to_batch(1 << 21) > 3 * curve.due_to_batch(1 << 20)
 
 
-def _budget_without_a_step(trials: Trials, report: Report) -> int | None:
-    if trials.device.on_host and trials.device.is_real and not (room := host_memory.room()).fatal:
+def _budget_without_a_step(runner: Runner, report: Report) -> int | None:
+    if runner.device.on_host and runner.device.is_real and not (room := host_memory.room()).fatal:
         return room.nbytes + (report.weights_bytes or 0)
-    return trials.device.total()
+    return runner.device.total()
 
 
 def _with_peaks(report: Report, curve: Curve | None) -> Report:
@@ -233,24 +232,23 @@ def _with_peaks(report: Report, curve: Curve | None) -> Report:
         )
     peak = curve.peak(report.batch_size) if curve and report.batch_size in curve.sizes else None
     note = "fewer than two sizes gave a reading, so activations are not known"
-    return dataclasses.replace(report, peak_bytes=peak, notes=(*report.notes, note))
+    return _noted(dataclasses.replace(report, peak_bytes=peak), note)
 
 
 def _with_tensors(report: Report, made: list[tensors.Projected], trace: Trace) -> Report:
     listed = tensors.alive_at_peak(made) if trace.has_lifetimes else made
-    largest = sorted([*report.largest, *(each.info for each in listed)], key=lambda each: -each.nbytes)
-    notes = (*report.notes, trace.caveat) if trace.caveat else report.notes
-    return dataclasses.replace(report, largest=tuple(largest[:_LISTED_TENSORS]), notes=notes)
+    report = dataclasses.replace(report, largest=_largest([*report.largest, *(tensor.info for tensor in listed)]))
+    return _noted(report, trace.caveat) if trace.caveat else report
 
 
-def _traces(trials: Trials, completed: Sequence[Attempt]) -> dict[int, Trace]:
-    ran = sorted({each.size for each in completed})
+def _traces(runner: Runner, completed: Sequence[MeasuredTrial]) -> dict[int, Trace]:
+    ran = sorted({trial.batch_size for trial in completed})
     sizes = _TRACED_SIZES if ran and ran[0] <= _TRACED_SIZES[0] and ran[-1] >= _TRACED_SIZES[-1] else ran[:2]
     traces = {}
     for size in sizes:
         try:
-            with trials.device.trial(survey=True):
-                traces[size] = _trace(trials, size)
+            with runner.device.trial(survey=True):
+                traces[size] = _trace(runner, size)
         except Exception as error:
             if classify(error) is Verdict.UNRELATED:
                 raise
@@ -258,36 +256,35 @@ def _traces(trials: Trials, completed: Sequence[Attempt]) -> dict[int, Trace]:
     return traces
 
 
-def _trace(trials: Trials, size: int) -> Trace:
+def _trace(runner: Runner, size: int) -> Trace:
     def step() -> object:
-        return trials.workload.train_step(size)()
+        return runner.workload.train_step(size)()
 
     try:
-        return trials.device.trace(step, trials.workload.layers())
+        return runner.device.trace(step, runner.workload.anatomy().layers)
     except Exception as error:
         if classify(error) is not Verdict.UNRELATED:
             raise
         caveat = f"this step cannot be followed op by op ({type(error).__name__}), so its tensors are not listed"
-    trials.roll_back()
-    trials.device.wait(step())  # raises, if the step itself is at fault
+    runner.roll_back()
+    runner.device.wait(step())  # raises, if the step itself is at fault
     return Trace([], caveat=caveat)
 
 
-def _leak(trials: Trials, report: Report) -> Finding | None:
+def _leak(runner: Runner, report: Report) -> Finding | None:
     def growth_per_step(size: int) -> float:
         """The slower of two stretches, after one for warm-up."""
         marks = []
-        with trials.device.trial(survey=True):
+        with runner.device.trial(survey=True):
             for _ in range(3):
                 for _ in range(_LEAK_STEPS):
-                    trials.device.wait(trials.workload.train_step(size)())
+                    runner.device.wait(runner.workload.train_step(size)())
                 gc.collect()
                 host_memory.trim()
-                marks.append((trials.device.held() or 0, host_memory.resident()))
-        counted, process = (min(each[1] - each[0], each[2] - each[1]) for each in zip(*marks, strict=True))
-        return (
-            process if process > 2 * counted + host_memory.NOISE and trials.device.on_host else counted
-        ) / _LEAK_STEPS
+                marks.append((runner.device.held() or 0, host_memory.resident()))
+        counted, process = (min(second - first, third - second) for first, second, third in zip(*marks, strict=True))
+        escapes_the_count = runner.device.on_host and process > 2 * counted + host_memory.NOISE
+        return (process if escapes_the_count else counted) / _LEAK_STEPS
 
     small = min(8, max(report.sizes_tried))
     if (growth := growth_per_step(small)) <= 0:
@@ -301,29 +298,26 @@ def _leak(trials: Trials, report: Report) -> Finding | None:
     return findings.leak(growth, report.budget_bytes and report.budget_bytes - (report.peak_bytes or 0))
 
 
-def fixed_batch(trials: Trials, error: Exception, asked_about: int | None = None) -> Report | None:
+def fixed_batch(runner: Runner, error: Exception, asked_about: int | None = None) -> Report | None:
     """A report, if the first trial failed with `error` only because the model accepts one size."""
-    if trials.training or classify(error) is not Verdict.UNRELATED:
+    if runner.training or classify(error) is not Verdict.UNRELATED:
         return None
-    tried, run = trials.last_size, trials.workload.run
-    candidates = (run.batch_size, run.sample_rows, asked_about)
+    tried, run = runner.last_size, runner.workload.run
+    candidates = (run.batch_size, run.data.sample_rows, asked_about)
     # The error must speak of the size: one that is too large is not tried on a mere hunch.
-    size = next(
-        (each for each in candidates if each and each != tried and re.search(rf"\b{each}\b", str(error))),
-        None,
-    )
-    if size is None:
+    named = (size for size in candidates if size and size != tried and re.search(rf"\b{size}\b", str(error)))
+    if (size := next(named, None)) is None:
         return None
-    place = place_of_error(error, trials.workload.layers())
-    trials.roll_back()
+    place = place_of_error(error, runner.workload.anatomy().layers)
+    runner.roll_back()
     try:
-        attempt = trials.train(size, 1, survey=True)
+        trial = runner.train(size, 1, survey=True)
     except Exception:
         return None
     return dataclasses.replace(
-        _static_report(trials.workload, size, trials.workload.trains, stepped=attempt.fits),
-        peak_bytes=attempt.peak_bytes,
-        peak_is_measured=trials.device.is_real,
-        sizes_tried=(size,) if attempt.readings else (),
-        findings=(findings.fixed_batch(size, tried, place, error, attempt.fits),),
+        _static_report(runner.workload, size, runner.notes, stepped=trial.fits),
+        peak_bytes=trial.peak_bytes,
+        peak_is_measured=runner.device.is_real,
+        sizes_tried=(size,) if trial.readings else (),
+        findings=(findings.fixed_batch(size, tried, place, error, trial.fits),),
     )

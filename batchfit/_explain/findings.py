@@ -1,7 +1,5 @@
 """The diagnoses, in words: the numbers, the place and what to do."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 
@@ -17,7 +15,7 @@ _QUADRATIC_SHARE, _QUADRATIC_BYTES = 0.05, 1 << 20
 def remedies(report: Report, weights: Sequence[Weight], smaller_batch: int | None = None) -> str:
     """What would save memory, the largest saving first."""
     activations, trains = report.activations_bytes or 0, report.gradients_bytes != 0
-    is_16_bit = 0 < sum(each.nbytes for each in weights) < 3 * sum(math.prod(each.shape) for each in weights)
+    is_16_bit = 0 < sum(weight.nbytes for weight in weights) < 3 * sum(math.prod(weight.shape) for weight in weights)
     savings = {
         "a lighter optimizer, such as Adafactor or SGD without momentum": report.optimizer_bytes or 0,
         "16-bit precision throughout": 0 if is_16_bit else (report.fixed_bytes + activations) // 2,
@@ -26,10 +24,9 @@ def remedies(report: Report, weights: Sequence[Weight], smaller_batch: int | Non
     if smaller_batch:
         saved = activations - activations * smaller_batch // report.batch_size
         savings[f"{'gradient accumulation over' if trains else 'running it in'} batches of {smaller_batch:,}"] = saved
-    ranked = sorted(savings.items(), key=lambda pair: -pair[1])
-    return "; ".join(
-        f"{remedy} (up to {format_bytes(saving)})" for remedy, saving in ranked if saving > 0.02 * ranked[0][1]
-    )
+    worthwhile = [remedy for remedy, saving in savings.items() if saving > 0.02 * max(savings.values())]
+    ranked = sorted(worthwhile, key=savings.__getitem__, reverse=True)
+    return "; ".join(f"{remedy} (up to {format_bytes(savings[remedy])})" for remedy in ranked)
 
 
 def model_too_large(report: Report, weights: Sequence[Weight], nothing_ran: bool) -> Finding | None:
@@ -47,21 +44,20 @@ def model_too_large(report: Report, weights: Sequence[Weight], nothing_ran: bool
         message += f" a step on a single row peaks at {format_bytes(least)};"
     message += f" {available}."
     if weights and report.fixed_bytes > 0.25 * max(least, report.budget_bytes or 0):
-        heaviest = max(weights, key=lambda each: each.nbytes)
+        heaviest = max(weights, key=lambda weight: weight.nbytes)
         message += (
             f" The largest weight is {heaviest.where}, {list(heaviest.shape)}: {format_bytes(heaviest.nbytes)}, "
             "which its gradient and each optimizer slot ask for again. Shrink that layer"
         )
     else:
         message += " The weights are not the cost, so make each row smaller (shorter clips, smaller images)"
-    return Finding(
-        "model_too_large", message + (f", or save with: {options}." if (options := remedies(report, weights)) else ".")
-    )
+    savings = remedies(report, weights)
+    return Finding("model_too_large", f"{message}, or save with: {savings}." if savings else f"{message}.")
 
 
 def quadratic(report: Report, tensors: Sequence[Projected]) -> Finding | None:
-    squares = [each.info for each in tensors if each.growing_axes >= 2]
-    worst = max(squares, key=lambda each: each.nbytes, default=None)
+    squares = [tensor.info for tensor in tensors if tensor.growing_axes >= 2]
+    worst = max(squares, key=lambda square: square.nbytes, default=None)
     if worst is None or worst.nbytes < max(_QUADRATIC_BYTES, _QUADRATIC_SHARE * (report.activations_bytes or 0)):
         return None
     return Finding(

@@ -12,10 +12,10 @@ from collections.abc import Callable, Sequence
 from batchfit._core.errors import MemoryLeakWarning
 from batchfit._explain import findings
 from batchfit._trial import host_memory
-from batchfit._trial.workload import Device
+from batchfit._trial.device import Device
 
 WINDOW_STEPS = 16
-#: Windows in a row that must each set a new high: more than a cache usually takes to fill.
+#: Windows in a row that must each set a new high: more than a cache usually takes to fill. Tuned on a CPU.
 _EVIDENCE = 8
 #: Fewer are enough when waiting for the rest might mean waiting for the crash.
 _URGENT_EVIDENCE = 3
@@ -50,7 +50,11 @@ class Trend:
 
 
 class Watcher:
-    """Call `step()` after each train step. Warns once, with `MemoryLeakWarning`."""
+    """What `batchfit.watch()` returns. Call `step()` after each train step. Warns once, with `MemoryLeakWarning`.
+
+    Attributes:
+        bytes_per_step: The growth that was warned about, or None.
+    """
 
     def __init__(self, find_devices: Callable[[], Sequence[Device]], quiet_steps: int = 0) -> None:
         """`quiet_steps` is the length of the first epoch, during which a data cache may well be filling."""
@@ -60,7 +64,6 @@ class Watcher:
         self._steps = self._window_start = 0
         self._next_reading = 0.0
         self._costs = collections.deque([0.0], maxlen=3)
-        #: The growth that was warned about, or None.
         self.bytes_per_step: float | None = None
 
     def __enter__(self) -> Watcher:
@@ -77,7 +80,7 @@ class Watcher:
     def _read(self) -> None:
         if not self._pools:
             # Not sooner, since reading a device starts its runtime.
-            devices = [each for each in self._find_devices() if each.in_use() is not None]
+            devices = [device for device in self._find_devices() if device.in_use() is not None]
             self._pools = [(device, Trend()) for device in (*devices, None)]
             self._window_start = self._steps
         started = time.perf_counter()

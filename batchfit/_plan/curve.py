@@ -8,6 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from batchfit._plan.pace import Pace
+from batchfit._plan.plan import Plan
+
 #: How far the live rate may be from the one that was promised.
 TOLERANCE = 0.05
 #: A schedule is taken to follow the run by itself only if it is well within that.
@@ -33,6 +36,11 @@ def highest(rate_at: Callable[[int], float], last: int) -> float:
     return max(rates.values())
 
 
+def runs_down_at(rate_at: Callable[[int], float], last: int) -> bool:
+    """Whether a schedule falls to nothing just at step `last`."""
+    return abs(rate_at(last)) <= 0.01 * highest(rate_at, last) < 0.2 * rate_at(last * 3 // 4)
+
+
 @dataclass(frozen=True)
 class RateCurve:
     #: The rate of each parameter group. An entry holds for `stride` updates.
@@ -52,8 +60,21 @@ class RateCurve:
         return max(rates[0] for rates in self.rates)
 
     @property
-    def warms_up(self) -> bool:
-        return self.rates[0][0] < 0.99 * self.peak
+    def _is_still_rising(self) -> bool:
+        return not self.is_whole and self.rates[-1][0] == self.peak > self.rates[0][0]
+
+    def scaled_peak(self, factor: float, declared: float) -> float:
+        """`declared` is the scaled rate that the optimizer names, for where the curve stops short of it."""
+        return max(declared, self.peak * factor) if self._is_still_rising else self.peak * factor
+
+    def warmed_up_peak(self, plan: Plan, pace: Pace, declared: float) -> float:
+        shows_the_ramp = self.is_whole or self.reaches(plan.warm_up.updates / pace.stretch)
+        if self._is_still_rising or not (pace.steps and shows_the_ramp):
+            return self.scaled_peak(plan.lr_factor, declared)
+        last = int(min(pace.steps, len(self.rates) * self.stride * pace.stretch)) - 1
+        return highest(
+            lambda update: self.at(update / pace.stretch)[0] * plan.lr_factor * plan.warm_up.share(update), last
+        )
 
     def allows(self, rates: Sequence[float], update: int, speed: float, tolerance: float = TOLERANCE) -> bool:
         """Whether `rates` suit an update of a run that goes `speed` times as fast, give or take one update."""

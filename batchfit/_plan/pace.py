@@ -1,11 +1,12 @@
 """How the number of steps in a run changes with its batch."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
 
-from batchfit._trial.workload import Length
+from batchfit._plan.run import Length
+
+#: Below this speed, a schedule that is sized for the new batch cannot be told from one that is sized for the old.
+MUCH_FASTER = 1.3
 
 
 @dataclass(frozen=True)

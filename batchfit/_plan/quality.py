@@ -3,21 +3,21 @@
 With the epochs fixed, a larger batch means fewer updates, and past some size no learning rate wins them back.
 """
 
-from __future__ import annotations
-
 import bisect
 import dataclasses
 import math
 from dataclasses import dataclass
 
 from batchfit._core.options import Options
-from batchfit._plan.rates import rate_change, why_rate_cannot_follow
-from batchfit._trial.forecast import LARGEST_BATCH
-from batchfit._trial.workload import Length, MovingAverage, Run
+from batchfit._core.units import counted
+from batchfit._data.batches import LARGEST_BATCH
+from batchfit._plan.rates import RateRule
+from batchfit._plan.run import Length, MovingAverage, Run, Sizes
 
 #: A grown size is a multiple of this, which suits a card's matrix units.
 GROWTH_STEP = 8
-#: A run of D samples bears an effective batch of sqrt(D) over this. Settled by `make bench-quality ARGS=--sweep`.
+#: A run of D samples bears an effective batch of sqrt(D) over this. Tuned on a CPU, with
+#: `make bench-quality ARGS=--sweep`.
 _DIVISOR = 6
 #: Longer plans are usually ended by hand, or by a callback that says nothing of when.
 _MOST_EPOCHS = 100
@@ -43,8 +43,8 @@ def own_size(options: Options, run: Run) -> int | None:
 
 def bearable(options: Options, run: Run) -> Ceiling:
     """The largest size that costs this run no accuracy. It is never below the user's own."""
-    ceilings = [_by_training(run), *_by_rate(options, run), *(_by_average(each, run) for each in run.averages)]
-    if rows := run.rows or run.rows_at_least:
+    ceilings = [_by_training(run), *_by_rate(options, run), *(_by_average(average, run) for average in run.averages)]
+    if rows := run.counted_rows:
         steps = options.min_steps_per_epoch
         ceilings.append(_per_device(rows / steps, run, f"an epoch keeps {steps} updates (min_steps_per_epoch)"))
     lowest = min(ceilings, key=lambda ceiling: ceiling.size)
@@ -63,7 +63,7 @@ def _length(run: Run) -> Length:
 
 def _samples(run: Run) -> float:
     """The samples that the run is sure to train on."""
-    return (run.rows or run.rows_at_least or 0) * _length(run).epochs
+    return (run.counted_rows or 0) * _length(run).epochs
 
 
 def _by_training(run: Run) -> Ceiling:
@@ -72,7 +72,7 @@ def _by_training(run: Run) -> Ceiling:
         return Ceiling(0, "the length of the data is not known" if length.epochs else length.doubt)
     reason = f"a larger one would leave too few updates in {samples:,.0f} samples"
     if length.doubt:
-        reason += f" ({length.epochs:.3g} epoch{'s' * (length.epochs != 1)}, since {length.doubt})"
+        reason += f" ({counted(length.epochs, 'epoch')}, since {length.doubt})"
     elif not run.rows:
         reason += " (the length of the data is not known, and these were counted)"
     return _per_device(math.sqrt(samples) / _DIVISOR, run, reason)
@@ -82,17 +82,14 @@ def _by_rate(options: Options, run: Run) -> list[Ceiling]:
     base = options.base_batch_size or run.effective_batch_size
     if base is None:
         return []
-    if obstacle := why_rate_cannot_follow(options.lr_scaling, run.optimizer):
-        return [_per_device(base, run, f"the learning rate cannot follow ({obstacle})")]
+    rule = RateRule(base, options.lr_scaling, run.optimizer)
+    if rule.obstacle:
+        return [_per_device(base, run, f"the learning rate cannot follow ({rule.obstacle})")]
     if options.max_lr_factor is None:
         return []
-
-    def factor(effective_batch: int) -> float:
-        return rate_change(base, effective_batch, options.lr_scaling, run.optimizer, None).factor
-
     # The user's own rule is asked only about batches that the run could have.
-    candidates = range(base + 1, min(run.rows or run.rows_at_least or base, LARGEST_BATCH) + 1)
-    followed = bisect.bisect_right(candidates, options.max_lr_factor, key=factor)
+    candidates = range(base + 1, min(run.counted_rows or base, LARGEST_BATCH) + 1)
+    followed = bisect.bisect_right(candidates, options.max_lr_factor, key=rule.factor)
     if followed == len(candidates):
         return []
     return [_per_device(base + followed, run, f"the learning rate would pass max_lr_factor={options.max_lr_factor:g}")]
@@ -109,49 +106,48 @@ def _by_average(average: MovingAverage, run: Run) -> Ceiling:
     return _per_device(rows_per_update, run, reason)
 
 
-def cautions(options: Options, run: Run, size: int, accumulation: int) -> list[str]:
+def cautions(options: Options, run: Run, sizes: Sizes) -> list[str]:
     """For a size that was chosen without regard to quality."""
     if not _samples(run):
         return []
-    return _too_large(options, run, size, accumulation) + _unsettled_averages(options, run, size, accumulation)
+    return _too_large(options, run, sizes) + _unsettled_averages(options, run, sizes)
 
 
-def _too_large(options: Options, run: Run, size: int, accumulation: int) -> list[str]:
+def _too_large(options: Options, run: Run, sizes: Sizes) -> list[str]:
     advised = bearable(options, run)
-    if size * accumulation <= advised.size * run.accumulation:
+    if sizes.effective_batch_size <= advised.size * run.accumulation * run.devices:
         return []
-    asked, unit = f"batch size {size:,}", 1
-    if accumulation != run.accumulation:
-        asked, unit = f"an effective batch of {size * accumulation * run.devices:,}", run.accumulation * run.devices
+    asked, unit = f"batch size {sizes.batch_size:,}", 1
+    if sizes.accumulation_steps != run.accumulation:
+        asked, unit = f"an effective batch of {sizes.effective_batch_size:,}", run.accumulation * run.devices
+    updates = run.updates_per_epoch(sizes) or 0
     if run.length is None:
-        sizes = [bearable(options, dataclasses.replace(run, length=Length(each))).size for each in _EXAMPLE_EPOCHS]
-        advice = [f"{each * unit:,} for {epochs}" for each, epochs in zip(sizes, _EXAMPLE_EPOCHS, strict=True)]
-        updates = math.ceil((run.batches_per_epoch(size) or 0) / accumulation)
-        left = f" (this leaves {updates:,} update{'s' * (updates > 1)} per epoch)" if updates else ""
+        advice = [
+            f"{bearable(options, dataclasses.replace(run, length=Length(epochs))).size * unit:,} for {epochs}"
+            for epochs in _EXAMPLE_EPOCHS
+        ]
+        left = f" (this leaves {counted(updates, 'update')} per epoch)" if updates else ""
         return [
             f"{asked} is more than a short run can bear, and can cost accuracy{left}; batchfit advises "
             f"{advice[0]} epoch, {advice[1]} and {advice[2]}"
         ]
-    loss = "can cost accuracy"
-    if run.rows and run.batch_size and not _length(run).doubt:
-        before, now = (
-            math.ceil((run.batches_per_epoch(rows) or 0) / steps) * _length(run).epochs
-            for rows, steps in ((run.batch_size, run.accumulation), (size, accumulation))
-        )
-        loss += f" (its updates fall from {before:,.0f} to {now:,.0f})"
+    loss, length = "can cost accuracy", _length(run)
+    if updates and run.batch_size and not length.doubt:
+        before = run.updates_per_epoch(run.sizes_at(run.batch_size, run.accumulation)) or 0
+        loss += f" (its updates fall from {before * length.epochs:,.0f} to {updates * length.epochs:,.0f})"
     return [
         f"{asked} is more than this run can bear, and {loss}; batchfit advises {advised.size * unit:,} "
         f'(objective="quality"), because {advised.reason}'
     ]
 
 
-def _unsettled_averages(options: Options, run: Run, size: int, accumulation: int) -> list[str]:
+def _unsettled_averages(options: Options, run: Run, sizes: Sizes) -> list[str]:
     """One line for each kind of average, since a model may have a hundred BatchNorm layers."""
     own, notes = own_size(options, run), dict[tuple[str, float], str]()
     if not own:
         return []
     for average in run.averages:
-        rows = size if average.follows_batches else size * accumulation
+        rows = sizes.batch_size * (1 if average.follows_batches else sizes.accumulation_steps)
         growth = rows / (own if average.follows_batches else own * run.accumulation)
         steps = _samples(run) / (rows * run.devices)
         if growth > 1 and steps < _steps_to_settle(average):

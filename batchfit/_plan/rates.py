@@ -1,29 +1,18 @@
 """How the learning rate follows the batch size."""
 
-from __future__ import annotations
-
 import math
 import numbers
 from dataclasses import dataclass
 
 from batchfit._core.errors import InputError, warn
-from batchfit._core.options import Options, Scaling
-from batchfit._trial.workload import OptimizerFacts
+from batchfit._core.options import Scaling
+from batchfit._plan.run import OptimizerFacts
 
 #: These normalise their step, so its noise and not its length follows the batch. docs/training-quality.md has sources.
 _SQUARE_ROOT = {
     *("adam", "adamw", "adamax", "nadam", "radam", "sparseadam", "rmsprop"),
     *("lamb", "lars", "lion", "adafactor", "muon"),
 }
-_WARM_UP_SHARE = 0.05
-#: For a run of unknown length.
-_FALLBACK_WARM_UP_STEPS = 100
-
-
-@dataclass(frozen=True)
-class RateChange:
-    factor: float
-    reason: str
 
 
 def rule_for(optimizer: OptimizerFacts) -> str | None:
@@ -38,76 +27,57 @@ def rule_for(optimizer: OptimizerFacts) -> str | None:
     return None
 
 
-def why_rate_cannot_follow(scaling: Scaling, optimizer: OptimizerFacts | None) -> str | None:
-    if scaling is None:
-        return "lr_scaling=None"
-    if scaling != "auto" or optimizer is None:
-        return None
-    for each in (optimizer, *optimizer.others):
-        if rule_for(each) is None:
-            return f'no rule is known for {each.lineage[0]}; pass lr_scaling="linear" or "sqrt"'
-        if rule_for(each) != rule_for(optimizer):
-            return f"{optimizer.lineage[0]} and {each.lineage[0]} have different rules, and would get one factor"
-    return None
-
-
-def rate_change(
-    base: int | None,
-    effective: int,
-    scaling: Scaling,
-    optimizer: OptimizerFacts | None,
-    ceiling: float | None,
-) -> RateChange:
-    if scaling is None:
-        return RateChange(1.0, "lr_scaling=None")
-    if base is None:
-        return RateChange(1.0, "the batch size that it was tuned for is not known; pass base_batch_size=")
-    if base == effective:
-        return RateChange(1.0, f"the effective batch is still {base:,}")
-    ratio, whose = effective / base, ""
-    if callable(scaling):
-        factor, rule = scaling(ratio), "your rule"
-        if not (isinstance(factor, numbers.Real) and 0 < float(factor) < math.inf):
-            raise InputError(f"lr_scaling({ratio:.3g}) returned {factor!r}. It must return a positive number.")
-    else:
-        name: str | None = scaling
-        if scaling == "auto":
-            if optimizer is None:
-                return RateChange(1.0, "no optimizer was given to choose a rule for")
-            name, whose = rule_for(optimizer), f" for {optimizer.lineage[0]}"
-            if name is None:
-                return RateChange(1.0, f'no rule is known{whose}; pass lr_scaling="linear" or "sqrt"')
-        factor, rule = (ratio, "linear rule") if name == "linear" else (math.sqrt(ratio), "square-root rule")
-    reason = f"{rule}{whose}, effective batch {base:,} -> {effective:,}"
-    if ceiling is not None and factor > ceiling:
-        return RateChange(float(ceiling), f"{reason}; max_lr_factor holds it down from x{factor:.3g}")
-    return RateChange(float(factor), reason)
-
-
 @dataclass(frozen=True)
-class WarmUp:
-    """A straight ramp from the old rate to the new one, counted in updates."""
-
-    steps: int = 0
-    factor: float = 1.0
-
-    @classmethod
-    def plan(cls, options: Options, factor: float, run_steps: float, has_own: bool) -> WarmUp:
-        if options.warmup_steps != "auto":
-            return cls(options.warmup_steps if factor != 1 else 0, factor)
-        if factor <= 1 or has_own:
-            return cls(0, factor)
-        if not 0 < run_steps < math.inf:
-            return cls(_FALLBACK_WARM_UP_STEPS, factor)
-        return cls(math.ceil(_WARM_UP_SHARE * run_steps), factor)
+class RateRule:
+    #: The effective batch that the user's rate was tuned for.
+    base: int | None = None
+    scaling: Scaling = "auto"
+    optimizer: OptimizerFacts | None = None
+    ceiling: float | None = None
 
     @property
-    def notes(self) -> list[str]:
-        return [f"the rate warms up over {self.steps:,} update{'s' * (self.steps > 1)}"] if self.steps else []
+    def obstacle(self) -> str | None:
+        """Why the rate cannot follow a larger batch, if it cannot."""
+        if self.scaling is None:
+            return "lr_scaling=None"
+        if self.scaling != "auto" or (first := self.optimizer) is None:
+            return None
+        for optimizer in (first, *first.others):
+            if rule_for(optimizer) is None:
+                return f'no rule is known for {optimizer.lineage[0]}; pass lr_scaling="linear" or "sqrt"'
+            if rule_for(optimizer) != rule_for(first):
+                return f"{first.lineage[0]} and {optimizer.lineage[0]} have different rules, and would get one factor"
+        return None
 
-    def share(self, step: int) -> float:
-        """The share of the scaled rate that update number `step`, from 0, gets."""
-        return 1.0 if step >= self.steps else 1 / self.factor + (1 - 1 / self.factor) * step / self.steps
+    def change(self, effective: int) -> tuple[float, str]:
+        """The rate's factor at an effective batch, and the reason for it."""
+        if self.scaling is None:
+            return 1.0, "lr_scaling=None"
+        if self.base is None:
+            return 1.0, "the batch size that it was tuned for is not known; pass base_batch_size="
+        if self.base == effective:
+            return 1.0, f"the effective batch is still {effective:,}"
+        ratio, whose = effective / self.base, ""
+        if callable(self.scaling):
+            factor, rule = self.scaling(ratio), "your rule"
+            if not (isinstance(factor, numbers.Real) and 0 < float(factor) < math.inf):
+                raise InputError(f"lr_scaling({ratio:.3g}) returned {factor!r}. It must return a positive number.")
+        else:
+            name: str | None = self.scaling
+            if name == "auto":
+                if self.optimizer is None:
+                    return 1.0, "no optimizer was given to choose a rule for"
+                name, whose = rule_for(self.optimizer), f" for {self.optimizer.lineage[0]}"
+                if name is None:
+                    return 1.0, f'no rule is known{whose}; pass lr_scaling="linear" or "sqrt"'
+            factor, rule = (ratio, "linear rule") if name == "linear" else (math.sqrt(ratio), "square-root rule")
+        reason = f"{rule}{whose}, effective batch {self.base:,} -> {effective:,}"
+        if self.ceiling is not None and factor > self.ceiling:
+            return float(self.ceiling), f"{reason}; max_lr_factor holds it down from x{factor:.3g}"
+        return float(factor), reason
+
+    def factor(self, effective: int) -> float:
+        return self.change(effective)[0]
 
 
 def warn_rate_differs(live: float, promised: float, factor: float) -> None:

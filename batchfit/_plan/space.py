@@ -1,35 +1,21 @@
 """The sizes that an answer may take."""
 
-from __future__ import annotations
-
 import dataclasses
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
 
 from batchfit._core.errors import InputError
 from batchfit._core.options import Options
+from batchfit._core.result import LimitedBy
+from batchfit._data.batches import LARGEST_BATCH
 from batchfit._plan import quality
-from batchfit._trial.forecast import LARGEST_BATCH
-from batchfit._trial.workload import Run
-
-LimitedBy = Literal[
-    "memory",
-    "kernel_limit",
-    "dataset",
-    "max_batch_size",
-    "min_steps_per_epoch",
-    "effective_batch_size",
-    "throughput",
-    "quality",
-    "earlier_run",
-]
+from batchfit._plan.run import Run, Sizes
 
 
 def divisors(number: int) -> list[int]:
-    small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
-    return sorted({*small, *(number // each for each in small)})
+    small = [divisor for divisor in range(1, math.isqrt(number) + 1) if number % divisor == 0]
+    return sorted({*small, *(number // divisor for divisor in small)})
 
 
 @dataclass(frozen=True)
@@ -63,7 +49,7 @@ class Space:
         if self._listed is None:
             size = bound - bound % self.multiple_of
         else:
-            size = max((each for each in self._listed if each <= bound), default=0)
+            size = max((size for size in self._listed if size <= bound), default=0)
         return size if size >= self.minimum else None
 
     def at_least(self, bound: int) -> int | None:
@@ -71,8 +57,11 @@ class Space:
         if self._listed is None:
             size = bound + -bound % self.multiple_of
         else:
-            size = min((each for each in self._listed if each >= bound), default=LARGEST_BATCH + 1)
+            size = min((size for size in self._listed if size >= bound), default=LARGEST_BATCH + 1)
         return size if size <= self.maximum else None
+
+    def sizes_at(self, size: int, run: Run) -> Sizes:
+        return run.sizes_at(size, self.divides // size if self.divides else run.accumulation)
 
 
 def training_space(options: Options, run: Run) -> Space:
@@ -85,9 +74,9 @@ def training_space(options: Options, run: Run) -> Space:
         "max_batch_size": options.max_batch_size,
         "dataset": run.rows and max(own_size or 1, run.rows // run.devices),
     }
-    rows = run.rows or (run.rows_at_least if options.min_steps_per_epoch > 1 else None)
+    rows = run.counted_rows if options.min_steps_per_epoch > 1 else run.rows
     if options.guards_quality:
-        if not (own_size or run.rows or run.rows_at_least):
+        if not (own_size or run.counted_rows):
             raise InputError(
                 'objective="quality" needs to know the run. Pass data= with a length, or base_batch_size=.'
             )
@@ -103,10 +92,14 @@ def training_space(options: Options, run: Run) -> Space:
     space = dataclasses.replace(shape, maximum=maximum, capped_by=capped_by, own_size=own_size)
     if space.at_least(1) is None:
         rules = [f"is at least {space.minimum:,} (min_batch_size)"]
-        rules += [f"is at most {maximum:,} ({capped_by})"] if capped_by else []
-        rules += [f"is a multiple of {space.multiple_of} (multiple_of)"] if space.multiple_of > 1 else []
-        rules += ['is a power of two (mode="power")'] if space.powers_only else []
-        rules += [f"divides {per_update:,} (effective_batch_size)"] if per_update else []
+        if capped_by:
+            rules.append(f"is at most {maximum:,} ({capped_by})")
+        if space.multiple_of > 1:
+            rules.append(f"is a multiple of {space.multiple_of} (multiple_of)")
+        if space.powers_only:
+            rules.append('is a power of two (mode="power")')
+        if per_update:
+            rules.append(f"divides {per_update:,} (effective_batch_size)")
         raise InputError(f"No batch size {' and '.join(rules)}. Relax one of these.")
     return space
 
@@ -122,7 +115,7 @@ def _per_device_update(options: Options, run: Run) -> int | None:
             )
         return own_size * run.accumulation
     if spare := wanted % run.devices:
-        near = " or ".join(str(each) for each in (wanted - spare, wanted - spare + run.devices) if each)
+        near = " or ".join(str(size) for size in (wanted - spare, wanted - spare + run.devices) if size)
         raise InputError(
             f"effective_batch_size={wanted} cannot be split evenly over {run.devices} devices. Use {near}."
         )

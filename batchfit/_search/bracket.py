@@ -4,28 +4,27 @@ A bracket [largest that fits, smallest that fails] narrows until it is within th
 the guarantee; in `auto` mode a forecast from measured memory picks better sizes while it keeps being right.
 """
 
-from __future__ import annotations
-
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from batchfit._core.attempt import Attempt, Outcome
 from batchfit._core.errors import InputError
 from batchfit._core.options import Options
-from batchfit._plan.space import LimitedBy, Space
-from batchfit._trial.forecast import LARGEST_BATCH, Forecast
+from batchfit._core.result import LimitedBy
+from batchfit._core.trial import Outcome
+from batchfit._data.batches import LARGEST_BATCH
+from batchfit._plan.space import Space
+from batchfit._trial.forecast import SURVEY_SIZES, Forecast
+from batchfit._trial.reading import MeasuredTrial
 
-#: A parabola needs three points.
-SURVEY_SIZES = 3
-#: How fast the size grows while memory does not.
+#: How fast the size grows while memory does not. Tuned on a CPU.
 _BLIND_GROWTH = 8
-#: A forecast is checked at a quarter of its limit, unless a trial has already come this near.
+#: A forecast is checked at a quarter of its limit, unless a trial has already come this near. Tuned on a CPU.
 _NEAR_ENOUGH = 12
-#: How far a trial may go past what is sure to fit; less far where an overshoot would end in an error.
+#: How far a trial may go past what is sure to fit; less far where an overshoot would end in an error. Tuned on a CPU.
 _LEAP, _CAUTIOUS_LEAP = 2, 1.3
-#: Trials that the forecast may choose after one has failed. Bisection does the rest.
+#: Trials that the forecast may choose after one has failed. Bisection does the rest. Tuned on a CPU.
 _SECOND_CHANCES = 3
 
 
@@ -41,37 +40,55 @@ class Found:
     size: int
     limited_by: LimitedBy
     max_fit: int
+    notes: tuple[str, ...] = ()
 
 
 class TrySize(Protocol):
-    def __call__(self, size: int, steps: int, *, confirming: bool) -> Attempt:
+    def __call__(self, size: int, steps: int, *, confirming: bool) -> MeasuredTrial:
         """A `confirming` trial may be the last one, so it starts as the real run will."""
 
 
 def search(run: TrySize, space: Space, options: Options) -> Found | None:
     """Try sizes until there is an answer. None means that no allowed size fits."""
-    attempts: list[Attempt] = []
+    trials: list[MeasuredTrial] = []
     top = space.at_most(space.maximum)
-    while move := next_move(attempts, space, options):
+    while move := next_move(trials, space, options):
         confirming = move.limited_by is not None or move.size == top
         steps = options.steps_per_trial if confirming else 1
-        if not any(each.confirms(move.size, steps) for each in attempts):
-            attempts.append(run(move.size, steps, confirming=confirming))
-            if not attempts[-1].fits:
+        if not any(trial.confirms(move.size, steps) for trial in trials):
+            trials.append(run(move.size, steps, confirming=confirming))
+            if not trials[-1].fits:
                 continue
         if move.limited_by:
-            return Found(move.size, move.limited_by, _bracket(attempts)[0])
+            return Found(move.size, move.limited_by, _bracket(trials)[0])
     return None
 
 
-def _bracket(attempts: Sequence[Attempt]) -> tuple[int, int]:
+def surveying(run: Callable[..., MeasuredTrial], options: Options) -> TrySize:
+    """Marks the first few trials of a search as a survey, unless one of them may be the answer."""
+    sizes: list[int] = []
+
+    def try_size(size: int, steps: int, *, confirming: bool) -> MeasuredTrial:
+        sizes.append(size)
+        is_early = options.mode == "auto" and len(sizes) <= SURVEY_SIZES
+        return run(size, steps, survey=is_early and not confirming, confirming=confirming)
+
+    return try_size
+
+
+def runs(run: TrySize, log: Sequence[MeasuredTrial], size: int, options: Options) -> bool:
+    steps = options.steps_per_trial
+    return any(trial.confirms(size, steps) for trial in log) or run(size, steps, confirming=True).fits
+
+
+def _bracket(trials: Sequence[MeasuredTrial]) -> tuple[int, int]:
     """A failure outranks a pass at a larger size: on a noisy device the pass was luck."""
-    high = min((each.size for each in attempts if not each.fits), default=LARGEST_BATCH + 1)
-    return max((each.size for each in attempts if each.fits and each.size < high), default=0), high
+    high = min((trial.batch_size for trial in trials if not trial.fits), default=LARGEST_BATCH + 1)
+    return max((trial.batch_size for trial in trials if trial.fits and trial.batch_size < high), default=0), high
 
 
-def next_move(attempts: Sequence[Attempt], space: Space, options: Options) -> Move | None:
-    low, high = _bracket(attempts)
+def next_move(trials: Sequence[MeasuredTrial], space: Space, options: Options) -> Move | None:
+    low, high = _bracket(trials)
     top = space.at_most(space.maximum) or 0
     if not low:
         # BatchNorm refuses a single row, so 1 is the last resort.
@@ -82,13 +99,13 @@ def next_move(attempts: Sequence[Attempt], space: Space, options: Options) -> Mo
             f"The step still ran at batch size {low:,}, so its memory does not follow the size that it is "
             "given. Build the batch from that argument. If it slices a data set, pass max_batch_size=len(data)."
         )
-    forecast = Forecast(attempts, low)
+    forecast = Forecast(trials, low)
     cap = min(top, high - 1, forecast.safe)
     if options.tolerance and _room_binds(forecast, options):  # then the boundary need not be found
         cap = min(cap, forecast.roomy if forecast.roomy > low * (1 + options.tolerance) else low)
-    if size := _next_probe(attempts, forecast, cap, options):
+    if size := _next_probe(trials, forecast, cap, options):
         return Move(size)
-    return _answer(attempts, forecast, space, options)
+    return _answer(trials, forecast, space, options)
 
 
 def _room_binds(forecast: Forecast, options: Options) -> bool:
@@ -96,9 +113,9 @@ def _room_binds(forecast: Forecast, options: Options) -> bool:
     return options.margin > 0 and forecast.roomy < forecast.limit * (1 - options.margin)
 
 
-def _next_probe(attempts: Sequence[Attempt], forecast: Forecast, cap: int, options: Options) -> int | None:
+def _next_probe(trials: Sequence[MeasuredTrial], forecast: Forecast, cap: int, options: Options) -> int | None:
     """The next size to learn from, no larger than `cap`; None when the boundary is known."""
-    low, high = _bracket(attempts)
+    low, high = _bracket(trials)
     if options.mode == "power":
         return 2 * low if 2 * low <= cap else None
     steered = options.mode == "auto" and forecast.evidence > 0
@@ -108,15 +125,15 @@ def _next_probe(attempts: Sequence[Attempt], forecast: Forecast, cap: int, optio
     if low >= cap or failed_nearby or predicted <= low * (1 + max(options.tolerance, blur / 2)):
         return None
     if high > LARGEST_BATCH:
-        size = _grow(attempts, forecast, cap, options.tolerance) if steered else 2 * low
+        size = _grow(trials, forecast, cap, options.tolerance) if steered else 2 * low
     else:
         size = math.isqrt(low * high) if high > 4 * low else (low + high) // 2
-        size = (steered and _narrow(attempts, forecast, options.tolerance)) or size
+        size = (steered and _narrow(trials, forecast, options.tolerance)) or size
     return min(max(size, low + 1), cap)
 
 
-def _grow(attempts: Sequence[Attempt], forecast: Forecast, cap: int, tolerance: float) -> int:
-    low, _ = _bracket(attempts)
+def _grow(trials: Sequence[MeasuredTrial], forecast: Forecast, cap: int, tolerance: float) -> int:
+    low, _ = _bracket(trials)
     room_for_a_parabola = math.sqrt(max(1.0, forecast.headroom))
     if cap <= min(low * room_for_a_parabola, forecast.limit):
         return cap
@@ -124,8 +141,8 @@ def _grow(attempts: Sequence[Attempt], forecast: Forecast, cap: int, tolerance: 
     if forecast.evidence < SURVEY_SIZES:
         if forecast.evidence == 1:
             target = int(low * forecast.headroom)
-        # Moments are exact at any size. Peaks show no slope until the rows outweigh the step's fixed temporaries.
-        return min(target, int(low * max(room_for_a_parabola / (8 if forecast.has_moments else 4), 2)))
+        # Peaks by op are exact at any size. Whole peaks show no slope until the rows outweigh fixed temporaries.
+        return min(target, int(low * max(room_for_a_parabola / (8 if forecast.has_peaks_by_op else 4), 2)))
     if forecast.limit == LARGEST_BATCH:
         target = _BLIND_GROWTH * low
     elif target > _NEAR_ENOUGH * low:
@@ -135,14 +152,14 @@ def _grow(attempts: Sequence[Attempt], forecast: Forecast, cap: int, tolerance: 
     if target > _LEAP * low:
         target = min(target, max(forecast.longest_leap, _LEAP * low))
     # A forecast that keeps promising a little more gets longer strides, or it could creep for ever.
-    creeping = len({each.size for each in attempts if low / 1.25 < each.size < low})
+    creeping = len({trial.batch_size for trial in trials if low / 1.25 < trial.batch_size < low})
     return max(target, low + int(max(1, low * tolerance) * 2**creeping) if creeping else 0)
 
 
-def _narrow(attempts: Sequence[Attempt], forecast: Forecast, tolerance: float) -> int | None:
+def _narrow(trials: Sequence[MeasuredTrial], forecast: Forecast, tolerance: float) -> int | None:
     """A better guess than the middle of the bracket, if there is one."""
-    low, high = _bracket(attempts)
-    since_failure = len(attempts) - next(index for index, each in enumerate(attempts) if not each.fits)
+    low, high = _bracket(trials)
+    since_failure = len(trials) - next(index for index, trial in enumerate(trials) if not trial.fits)
     if since_failure > _SECOND_CHANCES or forecast.evidence < 2:
         return None
     if forecast.limit < high:
@@ -156,8 +173,8 @@ def _just_under(limit: int, tolerance: float) -> int:
     return math.ceil(limit * (1 - tolerance / 2))
 
 
-def _answer(attempts: Sequence[Attempt], forecast: Forecast, space: Space, options: Options) -> Move | None:
-    low, high = _bracket(attempts)
+def _answer(trials: Sequence[MeasuredTrial], forecast: Forecast, space: Space, options: Options) -> Move | None:
+    low, high = _bracket(trials)
     at_top = low == space.at_most(space.maximum)
     limited_by: LimitedBy = "memory"
     if at_top or space.powers_only or (_room_binds(forecast, options) and high > LARGEST_BATCH):
@@ -165,7 +182,7 @@ def _answer(attempts: Sequence[Attempt], forecast: Forecast, space: Space, optio
         wanted = min(low, forecast.limit * (1 - options.margin))
     else:
         wanted = low * (1 - options.margin)
-    if any(each.size == high and each.outcome is Outcome.KERNEL_LIMIT for each in attempts):
+    if any(trial.batch_size == high and trial.outcome == Outcome.KERNEL_LIMIT for trial in trials):
         limited_by, wanted = "kernel_limit", min(low, forecast.limit * (1 - options.margin))
     if options.margin:
         wanted = min(wanted, forecast.roomy)

@@ -4,61 +4,57 @@ Tensors live longer in some orders than in others, so the trials may have been l
 more times at a size that fits in any order, and the answer is lowered to suit the heaviest.
 """
 
-from __future__ import annotations
-
 import math
 import time
 
-from batchfit._core.attempt import DEVICE, Attempt
 from batchfit._plan.space import Space
 from batchfit._search.bracket import Found
 from batchfit._trial.forecast import Forecast
-from batchfit._trial.runner import Trials
+from batchfit._trial.reading import DEVICE, MeasuredTrial
+from batchfit._trial.runner import Runner
 
-#: More than any order has been seen to take, as a multiple of the lightest.
+#: More than any order has been seen to take, as a multiple of the lightest. Tuned on a CPU.
 _WIDEST = 2.5
-#: An order that one run in three gets is missed by this many, and then met by the run, about once in a hundred.
+#: On a CPU one run in three got a heavier order. This many miss it, and the run then meets it, once in a hundred.
 _COMPILATIONS = 8
 #: A model that is slow to compile gets fewer.
 _SECONDS = 60
+#: Orders that differ by less are one order. Tuned on a CPU.
 _NOISE = 1.02
 
 
-def size_for_any_order(trials: Trials, space: Space, found: Found, margin: float) -> int:
-    """The size that was found, or a smaller one if it would not have its margin in a heavier order."""
-    if not trials.workload.order_varies():
-        return found.size
-    room = found.max_fit if found.limited_by == "memory" else Forecast(trials.training, found.max_fit).limit
+def for_any_order(runner: Runner, space: Space, found: Found, margin: float) -> tuple[int, str]:
+    """The size that was found, or a smaller one and the reason, if it would not have its margin in a heavier order."""
+    if not runner.workload.order_varies():
+        return found.size, ""
+    room = found.max_fit if found.limited_by == "memory" else Forecast(runner.training, found.max_fit).limit
     wanted = room * (1 - margin)
-    if wanted >= _WIDEST * found.size or (spread := _spread(trials, found.max_fit, room)) < _NOISE:
-        return found.size
-    size = min(found.size, space.at_most(max(wanted / spread, 2)) or space.at_least(1) or found.size)
-    if size < found.size:
-        trials.workload.run.notes.append(
-            f"each compilation orders this step's ops anew, and the heaviest order seen takes {spread - 1:.0%} more "
-            "memory, so the size leaves room for it"
-        )
-    return size
+    if wanted >= _WIDEST * found.size or (spread := _spread(runner, found.max_fit, room)) < _NOISE:
+        return found.size, ""
+    return min(found.size, space.at_most(max(wanted / spread, 2)) or space.at_least(1) or found.size), (
+        f"each compilation orders this step's ops anew, and the heaviest order seen takes {spread - 1:.0%} more "
+        "memory, so the size leaves room for it"
+    )
 
 
-def _own_bytes(attempt: Attempt) -> int:
-    reading = attempt.readings.get(DEVICE)
+def _own_bytes(trial: MeasuredTrial) -> int:
+    reading = trial.readings.get(DEVICE)
     return reading.peak - reading.resident if reading else 0
 
 
-def _spread(trials: Trials, max_fit: int, room: int) -> float:
+def _spread(runner: Runner, max_fit: int, room: int) -> float:
     """How many times the memory of the trial at `max_fit` the heaviest order takes."""
-    passed = {each.size: _own_bytes(each) for each in trials.training if each.fits}
+    passed = {trial.batch_size: _own_bytes(trial) for trial in runner.training if trial.fits}
     least = min(passed)
     size = max(least, min(max_fit, math.floor(room / _WIDEST)))
     # Where each size has a compilation of its own, only the line to `max_fit` tells of the order that it had.
     on_line = passed[least] + (passed[max_fit] - passed[least]) * (size - least) / max(1, max_fit - least)
-    seen = [_own_bytes(trials.reorder(size, recompile=False))]
+    seen = [_own_bytes(runner.reorder(size, recompile=False))]
     deadline = time.monotonic() + _SECONDS
     while len(seen) <= _COMPILATIONS and time.monotonic() < deadline:
-        attempt = trials.reorder(size, recompile=True)
-        if not attempt.fits:
+        trial = runner.reorder(size, recompile=True)
+        if not trial.fits:
             return room / max(1, size - 1)
-        seen.append(_own_bytes(attempt))
+        seen.append(_own_bytes(trial))
     usual = min(seen[0], on_line)
     return max(seen) / usual if usual > 0 else 1.0

@@ -1,7 +1,5 @@
 """Finds the smallest size that is nearly as fast as the fastest."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Callable
@@ -13,9 +11,9 @@ from batchfit._plan.space import Space
 from batchfit._trial.workload import Workload
 
 NEARLY_AS_FAST = 0.95
-_ROUNDS = 5
-_REFINEMENTS = 2
-_SECONDS_PER_VISIT = 0.05
+#: How often and how long each size is timed, and how often the gap below the answer is halved. Tuned on a CPU.
+_ROUNDS, _SECONDS_PER_VISIT, _REFINEMENTS = 5, 0.05, 2
+#: Sizes with this share of the best speed are timed again, for so many rounds or seconds. Tuned on a CPU.
 _CONTENDS, _PLAY_OFF_ROUNDS, _PLAY_OFF_SECONDS = 0.6, 20, 10
 
 
@@ -39,7 +37,7 @@ def smallest_fast_size(
 
     def has_fallen_off() -> bool:
         """Two halvings in a row are far too slow, so smaller sizes will not recover."""
-        return all(speeds[each] < 0.7 * max(speeds.values()) for each in sorted(speeds)[:2])
+        return all(speeds[size] < 0.7 * max(speeds.values()) for size in sorted(speeds)[:2])
 
     size: int | None = largest
     while size and (size >= 2 or not speeds):
@@ -52,7 +50,7 @@ def smallest_fast_size(
     time_in_turns(sorted(speeds), _ROUNDS - 1)
     for _ in range(_REFINEMENTS):
         fast = smallest_fast()
-        slow = max((each for each in speeds if each < fast), default=fast)
+        slow = max((size for size in speeds if size < fast), default=fast)
         if (middle := space.at_most(math.sqrt(slow * fast))) is None or middle in speeds:
             break
         time_in_turns([middle, fast], _ROUNDS)

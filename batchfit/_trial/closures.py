@@ -1,7 +1,5 @@
 """The variables outside a function that it uses."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
@@ -25,9 +23,7 @@ def outer_variables(wrapped: Any) -> Iterator[tuple[Any, Callable[[Any], None]]]
         with contextlib.suppress(ValueError):  # not assigned yet
             yield cell.cell_contents, functools.partial(setattr, cell, "cell_contents")
     used = getattr(getattr(function, "__code__", None), "co_names", ())
-    for space in (
-        getattr(function, "__globals__", {}),
-        getattr(getattr(function, "__self__", None), "__dict__", {}),
-    ):
+    attributes = getattr(getattr(function, "__self__", None), "__dict__", {})
+    for space in (getattr(function, "__globals__", {}), attributes):
         for name in space.keys() & set(used):
             yield space[name], functools.partial(space.__setitem__, name)

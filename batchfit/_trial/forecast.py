@@ -1,11 +1,9 @@
 """Predicts peak memory at sizes that have not run.
 
-The peak is the highest of a step's moments, and each moment is a line or a parabola in the batch size.
-Which moment is highest changes with the size, so each gets its own fit. What the moments do not explain
-(all of the peak, where a framework shows none) gets one more.
+Memory in use during each op is a line or a parabola in the batch size, and the step's peak is the highest of them.
+Which op is highest changes with the size, so each gets its own fit. What the ops do not explain (all of the peak,
+where a framework shows none) gets one more.
 """
-
-from __future__ import annotations
 
 import bisect
 import math
@@ -14,11 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from batchfit._core.attempt import DEVICE, TENSOR, Attempt, Reading
+from batchfit._data.batches import LARGEST_BATCH
+from batchfit._trial.reading import DEVICE, TENSOR, MeasuredTrial, Reading
 
-#: No framework indexes more rows than this.
-LARGEST_BATCH = 2**31 - 1
-#: Allocators round each block up; a bend smaller than this share of the growth is taken for that.
+#: A parabola needs three points.
+SURVEY_SIZES = 3
+#: Allocators round each block up; a bend smaller than this share of the growth is taken for that. Tuned on a CPU.
 _ROUNDING = 0.0005
 _WELL_APART = 1.2
 #: The share of a card that torch's cache can scatter in gaps over a run. It comes from a model of the allocator.
@@ -58,17 +57,17 @@ class _Polynomials:
         return float(np.max(self.at(size)))
 
 
-def _fit_moments(readings: Mapping[int, Reading], may_bend: bool) -> _Polynomials | None:
-    detailed = [size for size, reading in readings.items() if reading.moments]
+def _fit_by_op(readings: Mapping[int, Reading], may_bend: bool) -> _Polynomials | None:
+    detailed = [size for size, reading in readings.items() if reading.peak_by_op]
     if not detailed:
         return None
     sizes = _spread(detailed)
-    moments = [readings[size].moments for size in sizes]
-    shared = [key for key in moments[-1] if all(key in each for each in moments)]
+    by_size = [readings[size].peak_by_op for size in sizes]
+    shared = [key for key in by_size[-1] if all(key in peaks for peaks in by_size)]
     # A loop over the rows gives each size its own operations, which cannot be matched up.
-    if len(shared) < 0.8 * max(map(len, moments)):
+    if len(shared) < 0.8 * max(map(len, by_size)):
         return None
-    return _Polynomials(sizes, [[each[key] for key in shared] for each in moments], may_bend=may_bend)
+    return _Polynomials(sizes, [[peaks[key] for key in shared] for peaks in by_size], may_bend=may_bend)
 
 
 class Curve:
@@ -78,7 +77,7 @@ class Curve:
         self.sizes = sorted(readings)
         self.latest = list(readings.values())[-1]
         self._readings = readings
-        self._moments = _fit_moments(readings, may_bend)
+        self._by_op = _fit_by_op(readings, may_bend)
         # Past the first size that is over the budget, readings say less about the boundary than nearer ones do.
         first_over = min((size for size in self.sizes if readings[size].over_budget), default=LARGEST_BATCH)
         sizes = _spread(
@@ -88,19 +87,19 @@ class Curve:
         self._rest = _Polynomials(sizes, rest, [readings[size].noise for size in sizes], may_bend)
 
     @property
-    def has_moments(self) -> bool:
-        return self._moments is not None
+    def has_peaks_by_op(self) -> bool:
+        return self._by_op is not None
 
     def _explained(self, size: int) -> float:
-        return self._moments.highest(size) if self._moments else 0.0
+        return self._by_op.highest(size) if self._by_op else 0.0
 
     def peak(self, size: int) -> int:
         return round(self._explained(size) + self._rest.highest(size))
 
     def due_to_batch(self, size: int) -> int:
         """The most memory, at any moment, that would not be there without the rows."""
-        if self._moments:
-            return round(np.max(self._moments.at(size) - self._moments.at(0)))
+        if self._by_op:
+            return round(np.max(self._by_op.at(size) - self._by_op.at(0)))
         return max(0, self.peak(size) - max(self.peak(0), self.latest.resident))
 
     def largest_within(self, budget: float, start: int = 0) -> int:
@@ -119,15 +118,15 @@ class Curve:
         """How many times the step's own memory at `size` fits beside what was there before it."""
         reading = self._readings[size]
         own = reading.peak - reading.resident
-        if self._moments and len(self.sizes) > 1:  # what is known not to grow is left out
+        if self._by_op and len(self.sizes) > 1:  # what is known not to grow is left out
             own = min(own, self.due_to_batch(size) + max(0, round(reading.peak - self._explained(size))))
         return (self.aim - reading.resident) / max(1, own, reading.noise)
 
     def reach(self, size: int) -> float:
         """How far one can go from `size` even if all that is unexplained there grows with the batch."""
         first, reading = self._readings[self.sizes[0]], self._readings[size]
-        moments_grow = self._moments is not None and self.due_to_batch(size) > 0
-        if not moments_grow and reading.peak - first.peak <= reading.noise:
+        ops_grow = self._by_op is not None and self.due_to_batch(size) > 0
+        if not ops_grow and reading.peak - first.peak <= reading.noise:
             # Nothing has been seen to grow yet, so it may turn out to be a parabola.
             return size * math.sqrt(max(1.0, self.headroom(size)))
         explained = max(self._explained(size), reading.resident)
@@ -142,25 +141,25 @@ class Curve:
         return size + bisect.bisect_right(range(size + 1, LARGEST_BATCH + 1), self.latest.budget or 0, key=worst_peak)
 
 
-def curve_of(attempts: Sequence[Attempt], pool: str, may_bend: bool = True) -> Curve | None:
+def curve_of(trials: Sequence[MeasuredTrial], pool: str, may_bend: bool = True) -> Curve | None:
     readings: dict[int, Reading] = {}
-    for attempt in attempts:
-        if pool in attempt.readings:
-            readings.pop(attempt.size, None)
-            readings[attempt.size] = attempt.readings[pool]
+    for trial in trials:
+        if pool in trial.readings:
+            readings.pop(trial.batch_size, None)
+            readings[trial.batch_size] = trial.readings[pool]
     return Curve(readings, may_bend) if readings else None
 
 
 class Forecast:
     """What the pools that have a budget allow, from `low`, the largest size that fits."""
 
-    def __init__(self, attempts: Sequence[Attempt], low: int) -> None:
-        pools = {pool for each in attempts for pool, reading in each.readings.items() if reading.budget}
-        by_pool = {pool: curve for pool in sorted(pools) if (curve := curve_of(attempts, pool))}
+    def __init__(self, trials: Sequence[MeasuredTrial], low: int) -> None:
+        pools = {pool for trial in trials for pool, reading in trial.readings.items() if reading.budget}
+        by_pool = {pool: curve for pool in sorted(pools) if (curve := curve_of(trials, pool))}
         curves = [curve for curve in by_pool.values() if low in curve.sizes]
         #: How many sizes the forecast rests on.
         self.evidence = min((len(curve.sizes) for curve in curves), default=0)
-        self.has_moments = all(curve.has_moments for curve in curves)
+        self.has_peaks_by_op = all(curve.has_peaks_by_op for curve in curves)
         self.headroom = min((curve.headroom(low) for curve in curves), default=0.0)
         self.reach = min((curve.reach(low) for curve in curves), default=0.0)
         #: How far one leap may go in the pools where an overshoot raises nothing.
@@ -179,7 +178,7 @@ class Forecast:
         self.safe = min((limit for limit, reading in limits if reading.fatal), default=LARGEST_BATCH)
         self.blur = max((reading.blur for limit, reading in limits if limit == self.limit), default=0.0)
         #: The largest size that leaves a caching allocator room to pack its blocks badly.
-        self.roomy = _largest_with_room(by_pool.get(DEVICE), curve_of(attempts, TENSOR))
+        self.roomy = _largest_with_room(by_pool.get(DEVICE), curve_of(trials, TENSOR))
 
 
 def _largest_with_room(device: Curve | None, largest_tensor: Curve | None) -> int:

@@ -1,7 +1,5 @@
 """Finds the layer, and the line of the user's own code, behind a tensor or an error."""
 
-from __future__ import annotations
-
 import functools
 import os
 import re
@@ -61,6 +59,6 @@ def place_of_caller(layers: Layers) -> str:
 def place_of_error(error: BaseException, layers: Layers) -> str:
     layer, line = _innermost(reversed(list(traceback.walk_tb(error.__traceback__))), layers)
     # Keras cuts its own frames out of tracebacks, and names the layer in the message.
-    named = (each for each in layers.values() if re.search(rf"""['"]{re.escape(each[0])}['"]""", str(error)))
-    by_class = (each for each in layers.values() if f"{each[1]}.call()" in str(error))
+    named = (known for known in layers.values() if re.search(rf"""['"]{re.escape(known[0])}['"]""", str(error)))
+    by_class = (known for known in layers.values() if f"{known[1]}.call()" in str(error))
     return describe(layer or next(named, None) or next(by_class, None), line)

@@ -38,7 +38,7 @@ def cgroup_limits(
         limit, usage, caches = _CGROUP_FILES[controller]
         own = Path(path.lstrip("/"))
         # A container sees its own group at the top of the mount, whatever its path says.
-        for folder in (mount / controller / each for each in (own, *own.parents)):
+        for folder in (mount / controller / level for level in (own, *own.parents)):
             with contextlib.suppress(OSError, ValueError):  # no such level, or a limit of "max"
                 stats = dict(row.split() for row in (folder / "memory.stat").read_text().splitlines())
                 used = int((folder / usage).read_text()) - sum(int(stats.get(cache, 0)) for cache in caches)
@@ -72,7 +72,7 @@ def room() -> Room:
         for resource, field in ((psutil.RLIMIT_DATA, "VmData"), (psutil.RLIMIT_AS, "VmSize")):
             if (limit := process.rlimit(resource)[0]) != psutil.RLIM_INFINITY:
                 rooms.append(Room(limit - _status(field) + _free_heap(), fatal=False))
-    return min(rooms, key=lambda each: each.nbytes)
+    return min(rooms, key=lambda room: room.nbytes)
 
 
 _sharers = 1

@@ -1,14 +1,13 @@
 """Turns one step into a reading of every pool of memory that it draws on."""
 
-from __future__ import annotations
-
+from collections.abc import Mapping
 from dataclasses import replace
 
-from batchfit._core.attempt import DEVICE, HOST, LIMIT, TENSOR, Reading
 from batchfit._trial import host_memory
-from batchfit._trial.workload import Device, Step
+from batchfit._trial.device import Device, Step
+from batchfit._trial.reading import DEVICE, HOST, LIMIT, TENSOR, Reading
 
-#: What an allocator that does raise is expected to lose to fragmentation.
+#: What an allocator that does raise is expected to lose to fragmentation. Tuned on a CPU.
 FRAGMENTATION = 0.03
 #: Under a resource limit, kernels and heap that earlier sizes left behind move the boundary.
 _HEAP_BLUR = 0.06
@@ -30,8 +29,8 @@ def measure(device: Device, step: Step, limit: int | None) -> dict[str, Reading]
     if device.on_host:
         counted = seen.peak - seen.resident if seen else 0
         if seen:
-            moments = {key: nbytes - seen.resident for key, nbytes in seen.moments.items()}
-            on_host = replace(on_host, peak=max(growth.nbytes, counted), moments=moments)
+            peak_by_op = {key: nbytes - seen.resident for key, nbytes in seen.peak_by_op.items()}
+            on_host = replace(on_host, peak=max(growth.nbytes, counted), peak_by_op=peak_by_op)
         # The framework's count is exact, so it stands unless nearly all of the memory went past it.
         # A fragmented heap alone can be three times the tensors in it.
         if seen is None or (seen.budget is None and growth.nbytes > 8 * counted + 4 * host_memory.NOISE):
@@ -42,13 +41,13 @@ def measure(device: Device, step: Step, limit: int | None) -> dict[str, Reading]
         readings[DEVICE] = seen
         if seen.tensors:
             largest = max(seen.tensors.values())
-            readings[TENSOR] = Reading(largest, moments=seen.tensors, budget=device.largest_tensor, fatal=True)
+            readings[TENSOR] = Reading(largest, peak_by_op=seen.tensors, budget=device.largest_tensor, fatal=True)
         if limit:
             readings[LIMIT] = replace(seen, budget=limit, slack=0, blur=0, fatal=False)
     return readings
 
 
-def budget_of(readings: dict[str, Reading] | None, device: Device) -> int | None:
+def budget_of(readings: Mapping[str, Reading], device: Device) -> int | None:
     """The tightest budget, on the scale of the device's peak."""
     if not readings:
         return None

@@ -1,7 +1,5 @@
 """Tells "this batch is too big" from every other error, without importing a framework."""
 
-from __future__ import annotations
-
 import enum
 import re
 from collections.abc import Iterator
@@ -73,7 +71,7 @@ def chain(error: BaseException) -> Iterator[BaseException]:
             inner.append(link.__context__)
         if isinstance(link, BaseExceptionGroup):
             inner += link.exceptions
-        pending += [each for each in inner if isinstance(each, BaseException)]
+        pending += [wrapped for wrapped in inner if isinstance(wrapped, BaseException)]
 
 
 def classify(error: BaseException, *, ignoring: BaseException | None = None) -> Verdict:

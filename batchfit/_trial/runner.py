@@ -1,88 +1,99 @@
 """Runs trials on a workload, and puts everything back afterwards."""
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import sys
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 
-from batchfit._core.attempt import Attempt, Outcome, Reading
 from batchfit._core.errors import BatchFitError
 from batchfit._core.progress import Progress
+from batchfit._core.trial import Outcome
 from batchfit._trial import host_memory, meter
+from batchfit._trial.device import Step
 from batchfit._trial.frames import is_raised_by_users_code
 from batchfit._trial.oom import Verdict, classify, drop_tracebacks, poisons_the_device
+from batchfit._trial.reading import MeasuredTrial, Reading
 from batchfit._trial.snapshot import Snapshot
-from batchfit._trial.workload import Step, Workload
+from batchfit._trial.workload import Workload
 
 
-@dataclass(frozen=True)
-class _Trial:
-    label: str
-    size: int
-    steps: int
-    survey: bool = False
-    is_warm: bool = False
-
-
-class Trials:
+class Runner:
     def __init__(self, workload: Workload, snapshot: Snapshot, limit: int | None, progress: Progress) -> None:
         self.workload, self.device, self.snapshot, self.limit = workload, workload.device, snapshot, limit
-        self.training: list[Attempt] = []
-        self.validation: list[Attempt] = []
+        self.training: list[MeasuredTrial] = []
+        self.validation: list[MeasuredTrial] = []
         #: The framework's error at the smallest size that raised one.
         self.error: BaseException | None = None
+        self.last_size = 0
         self._progress = progress
         self._callers_error = sys.exception()
-        self._primed = self._is_in_step = False
-        self.last_size = 0
+        self._instrument_failure: str | None = None
+        self._has_stepped = self._is_in_step = False
         self._get_ready()
 
-    def train(self, size: int, steps: int, survey: bool = False, confirming: bool = False) -> Attempt:
-        if confirming and self._primed:
+    @property
+    def notes(self) -> tuple[str, ...]:
+        if self._instrument_failure is None:
+            return self.workload.run.notes
+        cause = f"this step's memory could not be followed op by op ({self._instrument_failure})"
+        return (*self.workload.run.notes, f"{cause}, so the search went by coarser readings")
+
+    def train(self, size: int, steps: int, survey: bool = False, confirming: bool = False) -> MeasuredTrial:
+        if confirming and self._has_stepped:
             self.roll_back()
+        is_warm, self._has_stepped = self._has_stepped, True
         # The first step makes the optimizer's state, and only the second one lives with it throughout.
-        trial = _Trial("batch", size, steps if self._primed else max(steps, 2), survey, is_warm=self._primed)
-        self._primed = True
-        attempt = self._attempt(trial, self.training, self._train_step(size, confirming))
-        return attempt or self.train(size, steps, survey, confirming)
+        count = steps if is_warm else max(steps, 2)
+        make_step = self.workload.train_loop if confirming else self._single_step
+        trial = self._try("batch", make_step, size, count, self.training, survey, is_warm)
+        return trial or self.train(size, steps, survey, confirming)
 
-    def _train_step(self, size: int, as_a_loop: bool = False) -> Step:
-        return self.workload.train_loop(size) if as_a_loop else lambda: self.workload.train_step(size)()
+    def _single_step(self, size: int) -> Step:
+        return lambda: self.workload.train_step(size)()
 
-    def validate(self, size: int, steps: int, survey: bool = False, confirming: bool = False) -> Attempt:
+    def validate(self, size: int, steps: int, survey: bool = False, confirming: bool = False) -> MeasuredTrial:
         """Every trial of validation starts as the run's will: after training."""
-        if not self._primed:
-            self.train(min(each.size for each in self.training if each.fits), 1, survey=True)
-        trial = _Trial("validation batch", size, steps, survey)
-        attempt = self._attempt(trial, self.validation, lambda: self.workload.val_step(size)())
-        return attempt or self.validate(size, steps, survey, confirming)
+        if not self._has_stepped:
+            self.train(min(trial.batch_size for trial in self.training if trial.fits), 1, survey=True)
+        trial = self._try("validation batch", self._validation_step, size, steps, self.validation, survey)
+        return trial or self.validate(size, steps, survey, confirming)
 
-    def reorder(self, size: int, recompile: bool) -> Attempt:
+    def _validation_step(self, size: int) -> Step:
+        return lambda: self.workload.val_step(size)()
+
+    def reorder(self, size: int, recompile: bool) -> MeasuredTrial:
         """A step that the search does not learn from, since its ops may be in another order."""
         if recompile:
             self.workload.forget_compiled()
-        trial, self._primed = _Trial("op order at batch", size, 1 if self._primed else 2), True
-        earlier = [each for each in self.training if each.fits]
-        return self._attempt(trial, earlier, self._train_step(size)) or self.reorder(size, recompile)
+        steps, self._has_stepped = 1 if self._has_stepped else 2, True
+        earlier = [trial for trial in self.training if trial.fits]
+        return self._try("op order at batch", self._single_step, size, steps, earlier) or self.reorder(size, recompile)
 
-    def _attempt(self, trial: _Trial, log: list[Attempt], step: Step) -> Attempt | None:
+    def _try(
+        self,
+        label: str,
+        make_step: Callable[[int], Step],
+        size: int,
+        steps: int,
+        log: list[MeasuredTrial],
+        survey: bool = False,
+        is_warm: bool = False,
+    ) -> MeasuredTrial | None:
         """None if an instrument was in the way. It is gone then, and the trial is to be run again."""
-        self._progress.trying(trial.label, trial.size)
-        self.last_size, self._is_in_step = trial.size, False
-        started, steps = time.perf_counter(), trial.steps
+        self._progress.trying(label, size)
+        self.last_size, self._is_in_step = size, False
+        started = time.perf_counter()
         readings: dict[str, Reading] = {}
         outcome: Outcome | None
+        step = make_step(size)
         try:
-            with self.device.trial(trial.survey):
+            with self.device.trial(survey):
                 readings, steps = self._measure(step, steps)
             over = any(reading.over_budget for reading in readings.values())
             outcome = Outcome.OVER_BUDGET if over else Outcome.FITS
         except Exception as error:
-            outcome = self._judge(error, trial.size, log)
+            outcome = self._judge(error, size, log)
         del step  # a loop holds its last output
         if outcome in (Outcome.FITS, Outcome.OVER_BUDGET):
             self.device.release()
@@ -90,8 +101,8 @@ class Trials:
             self.roll_back()
         if outcome is None:
             return None
-        log.append(Attempt(trial.size, outcome, steps, time.perf_counter() - started, readings, trial.is_warm))
-        self._progress.tried(trial.label, log[-1])
+        log.append(MeasuredTrial.of(size, outcome, steps, time.perf_counter() - started, readings, is_warm))
+        self._progress.tried(label, log[-1])
         return log[-1]
 
     def _measure(self, step: Step, steps: int) -> tuple[dict[str, Reading], int]:
@@ -115,15 +126,14 @@ class Trials:
                 break
         return readings, steps
 
-    def _judge(self, error: Exception, size: int, log: list[Attempt]) -> Outcome | None:
+    def _judge(self, error: Exception, size: int, log: list[MeasuredTrial]) -> Outcome | None:
         """The outcome that `error` stands for. Raises it as it is, if neither the size nor batchfit is its cause."""
         verdict = classify(error, ignoring=self._callers_error)
-        smaller_passed = any(each.fits and each.size < size for each in log)
+        smaller_passed = any(trial.fits and trial.batch_size < size for trial in log)
         if size == 1 and log and isinstance(error, ValueError) and "more than 1 value" in str(error):
             return Outcome.KERNEL_LIMIT  # BatchNorm; the error worth showing is the one at size 2
-        is_unrelated = verdict is Verdict.UNRELATED or (
-            verdict is Verdict.MEMORY_IF_SMALLER_PASSES and not smaller_passed
-        )
+        is_unproven = verdict is Verdict.MEMORY_IF_SMALLER_PASSES and not smaller_passed
+        is_unrelated = verdict is Verdict.UNRELATED or is_unproven
         if is_unrelated and not self._drops_an_instrument(error):
             raise error
         drop_tracebacks(error, ignoring=self._callers_error)
@@ -138,10 +148,7 @@ class Trials:
             return False
         if self.device.is_instrumented and (not self._is_in_step or self.device.may_have_caused(error)):
             self.device.is_instrumented = False
-            self.workload.run.notes.append(
-                f"this step's memory could not be followed op by op ({type(error).__name__}), "
-                "so the search went by coarser readings"
-            )
+            self._instrument_failure = type(error).__name__
             return True
         # This copies the frozen weights, which is too much to spend on a slip in the step's own code.
         return not is_raised_by_users_code(error) and self.snapshot.stop_watching()
@@ -153,7 +160,7 @@ class Trials:
         self._get_ready()
         # Only now, since the state that was just dropped had pinned parts of the cache.
         self.device.release()
-        self._primed = False
+        self._has_stepped = False
 
     def _get_ready(self) -> None:
         try:
@@ -165,12 +172,12 @@ class Trials:
 
 
 @contextlib.contextmanager
-def trials_on(workload: Workload, limit: int | None, margin: float, progress: Progress) -> Iterator[Trials]:
+def trials_on(workload: Workload, limit: int | None, margin: float, progress: Progress) -> Iterator[Runner]:
     """Trials inside the block leave no trace, however it ends."""
     workload.device.margin = margin
     try:
-        with workload.staged(), workload.save() as snapshot:
-            yield Trials(workload, snapshot, limit, progress)
+        with workload.ranks.searching(), workload.staged(), workload.save() as snapshot:
+            yield Runner(workload, snapshot, limit, progress)
     finally:
         # A poisoned context fails here too, which must not hide the error that poisoned it.
         with contextlib.suppress(Exception):

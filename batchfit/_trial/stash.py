@@ -1,7 +1,5 @@
 """Where the values of saved arrays wait: in memory while there is plenty, and otherwise in a nameless file."""
 
-from __future__ import annotations
-
 import functools
 import os
 import tempfile

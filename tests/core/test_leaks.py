@@ -5,7 +5,7 @@ import pytest
 
 from batchfit import MemoryLeakWarning
 from batchfit._explain import leaks
-from batchfit._trial.workload import Device
+from batchfit._trial.device import Device
 
 MIB = 1 << 20
 

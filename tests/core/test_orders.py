@@ -4,12 +4,15 @@ import itertools
 
 import pytest
 
-from batchfit._core.attempt import Reading
 from batchfit._core.options import Options
 from batchfit._core.progress import Progress
-from batchfit._search.sizing import find_sizes
+from batchfit._hosts.driver import decide
+from batchfit._plan.history import History
+from batchfit._plan.run import Run
+from batchfit._trial.device import Device
+from batchfit._trial.reading import Reading
 from batchfit._trial.snapshot import Snapshot
-from batchfit._trial.workload import Device, Run, Workload
+from batchfit._trial.workload import Workload
 
 BUDGET = 1_000_000
 
@@ -44,7 +47,7 @@ class Reordered(Workload):
 
 
 def find(workload, **options):
-    return find_sizes(workload, Options(**options), Progress(False))
+    return decide(workload, Options(**options), Progress(False), History()).result(None)
 
 
 @pytest.mark.parametrize("orders", [(1000, 1000, 1000, 1500), (1500, 1000), (1000, 2200)])

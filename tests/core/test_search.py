@@ -6,11 +6,13 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from batchfit import BatchFitError
-from batchfit._core.attempt import DEVICE, Attempt, Outcome, Reading
 from batchfit._core.options import Options
+from batchfit._core.trial import Outcome
+from batchfit._data.data import Data
+from batchfit._plan.run import Run
 from batchfit._plan.space import training_space
 from batchfit._search.bracket import search
-from batchfit._trial.workload import Run
+from batchfit._trial.reading import DEVICE, MeasuredTrial, Reading
 
 seeded = settings(derandomize=True, deadline=None, max_examples=200, database=None)
 GIB = 1 << 30
@@ -21,26 +23,27 @@ class Machine:
 
     def __init__(self, limit, read=None, fails=Outcome.OUT_OF_MEMORY):
         self.fits = limit if callable(limit) else lambda size: size <= limit
-        self.read, self.fails, self.attempts = read, fails, []
+        self.read, self.fails, self.trials = read, fails, []
 
     def __call__(self, size, steps, confirming):
-        assert len(self.attempts) < 150, "the search does not end"
-        steps = steps if self.attempts else max(steps, 2)
+        assert len(self.trials) < 150, "the search does not end"
+        steps = steps if self.trials else max(steps, 2)
         readings = {DEVICE: self.read(size)} if self.read else {}
         if not self.fits(size):
-            self.attempts.append(Attempt(size, self.fails, steps))
+            self.trials.append(MeasuredTrial.of(size, self.fails, steps, 0, {}, False))
         else:
             over = any(each.over_budget for each in readings.values())
-            self.attempts.append(Attempt(size, Outcome.OVER_BUDGET if over else Outcome.FITS, steps, 0, readings))
-        return self.attempts[-1]
+            outcome = Outcome.OVER_BUDGET if over else Outcome.FITS
+            self.trials.append(MeasuredTrial.of(size, outcome, steps, 0, readings, False))
+        return self.trials[-1]
 
     def search(self, rows=None, **options):
         options = Options(**{"min_steps_per_epoch": 1} | options)
-        return search(self, training_space(options, Run(rows)), options)
+        return search(self, training_space(options, Run(Data(rows))), options)
 
     @property
     def sizes(self):
-        return [each.size for each in self.attempts]
+        return [each.batch_size for each in self.trials]
 
 
 def test_binsearch_doubles_then_bisects_then_confirms():
@@ -48,7 +51,7 @@ def test_binsearch_doubles_then_bisects_then_confirms():
     found = machine.search(mode="binsearch")
     assert machine.sizes == [2, 4, 8, 16, 32, 64, 128, 256, 192, 160, 176, 184, 188, 186, 165]
     assert (found.size, found.max_fit, found.limited_by) == (165, 184, "memory")
-    assert machine.attempts[-1].steps == 2
+    assert machine.trials[-1].steps == 2
 
 
 def test_power_tries_and_returns_powers_of_two_only():
@@ -120,8 +123,8 @@ def test_auto_takes_six_sizes_and_five_times_the_answer_in_rows(limit, fixed, qu
     found = machine.search()
     assert 0.85 * limit <= found.size <= 0.9 * limit
     assert len(set(machine.sizes)) <= 6
-    assert sum(each.size * each.steps for each in machine.attempts) <= 5 * found.size
-    assert all(each.fits for each in machine.attempts)
+    assert sum(each.batch_size * each.steps for each in machine.trials) <= 5 * found.size
+    assert all(each.fits for each in machine.trials)
 
 
 def lying_meter(seed, budget=GIB):
@@ -166,7 +169,7 @@ def test_the_search_ends_and_its_answer_ran_whatever_the_noise(limit, noise, see
         raise
     assert all(options["min_batch_size"] <= size <= (options["max_batch_size"] or size) for size in machine.sizes)
     if found:
-        runs = [each for each in machine.attempts if each.size == found.size]
+        runs = [each for each in machine.trials if each.batch_size == found.size]
         assert all(each.fits for each in runs)
         assert max(each.steps for each in runs) >= options["steps_per_trial"]
         assert found.size % options["multiple_of"] == 0
@@ -193,7 +196,7 @@ def test_hidden_growth_cannot_carry_a_peaks_only_search_far_past_the_budget():
 
     machine = Machine(math.inf, read)
     assert machine.search().size > 0.85 * (GIB >> 16)
-    assert all(each.fits for each in machine.attempts)
+    assert all(each.fits for each in machine.trials)
 
 
 def test_a_peak_hidden_behind_fixed_scratch_space_provokes_no_error():
@@ -202,7 +205,7 @@ def test_a_peak_hidden_behind_fixed_scratch_space_provokes_no_error():
 
     machine = Machine((157 << 20) // 300_000, read)
     assert machine.search().size > 0.85 * (157 << 20) / 300_000
-    assert all(each.fits for each in machine.attempts)
+    assert all(each.fits for each in machine.trials)
 
 
 def test_a_size_just_over_the_budget_is_followed_by_one_just_under_it():

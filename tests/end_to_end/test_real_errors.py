@@ -8,15 +8,9 @@ import json
 import pytest
 
 from tests.processes import run_module
+from tests.rig import tensorflow_pool
 
-CAPS = {
-    "MALLOC_MMAP_THRESHOLD_": "65536",
-    "TF_CPU_ALLOCATOR_USE_BFC": "true",
-    "TF_CPU_BFC_MEM_LIMIT_IN_MB": "256",
-    "TF_NUM_INTEROP_THREADS": "1",  # ops that overlap by chance move the peak by whole tensors
-    "TF_ENABLE_ONEDNN_OPTS": "0",  # its convolutions crash the process when the pool refuses them
-    "CUDA_VISIBLE_DEVICES": "",
-}
+CAPS = {"MALLOC_MMAP_THRESHOLD_": "65536", "CUDA_VISIBLE_DEVICES": "", **tensorflow_pool.settings(256)}
 
 
 def run(script, job, mode, device="cpu", **environment):

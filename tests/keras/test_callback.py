@@ -6,7 +6,7 @@ import tensorflow as tf
 import torch
 
 import batchfit
-from batchfit._backends.keras import feeds
+from batchfit._data.data import from_arrays
 from batchfit.keras import BatchFit
 from tests.keras.models import Batches, Gate, Observer, Precut, arrays, assert_same_weights, net, sizer
 
@@ -227,7 +227,7 @@ def test_evaluate_ignores_the_callback():
 
 
 def test_a_keras_that_is_not_understood_points_to_the_call(monkeypatch):
-    monkeypatch.setattr("batchfit._backends.keras.internals._FIT_LOCALS", ("renamed_iterator",))
+    monkeypatch.setattr("batchfit._hosts.keras.internals._FIT_LOCALS", ("renamed_iterator",))
     with pytest.raises(batchfit.BatchFitError, match=r"does not understand Keras.*find_max_batch"):
         net().fit(X, Y, callbacks=[sizer()], verbose=0)
 
@@ -246,4 +246,4 @@ def test_a_py_dataset_that_is_also_an_endless_iterator():
 
 def test_the_longest_text_in_an_object_array_is_found():
     texts = np.array(["a b"] * 50 + ["a b c d e"] + ["a"] * 9, object)
-    assert feeds.from_arrays((texts, Y[:60]), "data").template[0].tolist() == ["a b c d e"]
+    assert from_arrays((texts, Y[:60]), "data").longest[0].tolist() == ["a b c d e"]

@@ -1,7 +1,5 @@
 """Budget, synchronising and peak for JAX's devices."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import re
@@ -11,11 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from batchfit._core.attempt import Reading
 from batchfit._trial import host_memory
+from batchfit._trial.device import Device, Step, Trace, TracedTensor
 from batchfit._trial.frames import Layers, is_users_file
 from batchfit._trial.meter import FRAGMENTATION
-from batchfit._trial.workload import Device, Made, Step, Trace
+from batchfit._trial.reading import Reading
 
 _INSTRUCTION = re.compile(
     r'= (?:pred|[a-z]+(?P<bits>\d+)\w*)\[(?P<shape>[\d,]+)\]\S* (?P<op>[\w-]+)\(.*op_name="(?P<name>[^"]*)"'
@@ -45,14 +43,14 @@ class JaxDevice(Device):
         return self._stats().get("bytes_in_use")
 
     def held(self) -> int:
-        return self.in_use() or sum(each.nbytes for each in jax.live_arrays())
+        return self.in_use() or sum(array.nbytes for array in jax.live_arrays())
 
     def resident(self) -> int:
         return self.held()
 
     def wait(self, returned: object) -> None:
         # A failed computation raises only when one of its results is waited for, and a step need return none.
-        fresh = [each for each in jax.live_arrays() if id(each) not in self._failed_earlier]
+        fresh = [array for array in jax.live_arrays() if id(array) not in self._failed_earlier]
         jax.block_until_ready([returned, fresh])
 
     def needs_warm_up(self) -> bool:
@@ -60,7 +58,7 @@ class JaxDevice(Device):
 
     @contextlib.contextmanager
     def trial(self, survey: bool) -> Iterator[None]:
-        self._failed_earlier = {id(each) for each in jax.live_arrays() if _has_failed(each)}
+        self._failed_earlier = {id(array) for array in jax.live_arrays() if _has_failed(array)}
         self._older_programs = self._device.client.live_executables()
         try:
             yield
@@ -68,28 +66,29 @@ class JaxDevice(Device):
             self._older_programs = []
 
     def _new_programs(self) -> list[Any]:
-        older = {id(each) for each in self._older_programs}
+        older = {id(program) for program in self._older_programs}
         programs = self._device.client.live_executables() if self.is_instrumented else []
-        return [each for each in programs if id(each) not in older]
+        return [program for program in programs if id(program) not in older]
 
     def measure(self, step: Step) -> Reading | None:
         resident, earlier_peak = self.held(), self._stats().get("peak_bytes_in_use", 0)
         # On a CPU the next step of a loop takes its temporaries before the last one has let go of its own.
-        plans = [each.get_compiled_memory_stats() for each in self._new_programs()] if self.on_host else []
-        overlap = np.ones(max((each.temp_size_in_bytes for each in plans), default=0), np.uint8)
+        plans = [program.get_compiled_memory_stats() for program in self._new_programs()] if self.on_host else []
+        overlap = np.ones(max((plan.temp_size_in_bytes for plan in plans), default=0), np.uint8)
         self.wait(step())
         del overlap
         stats = self._stats()
-        peaks = [_planned_peak(each, resident) for each in self._new_programs()]
+        peaks = [_planned_peak(program, resident) for program in self._new_programs()]
         # The allocator's peak cannot be reset, so it speaks of this step only if it rose.
-        peaks += [stats["peak_bytes_in_use"]] if stats.get("peak_bytes_in_use", 0) > earlier_peak else []
+        if stats.get("peak_bytes_in_use", 0) > earlier_peak:
+            peaks.append(stats["peak_bytes_in_use"])
         if not (peak := max(peaks, default=0)):
             return None
         return Reading(peak, resident, budget=stats.get("bytes_limit"), slack=FRAGMENTATION)
 
     def trace(self, step: Step, layers: Layers) -> Trace:
         self.wait(step())
-        made = [each for program in self._new_programs() for each in _tensors(program.hlo_modules()[0].to_string())]
+        made = [tensor for program in self._new_programs() for tensor in _tensors(program.hlo_modules()[0].to_string())]
         caveat = "JAX cannot tell which tensors are alive at the peak, so the largest in the compiled step are listed"
         return Trace(made, caveat=caveat if made else "the step was compiled earlier, so its tensors cannot be listed")
 
@@ -111,7 +110,7 @@ def _planned_peak(program: Any, resident: int) -> int:
     return max(resident, plan.argument_size_in_bytes) + more
 
 
-def _tensors(program: str) -> Iterator[Made]:
+def _tensors(program: str) -> Iterator[TracedTensor]:
     """The results of a compiled program's instructions."""
     files = dict(re.findall(r'^(\d+) "(.*)"$', program.partition("FunctionNames")[0], re.MULTILINE))
     places = {
@@ -129,4 +128,4 @@ def _tensors(program: str) -> Iterator[Made]:
         where += f" at {file.rpartition('/')[2]}:{line}" if file and is_users_file(file) else ""
         calls[where, fused := match.start() < entry] += 1
         shape = tuple(map(int, match["shape"].split(",")))
-        yield Made((where, fused, calls[where, fused]), where, shape, int(match["bits"] or 8) / 8, fused=fused)
+        yield TracedTensor((where, fused, calls[where, fused]), where, shape, int(match["bits"] or 8) / 8, fused=fused)

@@ -1,7 +1,5 @@
 """Saves JAX's arrays. They cannot be written, so what refers to them is pointed at new ones."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
@@ -45,7 +43,7 @@ class JaxSaver(Saver):
             return None if value.is_deleted() else park_array(value, snapshot)
         if _is_mutable(value):
             return None
-        children, structure = jax.tree_util.tree_flatten(value, is_leaf=lambda each: each is not value)
+        children, structure = jax.tree_util.tree_flatten(value, is_leaf=lambda node: node is not value)
         if jax.tree_util.treedef_is_leaf(structure) or not arrays_in(value):
             return None
         kept = [snapshot.keep(child) for child in children]

@@ -1,20 +1,19 @@
 """Keras's answers about step functions, optimizers and datasets."""
 
-from __future__ import annotations
-
+from collections.abc import Iterator
 from typing import Any
 
 import keras
 
 from batchfit._backends.framework import Framework, State
-from batchfit._backends.keras import feeds, internals, rates, regrouping, steps
+from batchfit._backends.keras import internals, rates, steps
+from batchfit._backends.keras.data import from_generator, from_py_dataset
 from batchfit._backends.keras.state import KINDS, KerasSaver
-from batchfit._trial.frames import Layers
-from batchfit._trial.workload import Device, OptimizerFacts, Weight
-
-
-def _layers(state: State) -> list[Any]:
-    return [layer for each in state if isinstance(each, keras.Layer) for layer in internals.layers_of(each)]
+from batchfit._data.data import Data
+from batchfit._data.scan import Scan
+from batchfit._plan.run import OptimizerFacts
+from batchfit._trial.device import Device
+from batchfit._trial.workload import Anatomy, Weight
 
 
 class Keras(Framework):
@@ -22,30 +21,26 @@ class Keras(Framework):
     saver = KerasSaver()
 
     def owns(self, state: State) -> bool:
-        return any(isinstance(each, KINDS) for each in state)
+        return any(isinstance(root, KINDS) for root in state)
 
     def device(self, state: State) -> Device:
         return steps.device_of(state)
 
-    def weights(self, state: State) -> list[Weight]:
-        weights = {id(weight): weight for each in state if isinstance(each, keras.Layer) for weight in each.weights}
-        return [
-            Weight(each.path, tuple(each.shape), steps.variable_bytes(each), each.trainable)
-            for each in weights.values()
+    def anatomy(self, state: State) -> Anatomy:
+        roots = [root for root in state if isinstance(root, keras.Layer)]
+        variables = {id(weight): weight for root in roots for weight in root.weights}
+        weights = [
+            Weight(weight.path, tuple(weight.shape), steps.variable_bytes(weight), weight.trainable)
+            for weight in variables.values()
         ]
-
-    def layers(self, state: State) -> Layers:
-        return {
-            id(each): (each.name, type(each).__name__) for each in _layers(state) if not isinstance(each, keras.Model)
-        }
-
-    def optimizer_bytes(self, state: State) -> int | None:
-        given = [
-            part for each in state if isinstance(each, keras.optimizers.Optimizer) for part in internals.parts_of(each)
-        ]
-        compiled = [part for each in state if isinstance(each, keras.Model) for part in internals.optimizers_of(each)]
-        variables = {id(variable): variable for each in given + compiled for variable in each.variables}
-        return sum(map(steps.variable_bytes, variables.values())) if variables else None
+        layers = [layer for root in roots for layer in internals.layers_of(root) if not isinstance(layer, keras.Model)]
+        optimizers = [part for root in roots if isinstance(root, keras.Model) for part in internals.optimizers_of(root)]
+        for root in state:
+            if isinstance(root, keras.optimizers.Optimizer):
+                optimizers += internals.parts_of(root)
+        slots = {id(slot): steps.variable_bytes(slot) for optimizer in optimizers for slot in optimizer.variables}
+        names = {id(layer): (layer.name, type(layer).__name__) for layer in layers}
+        return Anatomy(weights, names, sum(slots.values()) if slots else None)
 
     def optimizer_facts(self, optimizer: object) -> OptimizerFacts | None:
         if not isinstance(optimizer, keras.optimizers.Optimizer):
@@ -57,9 +52,10 @@ class Keras(Framework):
             if not rates.scale(part, factor):
                 internals.replace_schedule(part, rates.scaled_schedule(part, factor))
 
-    def rebatch(self, data: object, size: int) -> Any:
-        if not isinstance(data, keras.utils.PyDataset):
-            return None
-        with feeds.preserving() as snapshot:
-            snapshot.add_generators_of(data)
-            return regrouping.Resizer(data).resized(size)
+    def data(self, source: Any, scan: Scan | None) -> Data | None:
+        if isinstance(source, keras.utils.PyDataset):
+            return from_py_dataset(source, scan)
+        return from_generator(source, scan) if scan and isinstance(source, Iterator) else None
+
+
+FRAMEWORK = Keras()

@@ -1,7 +1,5 @@
 """Reads and scales the rate of Keras's optimizers: plain numbers, Keras's schedules, and the user's own."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import functools
@@ -12,7 +10,7 @@ import keras
 
 from batchfit._backends.keras import internals
 from batchfit._plan.curve import highest
-from batchfit._trial.workload import OptimizerFacts
+from batchfit._plan.run import OptimizerFacts
 
 _RATES = ("initial_learning_rate", "end_learning_rate", "warmup_target", "values")
 _LENGTHS = ("decay_steps", "first_decay_steps", "warmup_steps", "boundaries")
@@ -122,6 +120,6 @@ def scale(optimizer: Any, factor: float, stretch: float = 1.0) -> bool:
             change = (lambda rate: rate * factor) if name in _RATES else (lambda steps: _stretched(steps, stretch))
             config[name] = keras.tree.map_structure(change, config[name])
     if "boundaries" in config:  # compared with the step, as whole numbers
-        config["boundaries"] = [int(each) for each in config["boundaries"]]
+        config["boundaries"] = [int(boundary) for boundary in config["boundaries"]]
     optimizer.learning_rate = type(schedule).from_config(config)
     return True

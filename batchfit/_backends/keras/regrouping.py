@@ -1,7 +1,5 @@
 """Resizes data that comes in ready-made batches: a `PyDataset` or a generator."""
 
-from __future__ import annotations
-
 import copy
 import itertools
 import math
@@ -11,14 +9,15 @@ from typing import Any
 import keras
 import numpy as np
 
-from batchfit._backends.keras.steps import as_numpy
 from batchfit._core.errors import InputError
 from batchfit._data import batches
+
+_FIX = "Give it a `batch_size` attribute that its length and its batches follow."
 
 
 def _join(parts: Sequence[Any], start: int, stop: int) -> Any:
     def join(*leaves: Any) -> Any:
-        return None if leaves[0] is None else np.concatenate([as_numpy(each) for each in leaves])[start:stop]
+        return None if leaves[0] is None else np.concatenate(list(map(batches.as_numpy, leaves)))[start:stop]
 
     return keras.tree.map_structure(join, *parts)
 
@@ -28,7 +27,7 @@ def _shapes(batch: Any) -> list[tuple[int, ...]]:
 
 
 def require_one_shape(sampled: Sequence[Any], what: str, fix: str) -> None:
-    if any(_shapes(each) != _shapes(sampled[0]) for each in sampled):
+    if any(_shapes(batch) != _shapes(sampled[0]) for batch in sampled):
         raise InputError(
             f"{what} cannot be resized: its batches differ in shape, and batchfit cannot know how to pad them. {fix}"
         )
@@ -74,8 +73,8 @@ class Regrouped(keras.utils.PyDataset):
         if start >= stop:
             raise IndexError(index)
         first, last = start // self._inner_size, math.ceil(stop / self._inner_size)
-        parts = [self.inner[each] for each in range(first, last)]
-        if any(batches.rows_in(each) != self._inner_size for each in parts[:-1]):
+        parts = [self.inner[inner_index] for inner_index in range(first, last)]
+        if any(batches.rows_in(part) != self._inner_size for part in parts[:-1]):
             raise _uneven(self.inner)
         return _join(parts, start - first * self._inner_size, int(stop) - first * self._inner_size)
 
@@ -87,10 +86,7 @@ class Regrouped(keras.utils.PyDataset):
 
 
 def _uneven(dataset: Any) -> InputError:
-    return InputError(
-        f"{type(dataset).__name__} cannot be resized: its batches differ in their number of rows. "
-        "Give it a `batch_size` attribute that its length and its batches follow."
-    )
+    return InputError(f"{type(dataset).__name__} cannot be resized: its batches differ in their number of rows. {_FIX}")
 
 
 class Resizer:
@@ -105,13 +101,12 @@ class Resizer:
         self.rows = count and (count - 1) * self.batch_size + batches.rows_in(dataset[count - 1])
         self.follows_attribute = self._follows_attribute()
         if not self.follows_attribute:
-            if any(batches.rows_in(each) != self.batch_size for each in self.sampled[:-1]):
+            if any(batches.rows_in(batch) != self.batch_size for batch in self.sampled[:-1]):
                 raise _uneven(dataset)
             self.require_one_shape(self.sampled)
 
     def require_one_shape(self, sampled: Sequence[Any]) -> None:
-        fix = "Give it a `batch_size` attribute that its length and its batches follow."
-        require_one_shape(sampled, type(self._dataset).__name__, fix)
+        require_one_shape(sampled, type(self._dataset).__name__, _FIX)
 
     def _with_size(self, size: int) -> Any:
         clone = copy.copy(self._dataset)
@@ -125,9 +120,8 @@ class Resizer:
         if batches.rows_in(probe[0]) != size:
             return False
         # A length that was worked out in the constructor would lose rows.
-        return not self.rows or self.rows // size <= probe.num_batches <= math.ceil(
-            (self.rows + self.batch_size) / size
-        )
+        most = math.ceil(((self.rows or 0) + self.batch_size) / size)
+        return not self.rows or self.rows // size <= probe.num_batches <= most
 
     def resized(self, size: int) -> Any:
         if self.follows_attribute:

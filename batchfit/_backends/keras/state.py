@@ -1,7 +1,5 @@
 """Saves Keras's models, optimizers and metrics, through the saver of the backend."""
 
-from __future__ import annotations
-
 import functools
 from typing import Any
 
@@ -23,7 +21,7 @@ def variables_in(value: Any) -> list[Any]:
     if not isinstance(value, keras.Layer):
         return list(value.variables) if isinstance(value, KINDS) else []
     owners = [*value.metrics, getattr(value, "optimizer", None), *internals.optimizers_of(value)]
-    return [*value.variables, *(each for owner in owners for each in variables_in(owner))]
+    return [*value.variables, *(variable for owner in owners for variable in variables_in(owner))]
 
 
 class KerasSaver(Saver):

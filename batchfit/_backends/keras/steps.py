@@ -3,8 +3,6 @@
 The model's own `train_function` is left alone, so the run that follows traces only its own shapes.
 """
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,7 +15,7 @@ from batchfit._backends.keras.state import variables_in
 from batchfit._core.errors import InputError
 from batchfit._data import batches
 from batchfit._data.scan import is_text
-from batchfit._trial.workload import Device, Step
+from batchfit._trial.device import Device, Step
 
 _FROZEN_BYTES = 1 << 20
 
@@ -27,62 +25,34 @@ def variable_bytes(variable: Any) -> int:
     return int(np.prod(variable.shape, dtype=np.int64)) * int(bits or 8) // 8
 
 
-def as_numpy(leaf: Any) -> Any:
-    """Ragged and sparse tensors, and what is no array, stay as they are."""
-    if not hasattr(leaf, "shape") or hasattr(leaf, "bounding_shape") or hasattr(leaf, "dense_shape"):
-        return leaf
-    if hasattr(leaf, "toarray"):
-        return leaf.toarray()
-    return np.asarray(leaf.detach().cpu() if hasattr(leaf, "detach") else leaf)
-
-
-def take(array: Any, indices: Any) -> Any:
-    """Rows of anything that `fit` accepts as an array."""
-    if hasattr(array, "iloc"):
-        rows = array.iloc[indices].to_numpy()
-        rows = rows if rows.ndim > 1 else rows[:, None]  # as Keras treats a Series
-        return (
-            rows.astype(keras.config.floatx()) if rows.dtype == object and not isinstance(rows.flat[0], str) else rows
-        )
-    if type(array).__module__.startswith("tensorflow"):
-        import tensorflow as tf
-
-        if isinstance(array, tf.SparseTensor):
-            rows = [
-                tf.sparse.slice(array, [row] + [0] * (array.shape.rank - 1), [1, *array.shape[1:]])
-                for row in range(max(indices) + 1)
-            ]
-            return tf.sparse.concat(0, [rows[index] for index in indices])
-        return tf.gather(array, indices)
-    return array.tocsr()[indices] if hasattr(array, "tocsr") else array[np.asarray(indices)]
-
-
 def device_of(state: Sequence[Any], ballast: Sequence[Any] = ()) -> Device:
     def variables() -> list[Any]:
-        return list({id(each): each for root in state for each in variables_in(root)}.values())
+        return list({id(variable): variable for root in state for variable in variables_in(root)}.values())
 
     if keras.backend.backend() == "jax":
         from batchfit._backends.jax.framework import Jax
 
-        return Jax().device([[each.value for each in variables()]])
+        return Jax().device([[variable.value for variable in variables()]])
     if keras.backend.backend() == "torch":
         from batchfit._backends.torch.devices import device_for
 
-        return device_for(keras.ops.zeros(()).device, lambda: [*(each.value for each in variables()), *ballast])
+        return device_for(keras.ops.zeros(()).device, lambda: [*(variable.value for variable in variables()), *ballast])
     from batchfit._backends.tensorflow.device import TensorFlowDevice, default_device
     from batchfit._backends.tensorflow.framework import variables_of
 
     def values(frozen: bool) -> list[Any]:
-        layers = [each for each in state if isinstance(each, keras.Layer)]
-        idle = {id(v) for each in layers for v in each.non_trainable_variables if variable_bytes(v) > _FROZEN_BYTES}
-        plain = [] if frozen else variables_of([each for each in state if not variables_in(each)])
-        return [each.value for each in variables() if (id(each) in idle) is frozen] + plain
+        layers = [root for root in state if isinstance(root, keras.Layer)]
+        untrained = [variable for layer in layers for variable in layer.non_trainable_variables]
+        idle = {id(variable) for variable in untrained if variable_bytes(variable) > _FROZEN_BYTES}
+        plain = [] if frozen else variables_of([root for root in state if not variables_in(root)])
+        return [variable.value for variable in variables() if (id(variable) in idle) is frozen] + plain
 
     return TensorFlowDevice(default_device(values(False)), lambda: values(False), lambda: values(True))
 
 
 class Backend:
     replicas = 1
+    order_varies = False
 
     def __init__(self, model: Any) -> None:
         self.model = model
@@ -95,9 +65,6 @@ class Backend:
     def extra_batches(self) -> int:
         """Batches that `fit` keeps on the device beside the one that it trains on."""
         return 0
-
-    def order_varies(self) -> bool:
-        return False
 
     def copied_bytes(self, arrays: Any) -> list[int]:
         """The size of each copy that `fit` makes on the device, when it is given these whole arrays."""
@@ -129,7 +96,7 @@ class Backend:
         return step
 
     def repeat(self, template: Any, size: int) -> Any:
-        return batches.repeat_rows(template, size, take)
+        return batches.repeat_rows(template, size)
 
     def forget_steps(self) -> None:
         self._runner.cache_clear()
@@ -145,24 +112,22 @@ class TensorFlowBackend(Backend):
         super().__init__(model)
         self._tf, self._strategy = tf, model.distribute_strategy
         self.replicas = self._strategy.num_replicas_in_sync
+        # Grappler sorts independent ops differently for each trace. XLA makes a schedule of its own.
+        self.order_varies = not (model.jit_compile or model.run_eagerly)
         if not type(self._strategy).__name__.startswith(("_Default", "Mirrored", "OneDevice")):
             raise InputError(
                 f"batchfit does not support {type(self._strategy).__name__}: a worker that runs out of memory would "
                 "leave the others waiting. Search on one machine, and pass that size to the distributed run."
             )
 
-    def order_varies(self) -> bool:
-        # Grappler sorts independent ops differently for each trace. XLA makes a schedule of its own.
-        return not (self.model.jit_compile or self.model.run_eagerly)
-
     def copied_bytes(self, arrays: Any) -> list[int]:
         def nbytes(array: Any) -> int:
-            one_row = self.tensors(as_numpy(take(array, [0])))
+            one_row = self.tensors(batches.as_numpy(batches.take(array, np.arange(1))))
             return one_row.shape.num_elements() * one_row.dtype.size * array.shape[0]
 
         # Tensors are there already, sparse matrices take little, and text stays on the host.
-        dense = (each for each in batches.leaves(arrays) if batches.is_array(each) and hasattr(each, "__array__"))
-        return [nbytes(each) for each in dense if not (self._tf.is_tensor(each) or is_text(each))]
+        dense = (leaf for leaf in batches.leaves(arrays) if batches.is_array(leaf) and hasattr(leaf, "__array__"))
+        return [nbytes(array) for array in dense if not (self._tf.is_tensor(array) or is_text(array))]
 
     def _tensor(self, array: Any) -> Any:
         return self._tf.constant(array)
@@ -235,7 +200,7 @@ class JaxBackend(Backend):
             groups = [model.trainable_variables, model.non_trainable_variables]
             groups += [model.optimizer.variables] if kind == "train" else []
             groups += [model.metrics_variables] if kind != "predict" else []
-            logs, state = step(tuple([each.value for each in group] for group in groups), batch)
+            logs, state = step(tuple([variable.value for variable in group] for group in groups), batch)
             for group, values in zip(groups, state if kind != "predict" else (), strict=False):
                 for variable, value in zip(group, values, strict=True):
                     variable.assign(value)

@@ -4,8 +4,6 @@ The pool's own peak counts a block in full, though it may be twice what was aske
 gaps between blocks, which make a step fail short of the budget.
 """
 
-from __future__ import annotations
-
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -17,7 +15,7 @@ from tensorflow.tsl.profiler.protobuf import xplane_pb2
 #: TensorFlow 2.18 reports its allocator at level 2 only.
 _HOST_EVENTS_ONLY = tf.profiler.experimental.ProfilerOptions(2, python_tracer_level=0, device_tracer_level=0)
 #: A small tensor that outlives its step can land in mid-pool, and cost the next step a large one's room.
-#: Each failure also waits ten seconds, so a finer search would be slow as well as meaningless.
+#: Each failure also waits ten seconds, so a finer search would be slow as well as meaningless. Tuned on a CPU.
 BLUR = 0.11
 #: The pool splits a free piece only if at least half of it, or this much, would be left.
 _ALWAYS_SPLIT_OFF = 128 << 20
@@ -69,7 +67,7 @@ def footprint_of(run: Callable[[], object], device: str) -> Footprint:
             tf.profiler.experimental.stop(save=False)
             raise
         tf.profiler.experimental.stop()
-        events = sorted(each for file in Path(folder).rglob("*.xplane.pb") for each in _events(file, device))
+        events = sorted(event for file in Path(folder).rglob("*.xplane.pb") for event in _events(file, device))
     return replay(events)
 
 
@@ -77,14 +75,14 @@ def _events(file: Path, device: str) -> Iterator[Event]:
     pool = "cpu" if device.startswith("CPU") else f"{device.replace(':', '_')}_"
     for plane in xplane_pb2.XSpace.FromString(file.read_bytes()).planes:
         kinds = {
-            key: each.name == "MemoryAllocation"
-            for key, each in plane.event_metadata.items()
-            if each.name in ("MemoryAllocation", "MemoryDeallocation")
+            key: kind.name == "MemoryAllocation"
+            for key, kind in plane.event_metadata.items()
+            if kind.name in ("MemoryAllocation", "MemoryDeallocation")
         }
-        ids = {each.name: key for key, each in plane.stat_metadata.items()}
+        ids = {stat.name: key for key, stat in plane.stat_metadata.items()}
         for line in plane.lines:
-            for event in (each for each in line.events if each.metadata_id in kinds):
-                stats = {each.metadata_id: each for each in event.stats}
+            for event in (event for event in line.events if event.metadata_id in kinds):
+                stats = {stat.metadata_id: stat for stat in event.stats}
                 allocator = stats[ids["allocator_name"]]
                 if pool in (allocator.str_value or plane.stat_metadata[allocator.ref_value].name):
                     address, nbytes = (stats[ids[name]].int64_value for name in ("addr", "requested_bytes"))

@@ -1,7 +1,5 @@
 """Budget, synchronising, peak and clean-up for TensorFlow's devices."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import ctypes
@@ -18,15 +16,16 @@ from tensorflow.python.eager import context
 from tensorflow.python.framework import op_callbacks
 
 from batchfit._backends.tensorflow import allocations
-from batchfit._core.attempt import Reading
 from batchfit._trial import host_memory
+from batchfit._trial.device import Device, Step, Trace, TracedTensor
 from batchfit._trial.frames import Layers, place_of_caller
 from batchfit._trial.meter import FRAGMENTATION
 from batchfit._trial.oom import is_oom
-from batchfit._trial.workload import Device, Made, Step, Trace
+from batchfit._trial.reading import Reading
 
 Variables = Callable[[], Sequence[Any]]
 _SMALL_STATE = 1 << 20
+_SHARE_THEIR_INPUT = {"ReadVariableOp", "Identity", "Reshape", "ExpandDims", "Squeeze", "StopGradient"}
 
 
 def _short_name(device: str) -> str:
@@ -49,16 +48,6 @@ def _allocator_limits() -> dict[str, int]:
         return {names[index]: pywrap_tf_session.TF_DeviceListMemoryBytes(listing, index) for index in indices}
     finally:
         pywrap_tfe.TF_DeleteDeviceList(listing)
-
-
-@functools.cache
-def _take_in_one_piece(device: str, limit: int) -> None:
-    """A capped CPU pool grows in pieces that never merge, and small trials would cut it up for good."""
-    # The pieces so far are powers of two, and add up to a few times what was used of them.
-    free = limit - 6 * tf.config.experimental.get_memory_info(device)["peak"] - (4 << 20)
-    if free > limit / 2:  # else it has grown already
-        with tf.device(device), contextlib.suppress(tf.errors.ResourceExhaustedError):
-            tf.raw_ops.Empty(shape=[free // 4096, 1024], dtype=tf.float32)  # no page of it is touched
 
 
 class TensorFlowDevice(Device):
@@ -90,15 +79,15 @@ class TensorFlowDevice(Device):
         return stats["current"] if (stats := self._stats()) else None
 
     def held(self) -> int:
-        eager = (each for each in gc.get_objects() if type(each) is tf.__internal__.EagerTensor)
-        return self.in_use() or sum(nbytes(each) for each in eager if each.dtype.is_numpy_compatible)
+        eager = (value for value in gc.get_objects() if type(value) is tf.__internal__.EagerTensor)
+        return self.in_use() or sum(nbytes(tensor) for tensor in eager if tensor.dtype.is_numpy_compatible)
 
     def wait(self, returned: object) -> None:
         tf.test.experimental.sync_devices()
 
     def measure(self, step: Step) -> Reading | None:
         # With a second reference XLA cannot take a buffer over, so a failure cannot free it.
-        protected = [each.read_value() for each in _components(self._frozen())]
+        protected = [variable.read_value() for variable in _components(self._frozen())]
         if (resident := self.in_use()) is None:
             return super().measure(step)
         tf.config.experimental.reset_memory_stats(self.name)
@@ -114,7 +103,7 @@ class TensorFlowDevice(Device):
             raise allocations.NoAllocatorEventsError
         own = seen.needed if seen else counted
         lost = seen.lost_to_packing(budget - resident, self.margin) / budget if seen and budget else 0
-        # Independent ops overlap differently from step to step.
+        # Independent ops overlap differently from step to step. The 2% was tuned on a CPU.
         return Reading(resident + own, resident, {}, budget, FRAGMENTATION + lost, allocations.BLUR, noise=own // 50)
 
     def resident(self) -> int:
@@ -126,8 +115,6 @@ class TensorFlowDevice(Device):
 
     @contextlib.contextmanager
     def trial(self, survey: bool) -> Iterator[None]:
-        if self.on_host and (limit := self._limit()):
-            _take_in_one_piece(self.name, limit)
         before = self.in_use()
         try:
             yield
@@ -153,29 +140,19 @@ class TensorFlowDevice(Device):
                 ctypes.pythonapi.Py_IncRef(ctypes.py_object(variable.read_value()))
 
     def trace(self, step: Step, layers: Layers) -> Trace:
-        made: list[Made] = []
+        made: list[TracedTensor] = []
         calls: collections.Counter[tuple[str, str]] = collections.Counter()
 
         def note(operation: str, inputs: Any, attributes: Any, outputs: Any, *_: Any, **__: Any) -> None:
             operation = operation.decode() if isinstance(operation, bytes) else operation
-            if operation in (
-                "ReadVariableOp",
-                "Identity",
-                "Reshape",
-                "ExpandDims",
-                "Squeeze",
-                "StopGradient",
-            ):
-                return  # they share memory with their input
+            if operation in _SHARE_THEIR_INPUT:
+                return
             place = place_of_caller(layers)
             for output in outputs:
                 if output.dtype.is_numpy_compatible and output.shape.rank and output.shape.is_fully_defined():
                     calls[place, operation] += 1
-                    key, where = (
-                        (place, operation, calls[place, operation]),
-                        ", ".join(filter(None, (place, operation))),
-                    )
-                    made.append(Made(key, where, tuple(output.shape), output.dtype.size))
+                    key, where = (place, operation, calls[place, operation]), f"{place}, {operation}".removeprefix(", ")
+                    made.append(TracedTensor(key, where, tuple(output.shape), output.dtype.size))
 
         was_eager = tf.config.functions_run_eagerly()
         tf.config.run_functions_eagerly(True)
@@ -185,23 +162,15 @@ class TensorFlowDevice(Device):
         finally:
             op_callbacks.remove_op_callback(note)
             tf.config.run_functions_eagerly(was_eager)
-        return Trace(
-            made,
-            caveat="TensorFlow cannot tell which tensors are alive at the peak, so the largest made are listed",
-        )
+        caveat = "TensorFlow cannot tell which tensors are alive at the peak, so the largest made are listed"
+        return Trace(made, caveat=caveat)
 
 
 def _components(variables: Sequence[Any]) -> list[Any]:
-    return [part for each in variables for part in getattr(each, "values", (each,))]
+    return [part for variable in variables for part in getattr(variable, "values", (variable,))]
 
 
 def default_device(variables: Sequence[Any]) -> str:
-    if placed := [each for each in _components(variables) if each.device]:
+    if placed := [part for part in _components(variables) if part.device]:
         return max(placed, key=nbytes).device
-    return next((each.name for each in tf.config.list_logical_devices("GPU")), "/device:CPU:0")
-
-
-def devices_in_use() -> list[Device]:
-    if not getattr(context.context_safe(), "_initialized", False):
-        return []
-    return [TensorFlowDevice(default_device([]))]
+    return next((gpu.name for gpu in tf.config.list_logical_devices("GPU")), "/device:CPU:0")

@@ -4,8 +4,6 @@ TensorFlow never writes to a buffer that has a second reference, so that referen
 until a step does write to the variable.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import tensorflow as tf

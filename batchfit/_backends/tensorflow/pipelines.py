@@ -1,7 +1,5 @@
 """An already batched `tf.data.Dataset`: what it holds, and the same pipeline at another batch size."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -56,8 +54,8 @@ def _kind(step: Any) -> str:
 
 def _upstream(dataset: Any) -> Iterator[Any]:
     yield dataset
-    for each in dataset._inputs():
-        yield from _upstream(each)
+    for source in dataset._inputs():
+        yield from _upstream(source)
 
 
 def _count(dataset: Any) -> int | None:
@@ -73,7 +71,7 @@ def has_fixed_shapes(dataset: Any) -> bool:
 
 def for_peeking(dataset: Any) -> Any:
     """A twin to read from: each pass over a seeded shuffle would move the real one on to its next order."""
-    seeded = any(_kind(each) == "ShuffleDataset" and (each._seed or each._seed2) for each in _upstream(dataset))
+    seeded = any(_kind(step) == "ShuffleDataset" and (step._seed or step._seed2) for step in _upstream(dataset))
     if not seeded:
         return dataset
     try:
@@ -104,9 +102,8 @@ class Pipeline:
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
         first_axes = {shape[0] if shape.rank else -1 for shape in _shapes(dataset)} - {None}
-        if (-1 in first_axes or len(first_axes) > 1) and not any(
-            _kind(each) in _BATCHING for each in _upstream(dataset)
-        ):
+        is_batched = any(_kind(step) in _BATCHING for step in _upstream(dataset))
+        if (-1 in first_axes or len(first_axes) > 1) and not is_batched:
             raise InputError("The tf.data.Dataset yields single rows. Add .batch(32), or any size, to it.")
         self.twin = for_peeking(dataset)
         self.first_batch = next(iter(self.twin), None)
@@ -133,7 +130,7 @@ class Pipeline:
             )
 
     def _follows_the_size(self) -> bool:
-        kinds = [_kind(each) for each in self._after]
+        kinds = [_kind(step) for step in self._after]
         reordered = next((index for index, kind in enumerate(kinds) if kind in ("ShuffleDataset", "RepeatDataset")), 0)
         if {"ShuffleDataset", "RepeatDataset"} & set(kinds) and set(_CUTS) & set(kinds[reordered:]):
             return False
@@ -170,10 +167,10 @@ class Pipeline:
     @property
     def distinct_rows(self) -> int | None:
         """Rows before any repeat: no batch needs to be larger."""
-        repeats = [each for each in _upstream(self._dataset) if _kind(each) == "RepeatDataset"]
+        repeats = [step for step in _upstream(self._dataset) if _kind(step) == "RepeatDataset"]
         if self._batching is None or not repeats:
             return self.rows
-        before_batching = any(each is repeats[-1] for each in _upstream(self._batching))
+        before_batching = any(step is repeats[-1] for step in _upstream(self._batching))
         return _count((repeats[-1] if before_batching else self._batching)._input_dataset)
 
     def rebatch(self, size: int) -> Any:
@@ -193,5 +190,5 @@ class Pipeline:
         if self.drops_remainder and self.rows:
             data = data.apply(tf.data.experimental.assert_cardinality(self.rows))
         # Batches that merely happen to be full must not lose their remainder.
-        dropped = any(_kind(each) in _BATCHING and bool(each._drop_remainder) for each in _upstream(self._dataset))
+        dropped = any(_kind(step) in _BATCHING and bool(step._drop_remainder) for step in _upstream(self._dataset))
         return data.batch(size, drop_remainder=dropped and self.drops_remainder).prefetch(tf.data.AUTOTUNE)

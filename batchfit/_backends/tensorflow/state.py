@@ -1,7 +1,5 @@
 """Saves TensorFlow's variables and generators."""
 
-from __future__ import annotations
-
 import functools
 import weakref
 from collections.abc import Callable
@@ -24,7 +22,7 @@ def variables_in(value: Any) -> list[Any]:
     if isinstance(value, tf.Module):
         return list(value.variables)
     if isinstance(value, tf.__internal__.tracking.Trackable) and not isinstance(value, list | dict | tf.data.Dataset):
-        return [each for each in tf.train.TrackableView(value).descendants() if isinstance(each, tf.Variable)]
+        return [part for part in tf.train.TrackableView(value).descendants() if isinstance(part, tf.Variable)]
     return []
 
 

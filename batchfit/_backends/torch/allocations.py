@@ -1,7 +1,5 @@
 """Counts the CPU allocator's bytes through the profiler: it sees kernels' workspace, and compiled steps too."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import functools
@@ -54,7 +52,7 @@ def growth_by_operation(step: Callable[[], object]) -> dict[Hashable, int]:
     _spend_first_warning()
     events = max(_profile(step), key=len)
     calls: collections.Counter[str] = collections.Counter()
-    moments: dict[Hashable, int] = {}
+    peak_by_op: dict[Hashable, int] = {}
     key: Hashable = "start"
     name, live, depth = None, 0, 0  # depth is 0 outside any operator
     for event in events:
@@ -65,7 +63,7 @@ def growth_by_operation(step: Callable[[], object]) -> dict[Hashable, int]:
                 if name:
                     calls[name] += 1
                     key, name = (name, calls[name]), None
-                moments[key] = max(live, moments.get(key, live))
+                peak_by_op[key] = max(live, peak_by_op.get(key, live))
         elif kind == "push":
             if depth:
                 depth += 1
@@ -73,4 +71,4 @@ def growth_by_operation(step: Callable[[], object]) -> dict[Hashable, int]:
                 name, depth = event.name(), 1
         elif kind == "pop" and depth:
             depth -= 1
-    return moments
+    return peak_by_op

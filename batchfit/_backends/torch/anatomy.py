@@ -1,31 +1,23 @@
 """The names and sizes of a model's parts, for reports."""
 
-from __future__ import annotations
-
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 
-from batchfit._trial.frames import Layers
-from batchfit._trial.workload import Weight
+from batchfit._backends.torch.state import reachable, storage_bytes
+from batchfit._trial.workload import Anatomy, Weight
 
 
-def _named_modules(roots: Iterable[object]) -> list[tuple[str, Any]]:
-    models = [each for each in roots if isinstance(each, torch.nn.Module)]
-    return [pair for model in models for pair in getattr(model, "_orig_mod", model).named_modules()]
-
-
-def layers(roots: Iterable[object]) -> Layers:
-    return {id(module): (name, type(module).__name__) for name, module in _named_modules(roots) if name}
-
-
-def weights(roots: Iterable[object]) -> list[Weight]:
-    found: dict[int, Weight] = {}
-    for path, module in _named_modules(roots):
+def anatomy_of(roots: Sequence[object]) -> Anatomy:
+    models = [getattr(root, "_orig_mod", root) for root in roots if isinstance(root, torch.nn.Module)]
+    modules = [pair for model in models for pair in model.named_modules()]
+    weights: dict[int, Weight] = {}
+    for path, module in modules:
         for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
             if not torch.nn.parameter.is_lazy(tensor):
                 where = f"{path}.{name} ({type(module).__name__})".lstrip(".")
                 nbytes = tensor.numel() * tensor.element_size()
-                found.setdefault(id(tensor), Weight(where, tuple(tensor.shape), nbytes, tensor.requires_grad))
-    return list(found.values())
+                weights.setdefault(id(tensor), Weight(where, tuple(tensor.shape), nbytes, tensor.requires_grad))
+    layers = {id(module): (path, type(module).__name__) for path, module in modules if path}
+    states = [root.state for root in roots if isinstance(root, torch.optim.Optimizer)]
+    return Anatomy(list(weights.values()), layers, storage_bytes(reachable(states)) if states else None)

@@ -1,7 +1,5 @@
 """Finds what a torch run averages over its steps: BatchNorm's statistics, and averaged weights."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import re
@@ -11,7 +9,7 @@ from typing import Any
 import torch
 from torch.optim.swa_utils import AveragedModel
 
-from batchfit._trial.workload import MovingAverage
+from batchfit._plan.run import MovingAverage
 
 #: Averages of the user's own move in hooks that trials do not run, so they are known by the names of their settings.
 _DECAY_NAME = re.compile(r"^_?decay$|(^|_)ema(_|$)")

@@ -3,8 +3,6 @@
 Left alone, it would see the size vary, compile slower code for any size, and use up its eight recompilations.
 """
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import sys

@@ -1,7 +1,5 @@
 """Copies a tensor's values off its device, and puts them back in place."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Budget, synchronising, peak and clean-up, for each kind of device that torch has."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import dataclasses
@@ -12,14 +10,14 @@ from typing import Any
 import torch
 
 from batchfit._backends.torch import allocations, compiling
-from batchfit._backends.torch.state import reachable, started_accelerators, storage_bytes
+from batchfit._backends.torch.state import reachable, storage_bytes
 from batchfit._backends.torch.tracer import Tracer
-from batchfit._core.attempt import Reading
 from batchfit._core.errors import BatchFitError
 from batchfit._trial import host_memory
+from batchfit._trial.device import Device, Step, Trace
 from batchfit._trial.frames import Layers
 from batchfit._trial.meter import FRAGMENTATION
-from batchfit._trial.workload import Device, Step, Trace
+from batchfit._trial.reading import Reading
 
 #: The objects whose tensors stay on the device between steps.
 Roots = Callable[[], Iterable[object]]
@@ -32,7 +30,7 @@ class TorchDevice(Device):
         self._compilations = 0
 
     def _tensors(self) -> list[Any]:
-        return [each for each in reachable(self._roots()) if isinstance(each, torch.Tensor)]
+        return [value for value in reachable(self._roots()) if isinstance(value, torch.Tensor)]
 
     def _traced(self, step: Step, layers: Layers | None = None) -> Tracer:
         with Tracer(self.device, self._tensors(), layers) as tracer:
@@ -76,8 +74,8 @@ class Cpu(TorchDevice):
         if torch.autograd._profiler_enabled() or not self.is_instrumented:  # there can be only one profiler
             return super().measure(step)
         resident = storage_bytes(self._tensors(), self.device)
-        moments = {key: resident + more for key, more in allocations.growth_by_operation(step).items()}
-        return Reading(max([resident, *moments.values()]), resident, {} if self.needs_warm_up() else moments)
+        peak_by_op = {key: resident + more for key, more in allocations.growth_by_operation(step).items()}
+        return Reading(max([resident, *peak_by_op.values()]), resident, {} if self.needs_warm_up() else peak_by_op)
 
 
 class Meta(TorchDevice):
@@ -90,7 +88,8 @@ class Meta(TorchDevice):
 
     def measure(self, step: Step) -> Reading:
         tracer = self._traced(step)
-        return Reading(max([tracer.live_at_start, *tracer.moments.values()]), tracer.live_at_start, tracer.moments)
+        peak = max([tracer.live_at_start, *tracer.peak_by_op.values()])
+        return Reading(peak, tracer.live_at_start, tracer.peak_by_op)
 
 
 class Accelerator(TorchDevice):
@@ -130,8 +129,8 @@ class Accelerator(TorchDevice):
             self.wait(step())
             return self._reading(resident)
         tracer = self._traced(step)
-        moments = {key: live + resident - tracer.live_at_start for key, live in tracer.moments.items()}
-        return dataclasses.replace(self._reading(resident), moments=moments, tensors=tracer.tensors)
+        peak_by_op = {key: live + resident - tracer.live_at_start for key, live in tracer.peak_by_op.items()}
+        return dataclasses.replace(self._reading(resident), peak_by_op=peak_by_op, tensors=tracer.tensors)
 
     def may_have_caused(self, error: Exception) -> bool:
         return self._survey  # the tracer stands between the step and each of its ops
@@ -204,13 +203,7 @@ def device_for(device: Any, roots: Roots) -> TorchDevice:
     device = torch.device(device)
     if device.type not in ("cpu", "meta") and device.index is None:
         device = torch.empty(0, device=device).device
-    kinds: dict[str, type[TorchDevice]] = {
-        "cpu": Cpu,
-        "meta": Meta,
-        "cuda": Accelerator,
-        "xpu": Accelerator,
-        "mps": Mps,
-    }
+    kinds = {"cpu": Cpu, "meta": Meta, "cuda": Accelerator, "xpu": Accelerator, "mps": Mps}
     return kinds.get(device.type, TorchDevice)(device, roots)
 
 
@@ -223,7 +216,3 @@ def main_device(roots: Iterable[object]) -> Any:
     if weight:
         return weight.most_common(1)[0][0]
     return torch.accelerator.current_accelerator() if torch.accelerator.is_available() else torch.device("cpu")
-
-
-def devices_in_use() -> list[Device]:
-    return [device_for(module.__name__.split(".")[-1], list) for module in started_accelerators()]

@@ -1,21 +1,24 @@
 """torch's answers about step functions, optimizers and loaders."""
 
-from __future__ import annotations
-
 import contextlib
 from typing import Any
 
 import torch
 
 from batchfit._backends.framework import Framework, State
-from batchfit._backends.torch import anatomy, devices, loaders, optimizers, schedules, steering
-from batchfit._backends.torch.state import TorchSaver, reachable
-from batchfit._trial.frames import Layers
-from batchfit._trial.workload import Device, OptimizerFacts, Weight
+from batchfit._backends.torch import devices, optimizers, schedules, steering
+from batchfit._backends.torch.anatomy import anatomy_of
+from batchfit._backends.torch.data import from_loader
+from batchfit._backends.torch.state import TorchSaver, reachable, started_accelerators
+from batchfit._data.data import Data
+from batchfit._data.scan import Scan
+from batchfit._plan.run import OptimizerFacts
+from batchfit._trial.device import Device
+from batchfit._trial.workload import Anatomy
 
 
 def _all(kind: Any, state: State) -> list[Any]:
-    return [each for each in state if isinstance(each, kind)]
+    return [root for root in state if isinstance(root, kind)]
 
 
 class Torch(Framework):
@@ -23,26 +26,20 @@ class Torch(Framework):
     saver = TorchSaver()
 
     def owns(self, state: State) -> bool:
-        return any(isinstance(each, torch.Tensor | torch.nn.Module) for each in reachable(state))
+        return any(isinstance(value, torch.Tensor | torch.nn.Module) for value in reachable(state))
 
     def device(self, state: State) -> Device:
         return devices.device_for(devices.main_device(state), lambda: state)
 
     def devices_in_use(self) -> list[Device]:
-        return devices.devices_in_use()
+        return [devices.device_for(backend.__name__.split(".")[-1], list) for backend in started_accelerators()]
 
-    def weights(self, state: State) -> list[Weight]:
-        return anatomy.weights(state)
-
-    def layers(self, state: State) -> Layers:
-        return anatomy.layers(state)
-
-    def optimizer_bytes(self, state: State) -> int | None:
-        return optimizers.state_bytes(_all(torch.optim.Optimizer, state))
+    def anatomy(self, state: State) -> Anatomy:
+        return anatomy_of(state)
 
     def ready(self, state: State) -> None:
         for scaler in _all(torch.amp.GradScaler, state):
-            optimizers.calm(scaler)
+            optimizers.reset_loss_scale(scaler)
 
     def training_step(self, state: State) -> contextlib.AbstractContextManager[None]:
         return optimizers.ensuring_state(_all(torch.optim.Optimizer, state))
@@ -55,5 +52,8 @@ class Torch(Framework):
     def scale(self, optimizer: Any, factor: float) -> None:
         steering.scale_for_good(optimizer, factor)
 
-    def rebatch(self, data: object, size: int) -> Any:
-        return loaders.rebatch(data, size) if isinstance(data, torch.utils.data.DataLoader) else None
+    def data(self, source: Any, scan: Scan | None) -> Data | None:
+        return from_loader(source, scan) if isinstance(source, torch.utils.data.DataLoader) else None
+
+
+FRAMEWORK = Torch()

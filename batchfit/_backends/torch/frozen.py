@@ -4,8 +4,6 @@ That a weight has no gradient does not show that it stays as it is: a teacher is
 op is watched, and a weight is saved just before the first one that writes to it.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Iterator
@@ -46,8 +44,10 @@ def _view_of(tensor: Any) -> tuple[object, ...]:
 def _written_arguments(operation: Any) -> list[tuple[int, str]]:
     arguments = enumerate(operation._schema.arguments)
     if operation.namespace == "c10d":  # collectives do not declare what they write
-        return [(index, each.name) for index, each in arguments]
-    return [(index, each.name) for index, each in arguments if each.alias_info and each.alias_info.is_write]
+        return [(index, argument.name) for index, argument in arguments]
+    return [
+        (index, argument.name) for index, argument in arguments if argument.alias_info and argument.alias_info.is_write
+    ]
 
 
 class _Weight:

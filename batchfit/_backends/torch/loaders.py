@@ -1,7 +1,5 @@
 """The same `DataLoader` at another batch size."""
 
-from __future__ import annotations
-
 import copy
 import itertools
 from collections.abc import Iterator

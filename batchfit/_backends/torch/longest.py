@@ -1,6 +1,4 @@
-"""Looks through a `DataLoader` for its longest rows, and counts them where it has no length."""
-
-from __future__ import annotations
+"""Scans a `DataLoader` for its longest rows, and counts them where it has no length."""
 
 import copy
 import dataclasses
@@ -15,22 +13,21 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default
 
 from batchfit._backends.torch import loaders
 from batchfit._data import batches
-from batchfit._data.scan import Champions, Scan, row_extents, spread_over
+from batchfit._data.data import FIXED_SHAPE_ROWS
+from batchfit._data.scan import LongestRows, Scan, row_extents, spread_over
 from batchfit._trial.snapshot import Snapshot
 
-#: Rows kept where all have one shape: enough that labels and masks are not all alike.
-FIXED_SHAPE_ROWS = 8
 #: Few enough that large rows do not fill the host, or outlast the time for a scan.
 _ROWS_PER_CHUNK = 32
 
 
-def fresh(row: Any) -> Any:
+def copy_of_row(row: Any) -> Any:
     if isinstance(row, MutableMapping):
         copied = copy.copy(row)
-        copied.update({key: fresh(value) for key, value in row.items()})
+        copied.update({key: copy_of_row(value) for key, value in row.items()})
         return copied
     if type(row) in (list, tuple) and row and not isinstance(row[0], int | float):
-        return type(row)(map(fresh, row))
+        return type(row)(map(copy_of_row, row))
     return row.copy() if isinstance(row, list) else row
 
 
@@ -41,7 +38,7 @@ def has_fixed_shapes(loader: Any) -> bool:
 
 
 @dataclasses.dataclass
-class _Pick:
+class _PickLongest:
     """Stands in for the collate function, and passes on only the largest rows of each chunk."""
 
     collate: Callable[[Any], Any]
@@ -49,12 +46,12 @@ class _Pick:
     pickled: bool = False
 
     def __call__(self, rows: Sequence[Any]) -> Any:
-        champions = Champions()
+        found = LongestRows()
         for row in rows[:2] if self.fixed_shapes else rows:
             if row is not None:  # a corrupt row, which the collate function leaves out
                 lengths = self.lengths(row)
-                champions.offer((row, lengths), lengths)
-        picked = (champions.items(), champions.vary, len(rows))
+                found.offer((row, lengths), lengths)
+        picked = (found.items(), found.vary, len(rows))
         # Tensors that cross processes live in the worker's shared memory, and that goes with the worker.
         return pickle.dumps(picked) if self.pickled else picked
 
@@ -62,15 +59,15 @@ class _Pick:
         # What the row turns into counts: it may be a text to tokenise, or the path of a file.
         if self.collate is default_collate:
             return row_extents(batches.map_leaves(lambda leaf: leaf if batches.is_array(leaf) else None, row))
-        return row_extents(self.collate([fresh(row), fresh(row)]))
+        return row_extents(self.collate([copy_of_row(row), copy_of_row(row)]))
 
 
-def _offer_chunks(chunks: Iterable[Any], scan: Scan, champions: Champions) -> None:
+def _offer_chunks(chunks: Iterable[Any], scan: Scan, found: LongestRows) -> None:
     unpacked = (pickle.loads(chunk) if isinstance(chunk, bytes) else chunk for chunk in chunks)
     for rows, vary, _ in scan.over((chunk, chunk[2]) for chunk in unpacked):
-        champions.vary |= vary
+        found.vary |= vary
         for row, lengths in rows:
-            champions.offer(row, lengths)
+            found.offer(row, lengths)
 
 
 def _picking_loader(loader: Any, **batching: Any) -> Any:
@@ -79,7 +76,7 @@ def _picking_loader(loader: Any, **batching: Any) -> Any:
     workers = min(loader.num_workers, 1) if few_rows else loader.num_workers
     return DataLoader(
         loader.dataset,
-        collate_fn=_Pick(loader.collate_fn, has_fixed_shapes(loader), pickled=workers > 0),
+        collate_fn=_PickLongest(loader.collate_fn, has_fixed_shapes(loader), pickled=workers > 0),
         num_workers=workers,
         worker_init_fn=loader.worker_init_fn,
         multiprocessing_context=loader.multiprocessing_context if workers else None,
@@ -87,43 +84,36 @@ def _picking_loader(loader: Any, **batching: Any) -> Any:
     )
 
 
-def read_indexed(loader: Any, scan: Scan, champions: Champions, snapshot: Snapshot) -> None:
+def read_indexed(loader: Any, scan: Scan, found: LongestRows, snapshot: Snapshot) -> None:
     sampler = getattr(loader.batch_sampler, "sampler", None)
-    draws_from_all = sampler is None or (
-        type(sampler).__module__.startswith("torch.") and not hasattr(sampler, "indices")
-    )
+    is_torchs = type(sampler).__module__.startswith("torch.")
+    draws_from_all = sampler is None or (is_torchs and not hasattr(sampler, "indices"))
     if isinstance(loader.dataset, Sized) and (draws_from_all or isinstance(sampler, Iterator)):
         scan.total = len(loader.dataset)
         indices: Iterator[Any] = spread_over(scan.total)
     else:
         snapshot.add(sampler, is_root=True)
-        scan.total, indices = (
-            loaders.row_count(loader),
-            iter(sampler or itertools.chain.from_iterable(loader.batch_sampler)),
-        )
+        scan.total = loaders.row_count(loader)
+        indices = iter(sampler or itertools.chain.from_iterable(loader.batch_sampler))
     if has_fixed_shapes(loader):
         indices = itertools.islice(indices, FIXED_SHAPE_ROWS)
     chunks = iter(lambda: list(itertools.islice(indices, _ROWS_PER_CHUNK)), [])
-    _offer_chunks(_picking_loader(loader, batch_sampler=chunks), scan, champions)
+    _offer_chunks(_picking_loader(loader, batch_sampler=chunks), scan, found)
 
 
 def wraps_a_stream(dataset: Any) -> bool:
     if not isinstance(dataset, IterableDataset):
         return False
-    return any(isinstance(each, Iterator) for each in (dataset, *vars(dataset).values()))
+    return any(isinstance(value, Iterator) for value in (dataset, *vars(dataset).values()))
 
 
-def read_stream(loader: Any, scan: Scan, champions: Champions, snapshot: Snapshot) -> Any:
+def read_stream(loader: Any, scan: Scan, found: LongestRows, snapshot: Snapshot) -> Any:
     """Returns a data set to train on instead, if this one cannot start over."""
     dataset = loader.dataset
     scan.total = loaders.row_count(loader)
     most_chunks = 1 if has_fixed_shapes(loader) and scan.total else None  # without a length, rows are counted
     if loader.num_workers:  # each has its own copy of the stream
-        _offer_chunks(
-            itertools.islice(_picking_loader(loader, batch_size=_ROWS_PER_CHUNK), most_chunks),
-            scan,
-            champions,
-        )
+        _offer_chunks(itertools.islice(_picking_loader(loader, batch_size=_ROWS_PER_CHUNK), most_chunks), scan, found)
         return None
     snapshot.add(dataset, is_root=True)
     stream = iter(dataset)
@@ -140,13 +130,13 @@ def read_stream(loader: Any, scan: Scan, champions: Champions, snapshot: Snapsho
     def chunks() -> Iterator[Any]:
         rows = list(drawn)
         while rows:
-            yield _Pick(loader.collate_fn, has_fixed_shapes(loader))(rows)
+            yield _PickLongest(loader.collate_fn, has_fixed_shapes(loader))(rows)
             rows = list(itertools.islice(stream, _ROWS_PER_CHUNK))
             drawn.extend(rows if one_shot else ())
 
-    _offer_chunks(itertools.islice(chunks(), most_chunks), scan, champions)
+    _offer_chunks(itertools.islice(chunks(), most_chunks), scan, found)
     # Rows that come round again show a data set that does start over, in an order of its own choosing.
-    if not one_shot or (first_try and all(any(_same(row, each) for each in drawn) for row in first_try)):
+    if not one_shot or (first_try and all(any(_same(row, later) for later in drawn) for row in first_try)):
         return None
     return (loaders.SizedReplay if scan.total else loaders.Replay)(dataset, first_try + drawn, stream)
 
@@ -154,4 +144,5 @@ def read_stream(loader: Any, scan: Scan, champions: Champions, snapshot: Snapsho
 def _same(first: Any, second: Any) -> bool:
     pairs = itertools.zip_longest(batches.leaves(first), batches.leaves(second))
     comparable = (torch.Tensor, np.ndarray, list, tuple, str, bytes, int, float)
-    return all(np.array_equal(a, b) or a is b for a, b in pairs if isinstance(a, comparable) or b is None)
+    compared = ((one, other) for one, other in pairs if isinstance(one, comparable) or other is None)
+    return all(np.array_equal(one, other) or one is other for one, other in compared)

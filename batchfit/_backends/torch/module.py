@@ -1,7 +1,5 @@
 """A trial step for a plain `torch.nn.Module`."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import inspect
@@ -10,14 +8,16 @@ from typing import Any
 
 import torch
 
-from batchfit._backends.torch import anatomy, averages, optimizers
-from batchfit._backends.torch.batches import Source
+from batchfit._backends import registry
+from batchfit._backends.torch import averages, optimizers
+from batchfit._backends.torch.anatomy import anatomy_of
 from batchfit._backends.torch.devices import device_for, main_device
 from batchfit._core.errors import InputError
 from batchfit._data.batches import map_leaves
-from batchfit._trial.frames import Layers
-from batchfit._trial.snapshot import Saver, Snapshot
-from batchfit._trial.workload import Run, Step, Weight, Workload
+from batchfit._plan.run import Run
+from batchfit._trial.device import Step
+from batchfit._trial.snapshot import Snapshot
+from batchfit._trial.workload import Anatomy, Workload
 
 _TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 
@@ -31,7 +31,6 @@ class Recipe:
     compute_loss: Callable[..., Any] | None = None
     autocast: Any = None
     trains: bool = True
-    accumulates: bool = False
 
     def check(self, model: Any) -> None:
         if self.loss_fn and self.compute_loss:
@@ -42,87 +41,56 @@ class Recipe:
             raise InputError(
                 f"optimizer={self.optimizer!r} is not a torch optimizer. Pass the one that you train with."
             )
-        own = {id(each) for each in model.parameters() if each.requires_grad}
+        own = {id(weight) for weight in model.parameters() if weight.requires_grad}
         if self.trains and not own:
             raise InputError("The model has no trainable weights. To size inference, pass training=False.")
-        if (
-            self.trains
-            and self.optimizer
-            and own.isdisjoint(id(p) for g in self.optimizer.param_groups for p in g["params"])
-        ):
+        groups = self.optimizer.param_groups if self.optimizer else []
+        if self.trains and groups and own.isdisjoint(id(weight) for group in groups for weight in group["params"]):
             raise InputError("The optimizer holds none of the model's weights. Build it from model.parameters().")
 
 
 class ModuleWorkload(Workload):
-    def __init__(
-        self,
-        model: Any,
-        recipe: Recipe,
-        train: Source,
-        val: Source | None,
-        savers: Sequence[Saver],
-        state: Sequence[object],
-    ) -> None:
-        self._model, self._recipe, self._train, self._val, self._savers = model, recipe, train, val, savers
-        self.trains = recipe.trains
-        self._optimizer = recipe.optimizer
-        notes = [*train.notes, *(val.notes if val else ())]
+    can_accumulate = True
+
+    def __init__(self, model: Any, recipe: Recipe, run: Run, state: Sequence[object]) -> None:
+        self._model, self._recipe, self._optimizer, self.trains = model, recipe, recipe.optimizer, recipe.trains
+        facts = optimizers.facts(self._optimizer) if self._optimizer else None
         if recipe.optimizer is None and self.trains:
-            self._optimizer = torch.optim.Adam([each for each in model.parameters() if each.requires_grad], lr=1e-6)
-            notes.append("no optimizer was given, so Adam's state is assumed")
+            self._optimizer = torch.optim.Adam([weight for weight in model.parameters() if weight.requires_grad], 1e-6)
+            facts = dataclasses.replace(optimizers.facts(self._optimizer), rate=None)
+            run = run.with_note("no optimizer was given, so Adam's state is assumed")
+        self.run = dataclasses.replace(run, optimizer=facts)
         self._where = main_device([model])
         self._scaler = torch.amp.GradScaler(self._where.type, init_scale=1.0, enabled=recipe.autocast is torch.float16)
         self._roots = [model, self._optimizer, self._scaler, recipe.loss_fn, recipe.compute_loss, *state]
-        self._keeps_float64 = any(each.dtype is torch.float64 for each in model.parameters())
+        self._keeps_float64 = any(weight.dtype is torch.float64 for weight in model.parameters())
         self.device = device_for(self._where, lambda: self._roots)
-        facts = optimizers.facts(self._optimizer) if self._optimizer else None
-        self.run = Run(
-            rows=train.rows,
-            rows_at_least=train.rows_at_least,
-            batch_size=train.batch_size,
-            drop_last=train.drop_last,
-            optimizer=facts if recipe.optimizer or not facts else dataclasses.replace(facts, rate=None),
-            validates=val is not None,
-            val_rows=val.rows if val else None,
-            val_batch_size=val.batch_size if val else None,
-            notes=notes,
-        )
 
     def save(self) -> Snapshot:
-        return Snapshot(self._savers, self._roots, for_trials=True)
+        return Snapshot(registry.savers(), self._roots, for_trials=True)
 
     def ready(self) -> None:
         if not self.trains:
             self._model.eval()
-        elif not any(each.training for each in getattr(self._model, "_orig_mod", self._model).modules()):
+        elif not any(layer.training for layer in getattr(self._model, "_orig_mod", self._model).modules()):
             self._model.train()
         self._model.zero_grad()
-        self.run.averages = averages.moving_averages(self._model, self._roots)
+        self.run = dataclasses.replace(self.run, averages=averages.moving_averages(self._model, self._roots))
 
-    def expect_accumulation(self) -> bool:
-        was_expected, self._recipe.accumulates = self._recipe.accumulates, True
-        return not was_expected
-
-    def weights(self) -> list[Weight]:
-        return anatomy.weights([self._model])
-
-    def layers(self) -> Layers:
-        return anatomy.layers([self._model])
-
-    def optimizer_bytes(self) -> int | None:
-        return optimizers.state_bytes([self._optimizer] if self._optimizer else [])
+    def anatomy(self) -> Anatomy:
+        return anatomy_of([self._model, self._optimizer])
 
     def train_step(self, size: int) -> Step:
-        batch = self._train.make(size)
+        batch = self.run.data.batch(size)
         return (lambda: self._update(batch, {})) if self.trains else (lambda: self._evaluate(batch))
 
     def train_loop(self, size: int) -> Step:
         names: dict[str, Any] = {}
-        return (lambda: self._update(self._train.make(size), names)) if self.trains else super().train_loop(size)
+        return (lambda: self._update(self.run.data.batch(size), names)) if self.trains else super().train_loop(size)
 
     def val_step(self, size: int) -> Step:
-        assert self._val
-        batch = self._val.make(size)
+        assert self.run.validation
+        batch = self.run.validation.batch(size)
         return lambda: self._evaluate(batch)
 
     def _update(self, host_batch: Any, names: dict[str, Any]) -> None:
@@ -133,7 +101,7 @@ class ModuleWorkload(Workload):
             # Loops clear the gradients before the forward pass or after it. After needs more, so that is tried.
             with self._autocast():
                 loss = self._loss(names["batch"], names)
-            optimizer.zero_grad(set_to_none=not self._recipe.accumulates)
+            optimizer.zero_grad(set_to_none=not self.accumulates)
             self._scaler.scale(loss).backward()
             return loss
 
@@ -163,9 +131,8 @@ class ModuleWorkload(Workload):
                 return leaf.to(self._where, torch.get_default_dtype())  # NumPy's default is not torch's
             return leaf.to(self._where) if hasattr(leaf, "to") else leaf
 
-        return (
-            batch.to(self._where) if isinstance(batch, torch.nn.utils.rnn.PackedSequence) else map_leaves(move, batch)
-        )
+        is_packed = isinstance(batch, torch.nn.utils.rnn.PackedSequence)  # its batch sizes must stay on the host
+        return batch.to(self._where) if is_packed else map_leaves(move, batch)
 
     def _call(self, inputs: Any) -> Any:
         required, names = _parameters(self._model)
@@ -186,10 +153,8 @@ class ModuleWorkload(Workload):
         else:
             output = names["output"] = self._call(_without_target(self._model, batch))
             loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
-        if not (isinstance(loss, torch.Tensor) and loss.numel() == 1):
-            got = (
-                f"a tensor of shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else repr(type(loss).__name__)
-            )
+        if not (torch.is_tensor(loss) and loss.numel() == 1):
+            got = f"a tensor of shape {list(loss.shape)}" if torch.is_tensor(loss) else repr(type(loss).__name__)
             raise InputError(
                 f"A train step needs a scalar loss, and got {got}. Pass loss_fn(output, target) or "
                 "compute_loss(model, batch), or put labels in the batch if the model computes its own loss."
@@ -200,7 +165,7 @@ class ModuleWorkload(Workload):
 
 @contextlib.contextmanager
 def in_eval_mode(model: Any) -> Iterator[None]:
-    modes = [(each, each.training) for each in model.modules()]
+    modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
         yield
@@ -212,9 +177,11 @@ def in_eval_mode(model: Any) -> Iterator[None]:
 def _parameters(model: Any) -> tuple[list[str], list[str] | None]:
     """The names that `forward` requires, and all that it takes (None: anything)."""
     parameters = inspect.signature(getattr(model, "_orig_mod", model).forward).parameters.values()
-    named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
-    required = [each.name for each in named if each.default is each.empty]
-    return required, [each.name for each in named] if len(named) == len(parameters) else None
+    named = [
+        parameter for parameter in parameters if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+    ]
+    required = [parameter.name for parameter in named if parameter.default is parameter.empty]
+    return required, [parameter.name for parameter in named] if len(named) == len(parameters) else None
 
 
 def _without_target(model: Any, batch: Any) -> Any:
@@ -223,7 +190,7 @@ def _without_target(model: Any, batch: Any) -> Any:
 
 
 def _split(batch: Any) -> tuple[Any, Any]:
-    if isinstance(batch, Mapping) and (key := next((each for each in _TARGET_KEYS if each in batch), None)):
+    if isinstance(batch, Mapping) and (key := next((key for key in _TARGET_KEYS if key in batch), None)):
         inputs = {name: value for name, value in batch.items() if name != key}
         return (next(iter(inputs.values())) if len(inputs) == 1 else inputs), batch[key]
     if isinstance(batch, tuple | list) and len(batch) >= 2:

@@ -1,7 +1,5 @@
 """torch's optimizers: what they are, and making their state appear."""
 
-from __future__ import annotations
-
 import contextlib
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,24 +8,19 @@ from typing import Any
 import torch
 
 from batchfit._backends.torch.schedules import with_parts
-from batchfit._backends.torch.state import reachable, storage_bytes
-from batchfit._trial.workload import OptimizerFacts
+from batchfit._plan.run import OptimizerFacts
 
 
 def facts(optimizer: Any, schedulers: Iterable[Any] = ()) -> OptimizerFacts:
     group = optimizer.param_groups[0] if optimizer.param_groups else {}
-    peaks = [each.max_lrs[0] for each in with_parts(schedulers) if hasattr(each, "max_lrs")]
+    peaks = [part.max_lrs[0] for part in with_parts(schedulers) if hasattr(part, "max_lrs")]
     rate = next(iter(peaks), group.get("max_lr", group.get("initial_lr", group.get("lr"))))
     lineage = tuple(kind.__name__ for kind in type(optimizer).__mro__)
     has_momentum = bool(group.get("momentum"))
     return OptimizerFacts(lineage, None if rate is None else float(rate), has_momentum, group.get("lr") is None)
 
 
-def state_bytes(optimizers: Sequence[Any]) -> int | None:
-    return storage_bytes(reachable(each.state for each in optimizers)) if optimizers else None
-
-
-def calm(scaler: Any) -> None:
+def reset_loss_scale(scaler: Any) -> None:
     """A scaler starts so high that its first steps overflow and are skipped; a trial needs a real update."""
     scaler._init_scale = 1.0
     if scaler._scale is not None:
@@ -37,15 +30,15 @@ def calm(scaler: Any) -> None:
 @contextlib.contextmanager
 def ensuring_state(optimizers: Sequence[Any]) -> Iterator[None]:
     """After a step that skipped an optimizer (overflow, accumulation, taking turns), update it all the same."""
-    waiting = {id(each): each for each in optimizers if not each.state}
+    waiting = {id(optimizer): optimizer for optimizer in optimizers if not optimizer.state}
     with contextlib.ExitStack() as hooks:
         for optimizer in waiting.values():
             hooks.enter_context(optimizer.register_step_post_hook(lambda stepped, *_: waiting.pop(id(stepped), None)))
         yield
     for optimizer in waiting.values():
-        weights = [each for group in optimizer.param_groups for each in group["params"] if each.requires_grad]
-        gradients = [each.grad for each in weights]
-        nothing_yet = all(each is None for each in gradients)
+        weights = [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
+        gradients = [weight.grad for weight in weights]
+        nothing_yet = all(gradient is None for gradient in gradients)
         for weight in weights:
             if nothing_yet:
                 weight.grad = torch.zeros_like(weight)

@@ -1,7 +1,5 @@
 """torch's schedulers, and anything that steps like one: finding them, running them ahead, and scaling torch's own."""
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import io
@@ -21,13 +19,15 @@ SETTINGS = ("base_lrs", "max_lrs", "min_lrs", "eta_min")
 
 def with_parts(schedulers: Iterable[Any]) -> list[Any]:
     """Schedulers, and those that they chain."""
-    found = [part for each in schedulers for part in (each, *with_parts(getattr(each, "_schedulers", ())))]
-    return list({id(each): each for each in found}.values())
+    found = [
+        part for scheduler in schedulers for part in (scheduler, *with_parts(getattr(scheduler, "_schedulers", ())))
+    ]
+    return list({id(part): part for part in found}.values())
 
 
 def outermost(schedulers: Sequence[Any]) -> list[Any]:
-    parts = {id(part) for each in schedulers for part in with_parts([each])[1:]}
-    return list({id(each): each for each in schedulers if id(each) not in parts}.values())
+    parts = {id(part) for scheduler in schedulers for part in with_parts([scheduler])[1:]}
+    return list({id(scheduler): scheduler for scheduler in schedulers if id(scheduler) not in parts}.values())
 
 
 def _steps_like_a_scheduler(kind: type) -> bool:
@@ -42,21 +42,21 @@ def schedulers_of(optimizer: Any, among: Sequence[Any] | None = None) -> list[An
         among = gc.get_objects() if "initial_lr" in optimizer.param_groups[0] else []
     kinds = set(filter(_steps_like_a_scheduler, set(map(type, among))))
     return [
-        each
-        for each in among
-        if type(each) in kinds
-        and getattr(getattr(each, "optimizer", None), "param_groups", None) is optimizer.param_groups
+        candidate
+        for candidate in among
+        if type(candidate) in kinds
+        and getattr(getattr(candidate, "optimizer", None), "param_groups", None) is optimizer.param_groups
     ]
 
 
 def _rates_of(optimizers: Iterable[Any]) -> list[float]:
-    return [float(group.get("lr") or 0) for each in optimizers for group in each.param_groups]
+    return [float(group.get("lr") or 0) for optimizer in optimizers for group in optimizer.param_groups]
 
 
 def multiply(holder: dict[str, Any], names: Iterable[str], factor: float) -> None:
     for name in names:
         if (value := holder.get(name)) is not None and factor != 1:
-            holder[name] = [each * factor for each in value] if isinstance(value, list) else value * factor
+            holder[name] = [rate * factor for rate in value] if isinstance(value, list) else value * factor
 
 
 def scale(optimizer: Any, schedulers: Iterable[Any], factor: float) -> None:

@@ -1,7 +1,5 @@
 """Saves torch's tensors and generators. Modules, optimizers and schedulers are plain objects around those."""
 
-from __future__ import annotations
-
 import collections
 import functools
 from collections.abc import Iterable, Iterator
@@ -17,8 +15,8 @@ from batchfit._trial.snapshot import DATA_BYTES, Saver, Snapshot, holds_state
 
 def started_accelerators() -> list[Any]:
     """`torch.cuda` and its like, without starting any."""
-    started = [each for each in (torch.cuda, torch.xpu) if each.is_initialized()]
-    return started + [torch.mps] * torch.backends.mps.is_available()
+    started = [backend for backend in (torch.cuda, torch.xpu) if backend.is_initialized()]
+    return [*started, torch.mps] if torch.backends.mps.is_available() else started
 
 
 class TorchSaver(Saver):
@@ -57,7 +55,7 @@ def _save_owner(owner: Any, snapshot: Snapshot) -> None:
     if isinstance(owner, torch.nn.Module):
         own = [*owner.parameters(recurse=False), *owner.buffers(recurse=False)]
     else:
-        own = [each for state in owner.state.values() for each in state.values() if torch.is_tensor(each)]
+        own = [value for state in owner.state.values() for value in state.values() if torch.is_tensor(value)]
     for tensor in own:
         if torch.nn.parameter.is_lazy(tensor):
             raise InputError(
@@ -113,8 +111,9 @@ def reachable(roots: Iterable[object]) -> Iterator[object]:
 
 def storage_bytes(values: Iterable[Any], device: Any = None) -> int:
     """The memory behind the tensors among `values`, with what they share counted once."""
-    tensors = (each for each in values if issubclass(type(each), torch.Tensor) and not torch.nn.parameter.is_lazy(each))
-    dense = (each for each in tensors if each.layout == torch.strided and device in (None, each.device))
+    tensors = (value for value in values if issubclass(type(value), torch.Tensor))
+    built = (tensor for tensor in tensors if not torch.nn.parameter.is_lazy(tensor))
+    dense = (tensor for tensor in built if tensor.layout == torch.strided and device in (None, tensor.device))
     # The fake tensors of `torch.compile` claim a device, but their storage is on `meta`.
-    storages = (storage for each in dense if (storage := each.untyped_storage()).device == each.device)
+    storages = (storage for tensor in dense if (storage := tensor.untyped_storage()).device == tensor.device)
     return sum({storage._cdata: storage.nbytes() for storage in storages}.values())

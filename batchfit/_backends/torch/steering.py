@@ -3,8 +3,6 @@
 The scheduler goes on in its own rates and its own steps, and the optimizer gets a multiple of what it sets.
 """
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import functools
@@ -122,7 +120,7 @@ def steer(
     optimizer: Any, schedulers: Sequence[Any], factor: float, clock_of: Callable[[Any], Clock] | None = None
 ) -> None:
     """Multiply whatever the schedulers set by `factor`, on top of any earlier one."""
-    steering = next((each.batchfit_steering for each in schedulers if _is_steered(each)), _Steering())
+    steering = next((scheduler.batchfit_steering for scheduler in schedulers if _is_steered(scheduler)), _Steering())
     steering.factor *= factor
     _multiply_live_rates(optimizer, schedulers, factor)
     for scheduler in schedulers:
@@ -135,7 +133,7 @@ def steer(
 def scale_for_good(optimizer: Any, factor: float) -> None:
     """In whichever way is seen to outlast the steps of the optimizer's schedulers."""
     schedulers = schedules.outermost(schedules.schedulers_of(optimizer))
-    are_torchs = all(type(each).__module__ == lr_scheduler.__name__ for each in schedules.with_parts(schedulers))
+    are_torchs = all(type(part).__module__ == lr_scheduler.__name__ for part in schedules.with_parts(schedulers))
     if not any(map(_is_steered, schedulers)) and (are_torchs or _keeps_scale(optimizer, schedulers, factor)):
         schedules.scale(optimizer, schedulers, factor)
     else:
@@ -147,7 +145,7 @@ def _keeps_scale(optimizer: Any, schedulers: Sequence[Any], factor: float) -> bo
         for scheduler in schedulers:
             scheduler.step()
 
-    own, scaled = (schedules.preview([optimizer], schedulers, advance, _CHECKED_STEPS, each) for each in (1, factor))
+    own, scaled = (schedules.preview([optimizer], schedulers, advance, _CHECKED_STEPS, tried) for tried in (1, factor))
     if own is None or scaled is None:
         return False
     return RateCurve(own, 1, True).is_followed_by(RateCurve(scaled, 1, True), _CHECKED_STEPS, 1, factor)

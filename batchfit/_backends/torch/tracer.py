@@ -1,7 +1,5 @@
 """Follows every tensor that a step makes, op by op. Works on any device, `meta` included."""
 
-from __future__ import annotations
-
 import collections
 import dataclasses
 import weakref
@@ -12,8 +10,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from batchfit._trial.device import TracedTensor
 from batchfit._trial.frames import Layers, place_of_caller
-from batchfit._trial.workload import Made
 
 
 class Tracer(TorchDispatchMode):
@@ -31,8 +29,8 @@ class Tracer(TorchDispatchMode):
         self._clock = 0
         self.live = 0
         #: Bytes alive after each operation that made a tensor.
-        self.moments: dict[Hashable, int] = {}
-        self.made: list[Made] = []
+        self.peak_by_op: dict[Hashable, int] = {}
+        self.made: list[TracedTensor] = []
         #: The bytes of the tensor that each of those operations made.
         self.tensors: dict[Hashable, int] = {}
         for tensor in existing:
@@ -70,16 +68,16 @@ class Tracer(TorchDispatchMode):
                 continue
             # A view of something that is not ours, such as the data set, costs nothing.
             inputs = inputs or {
-                each.untyped_storage()._cdata
-                for each in tree_leaves((args, kwargs))
-                if isinstance(each, torch.Tensor) and each.layout == torch.strided
+                given.untyped_storage()._cdata
+                for given in tree_leaves((args, kwargs))
+                if isinstance(given, torch.Tensor) and given.layout == torch.strided
             }
             if tensor.untyped_storage()._cdata not in inputs and self._watch(tensor, len(self.made)):
                 self._clock += 1
                 self._calls[name] += 1
                 key = (name, self._calls[name])
-                self.moments[key], self.tensors[key] = self.live, tensor.untyped_storage().nbytes()
-                self.made.append(Made(key, place, tuple(tensor.shape), tensor.element_size(), self._clock))
+                self.peak_by_op[key], self.tensors[key] = self.live, tensor.untyped_storage().nbytes()
+                self.made.append(TracedTensor(key, place, tuple(tensor.shape), tensor.element_size(), self._clock))
         return output
 
     def _place(self, operation: str) -> str:

@@ -1,7 +1,5 @@
 """What has to hold only while `fit` runs: the warm-up, and the factor and clock for rates of the user's own code."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import io
@@ -12,8 +10,9 @@ from typing import Any
 import keras
 
 from batchfit._backends.keras import internals, rates
-from batchfit._plan.curve import TOLERANCE, highest
-from batchfit._plan.rates import WarmUp, warn_rate_differs
+from batchfit._plan.curve import TOLERANCE, runs_down_at
+from batchfit._plan.plan import Plan
+from batchfit._plan.rates import warn_rate_differs
 from batchfit._trial.closures import outer_variables
 from batchfit._trial.snapshot import Snapshot
 
@@ -23,7 +22,7 @@ _FIRST_CHECKS = 2
 
 
 def schedulers_in(callbacks: Sequence[Any]) -> list[Any]:
-    return [each for each in callbacks if isinstance(each, keras.callbacks.LearningRateScheduler)]
+    return [callback for callback in callbacks if isinstance(callback, keras.callbacks.LearningRateScheduler)]
 
 
 def _users_function(callback: Any) -> Callable[..., float]:
@@ -47,8 +46,8 @@ def coming_rates(
         return lambda batch: rate_at(done + batch)
     rate = rates.stored_rate(optimizer) or 0.0
     # A run that keeps its rate has no need of the risk that a function cannot be put back.
-    functions = [_users_function(each) for each in schedulers_in(callbacks) if factor != 1]
-    by_epoch = [each * factor for each in _run_ahead(functions, rate / factor, epochs)] or [rate]
+    functions = [_users_function(scheduler) for scheduler in schedulers_in(callbacks) if factor != 1]
+    by_epoch = [unscaled * factor for unscaled in _run_ahead(functions, rate / factor, epochs)] or [rate]
     return lambda batch: by_epoch[min(batch // batches, len(by_epoch) - 1)]
 
 
@@ -79,52 +78,51 @@ def is_sized_for(optimizer: Any, batches: int) -> bool:
     """Whether a schedule of the user's runs down to nothing just as this many batches end."""
     if not rates.counts_steps(optimizer) or rates.has_own_schedule(optimizer):
         return False
-    rate_at = rates.as_numbers(optimizer, rates.scaled_schedule(optimizer))
-    peak = highest(rate_at, batches)
-    return abs(rate_at(batches)) <= 0.01 * peak < 0.2 * rate_at(batches * 3 // 4)
-
-
-def peak_of(rate_at: Callable[[int], float], batches: int, warm_up: WarmUp | None = None) -> float:
-    return highest(lambda batch: rate_at(batch) * (warm_up.share(batch) if warm_up else 1), max(0, batches - 1))
+    return runs_down_at(rates.as_numbers(optimizer, rates.scaled_schedule(optimizer)), batches)
 
 
 def _live_schedule(optimizer: Any, factor: float, speed: float) -> Callable[[Any], Any]:
     """Keras's own schedules were rebuilt, and already hold the factor and the pace."""
-    return rates.scaled_schedule(optimizer, *(() if rates.has_own_schedule(optimizer) else (factor, speed)))
+    if rates.has_own_schedule(optimizer):
+        return rates.scaled_schedule(optimizer)
+    return rates.scaled_schedule(optimizer, factor, speed)
 
 
 class LiveRate:
-    def __init__(
-        self, model: Any, callbacks: Sequence[Any], factor: float, speed: float, warm_up: WarmUp, start: int
-    ) -> None:
-        """`speed` is the user's own batches for each of this run's. `warm_up` counts batches, from step `start`."""
-        self._model, self._factor, self._warm_up, self._start = model, factor, warm_up, start
+    def __init__(self, model: Any, callbacks: Sequence[Any], plan: Plan, speed: float) -> None:
+        """`speed` is the user's own batches for each of this run's."""
+        self._model, self._plan, factor = model, plan, plan.lr_factor
+        #: The optimizer's counts of batches at which the ramp starts and ends.
+        self._start = plan.warm_up.first_update * plan.accumulation_steps
+        self._end = self._start + plan.warm_up.updates * plan.accumulation_steps
         optimizers = internals.optimizers_of(model)
-        self._numbers = [each for each in optimizers if rates.is_number(each)]
-        self._scheduled = [each for each in optimizers if not rates.is_number(each)]
+        self._numbers = [optimizer for optimizer in optimizers if rates.is_number(optimizer)]
+        self._scheduled = [optimizer for optimizer in optimizers if not rates.is_number(optimizer)]
         self._schedulers = schedulers_in(callbacks)
-        self._plateaus = [each for each in callbacks if isinstance(each, keras.callbacks.ReduceLROnPlateau)]
+        self._plateaus = [callback for callback in callbacks if isinstance(callback, keras.callbacks.ReduceLROnPlateau)]
         self._done: int | None = None
         #: The share of the full rate that the optimizers hold now.
         self._share = 1.0
         #: Whether each batch needs `before_batch`, and not only the first of an epoch.
-        self.is_active = bool(self._numbers) and (warm_up.steps > 0 or factor != 1)
+        self.is_active = bool(self._numbers) and (plan.warm_up.updates > 0 or factor != 1)
         self._is_checking, self._checks_left = bool(self._numbers) and factor != 1, _FIRST_CHECKS
-        restores = any(isinstance(each, keras.callbacks.BackupAndRestore) for each in callbacks)
+        restores = any(isinstance(callback, keras.callbacks.BackupAndRestore) for callback in callbacks)
         #: What the first optimizer should hold, or None until a backup has been loaded.
         self._promised = rates.read(self._numbers[0]) if self._numbers and not restores else None
         for optimizer in self._scheduled:
-            needed = warm_up.steps or (not rates.has_own_schedule(optimizer) and (factor, speed) != (1, 1))
-            internals.replace_schedule(
-                optimizer, self._ramped(_live_schedule(optimizer, factor, speed)) if needed else None
-            )
+            needed = plan.warm_up.updates or (not rates.has_own_schedule(optimizer) and (factor, speed) != (1, 1))
+            ramped = self._ramped(_live_schedule(optimizer, factor, speed))
+            internals.replace_schedule(optimizer, ramped if needed else None)
         for callback in self._schedulers:
             callback.schedule = self._scaled(_users_function(callback))
         for callback in self._plateaus:
             callback.min_lr = vars(callback).setdefault("_own_min_lr", callback.min_lr) * factor
 
+    def share_at(self, batches_done: int) -> float:
+        return self._plan.warm_up.share((batches_done - self._start) / self._plan.accumulation_steps)
+
     def _ramped(self, rate_at: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        first, steps = self._warm_up.share(0), max(1, self._warm_up.steps)
+        first, steps = self.share_at(self._start), max(1, self._end - self._start)
 
         def ramped(step: Any) -> Any:
             progress = keras.ops.clip((keras.ops.cast(step, "float32") - self._start) / steps, 0.0, 1.0)
@@ -137,7 +135,7 @@ class LiveRate:
 
         def scaled(epoch: int, rate: float) -> float:
             self._catch_up()
-            now = self._factor * self._share
+            now = self._plan.lr_factor * self._share
             plain = rate / now
             wanted = _ask(schedule, epoch, plain)
             self._promised = rate if wanted == plain else wanted * now
@@ -149,8 +147,9 @@ class LiveRate:
     def _catch_up(self) -> None:
         """Not sooner, since a callback may load a backup that was made part-way up the ramp."""
         if self._done is None and self.is_active:
-            self._done = max(0, int(internals.step_counter(self._numbers[0]).numpy()) - self._start)
-            self._share = self._warm_up.share(self._done - self._model.steps_per_execution) if self._done else 1.0
+            self._done = int(internals.step_counter(self._numbers[0]).numpy())
+            if self._done > self._start:
+                self._share = self.share_at(self._done - self._model.steps_per_execution)
 
     def before_batch(self, starts_epoch: bool) -> None:
         if not (self.is_active or self._is_checking):
@@ -161,18 +160,18 @@ class LiveRate:
         if self._is_checking and (starts_epoch or self._checks_left > 0):
             self._check(rates.read(self._numbers[0]))
         if self.is_active:
-            self._set_share(self._warm_up.share(self._done))
+            self._set_share(self.share_at(self._done))
             self._checks_left -= 1
-            self.is_active = self._done < self._warm_up.steps or self._checks_left > 0
+            self.is_active = self._done < self._end or self._checks_left > 0
             self._done += self._model.steps_per_execution
 
     def _check(self, rate: float) -> None:
         promised = rate if self._promised is None else self._promised
-        cuts = [max(promised * each.factor, each.min_lr) for each in self._plateaus]
+        cuts = [max(promised * plateau.factor, plateau.min_lr) for plateau in self._plateaus]
         if self._promised is None or any(math.isclose(rate, cut, rel_tol=1e-4) for cut in cuts):
             self._promised = rate
         elif not math.isclose(rate, promised, rel_tol=TOLERANCE):
-            warn_rate_differs(rate, promised, self._factor)
+            warn_rate_differs(rate, promised, self._plan.lr_factor)
             self._is_checking = False
 
     def _set_share(self, share: float) -> None:

@@ -15,8 +15,8 @@ from typing import Any
 import keras
 
 from batchfit._backends.keras import internals
-from batchfit._core.result import check_format
-from batchfit._plan.record import Record
+from batchfit._core.errors import check_format
+from batchfit._plan.plan import Plan, WarmUp
 
 _VERSION = 1
 _MARK = re.compile(r"\.batchfit(\d+)_(.*)$")
@@ -25,29 +25,33 @@ _BACKUP_FILE = "batchfit.txt"
 
 
 @dataclasses.dataclass(frozen=True)
-class FitRecord(Record):
-    warmup_start: int = 0
-    limited_by_memory: bool = False
+class Record:
+    """The text counts the warm-up in batches, as the optimizer's counter does."""
+
+    plan: Plan
     #: The full rate that the fit left, once its warm-up is over. It tells whether the user has set another since.
     final_rate: float | None = None
 
     def __str__(self) -> str:
+        plan, accumulation = self.plan, self.plan.accumulation_steps
         return (
-            f".batchfit{_VERSION}_b{self.batch_size}_e{self.effective_batch_size}_a{self.accumulation_steps}"
-            f"_n{self.base_batch_size or 0}_f{self.lr_factor!r}_s{self.warmup_start}_w{self.warmup_steps}"
-            f"_m{self.limited_by_memory:d}{'' if self.final_rate is None else f'_r{self.final_rate!r}'}"
+            f".batchfit{_VERSION}_b{plan.batch_size}_e{plan.effective_batch_size}_a{accumulation}"
+            f"_n{plan.base_batch_size or 0}_f{plan.lr_factor!r}"
+            f"_s{plan.warm_up.first_update * accumulation}_w{plan.warm_up.updates * accumulation}"
+            f"_m{plan.limited_by_memory:d}{'' if self.final_rate is None else f'_r{self.final_rate!r}'}"
         )
 
     @classmethod
-    def parse(cls, text: str) -> FitRecord | None:
+    def parse(cls, text: str) -> Record | None:
         if not (mark := _MARK.search(text)):
             return None
         check_format(int(mark[1]), "This model's batchfit record", _VERSION)
         if not (fields := _FIELDS.match(mark[2])):
             return None
-        size, effective, accumulation, base, factor, start, steps, memory, rate = fields.groups()
-        sizes = (int(size), int(effective), int(accumulation), int(base) or None)
-        return cls(*sizes, float(factor), int(steps), int(start), memory == "1", None if rate is None else float(rate))
+        size, effective, accumulation, base, start, batches, memory = map(int, fields.group(1, 2, 3, 4, 6, 7, 8))
+        factor, final_rate = float(fields[5]), None if fields[9] is None else float(fields[9])
+        warm_up = WarmUp(batches // accumulation, factor, start // accumulation)
+        return cls(Plan(size, effective, accumulation, base or None, factor, warm_up, bool(memory)), final_rate)
 
     def write_to(self, optimizers: Sequence[Any]) -> None:
         for optimizer in optimizers:
@@ -58,14 +62,16 @@ class Backup:
     """The local folder of a `BackupAndRestore` callback, if `fit` has one."""
 
     def __init__(self, callbacks: Sequence[Any]) -> None:
-        folders = [str(each.backup_dir) for each in callbacks if isinstance(each, keras.callbacks.BackupAndRestore)]
-        self._folder = next((Path(each) for each in folders if "://" not in each), None)
+        folders = [
+            str(callback.backup_dir) for callback in callbacks if isinstance(callback, keras.callbacks.BackupAndRestore)
+        ]
+        self._folder = next((Path(folder) for folder in folders if "://" not in folder), None)
         self._weights = next(self._folder.glob("latest.weights.h5"), None) if self._folder else None
         self.will_restore = self._weights is not None
 
-    def read(self) -> FitRecord | None:
+    def read(self) -> Record | None:
         if self._folder and self.will_restore and (self._folder / _BACKUP_FILE).exists():
-            return FitRecord.parse((self._folder / _BACKUP_FILE).read_text())
+            return Record.parse((self._folder / _BACKUP_FILE).read_text())
         return None
 
     def change_accumulation(self, model: Any, before: int, now: int) -> None:
@@ -84,7 +90,7 @@ class Backup:
         model.save_weights(converted)
         converted.replace(self._weights)
 
-    def write(self, record: FitRecord) -> None:
+    def write(self, record: Record) -> None:
         if self._folder:
             self._folder.mkdir(parents=True, exist_ok=True)
             (self._folder / _BACKUP_FILE).write_text(str(record))

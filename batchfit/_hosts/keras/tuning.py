@@ -1,7 +1,5 @@
 """What `BatchFitHyperModel` has to know of KerasTuner's ways."""
 
-from __future__ import annotations
-
 import sys
 import traceback
 import weakref
@@ -23,7 +21,7 @@ class FromFunction(keras_tuner.HyperModel):
 def running_oracle() -> Any:
     """That of the tuner which is searching; None when the hypermodel is used by hand."""
     owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe()))
-    return next((each.oracle for each in owners if isinstance(each, keras_tuner.Tuner)), None)
+    return next((owner.oracle for owner in owners if isinstance(owner, keras_tuner.Tuner)), None)
 
 
 _LOST = "This trial's model fits at no batch size"
@@ -34,9 +32,8 @@ def forgive_lost_trials(oracle: Any) -> None:
     """Three failed trials in a row end a search. Those that were only too large should not count."""
     lost = sum(_LOST in (trial.message or "") for trial in getattr(oracle, "trials", {}).values())
     if lost or oracle in _own_patience:
-        oracle.max_consecutive_failed_trials = (
-            _own_patience.setdefault(oracle, oracle.max_consecutive_failed_trials) + lost + 1
-        )
+        own_patience = _own_patience.setdefault(oracle, oracle.max_consecutive_failed_trials)
+        oracle.max_consecutive_failed_trials = own_patience + lost + 1
 
 
 def lost_trial(oracle: Any, cause: BaseException) -> Exception:
@@ -49,7 +46,7 @@ def with_sizes(outcome: Any, result: Result, oracle: Any) -> Any:
     """What the inner `fit` returned, with the size and the rate as two more metrics."""
     sizes = {"batch_size": result.global_batch_size, "learning_rate": result.learning_rate}
     if isinstance(outcome, list):
-        return [with_sizes(each, result, oracle) for each in outcome]
+        return [with_sizes(execution, result, oracle) for execution in outcome]
     if isinstance(outcome, keras.callbacks.History):
         outcome.history.update({name: [value] * len(outcome.epoch) for name, value in sizes.items()})
     elif isinstance(outcome, dict):

@@ -1,7 +1,5 @@
 """A callback that both of Lightning's namespaces accept. They are separate copies of every class."""
 
-from __future__ import annotations
-
 import importlib
 import importlib.util
 from typing import TYPE_CHECKING

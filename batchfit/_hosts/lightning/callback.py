@@ -1,7 +1,5 @@
 """The hooks through which a plan reaches a fit."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import weakref
@@ -18,8 +16,7 @@ from batchfit._core.result import Result
 from batchfit._explain.leaks import Watcher
 from batchfit._hosts.lightning import checkpoints, internals
 from batchfit._hosts.lightning.base import Callback
-from batchfit._hosts.lightning.checkpoints import CheckpointRecord
-from batchfit._hosts.lightning.fitting import Plan
+from batchfit._hosts.lightning.host import LightningHost
 from batchfit._hosts.lightning.live_rate import LiveRate
 from batchfit._hosts.lightning.workload import LightningWorkload
 
@@ -34,7 +31,7 @@ class Sizing(Callback):
         self._options, self._attribute, self._sample = options, attribute, sample
         # Spawned ranks get a copy of this object. Shared memory is the one part that they can write back to.
         self._mailbox = torch.zeros(_MAILBOX_BYTES, dtype=torch.uint8).share_memory_()
-        self._record: CheckpointRecord | None = None
+        self._record: dict[str, Any] | None = None
         self._checkpoint: dict[str, Any] | None = None
         self._own_accumulation: tuple[int, int] | None = None
         self._cleanup: contextlib.ExitStack | None = None
@@ -58,7 +55,7 @@ class Sizing(Callback):
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         outranked = self.gives_way and any(
-            isinstance(each, Sizing) and not each.gives_way for each in trainer.callbacks
+            isinstance(callback, Sizing) and not callback.gives_way for callback in trainer.callbacks
         )
         if stage != "fit" or outranked or trainer.fast_dev_run or not trainer.limit_train_batches:
             return
@@ -69,31 +66,30 @@ class Sizing(Callback):
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         self._checkpoint = checkpoint if self._cleanup and self._watcher is None else None
 
-    def _plan(self, trainer: Any, progress: Progress) -> Plan | None:
+    def _searched(self, trainer: Any, progress: Progress) -> LightningHost | None:
         if self._own_accumulation and trainer.accumulate_grad_batches == self._own_accumulation[1]:
             trainer.accumulate_grad_batches = self._own_accumulation[0]  # what the previous fit set is not the user's
         workload = LightningWorkload(trainer, self._options, progress, self._sample, self._attribute)
-        plan = Plan(trainer, workload, self._options, progress, self._checkpoint)
-        self._own_accumulation = (workload.run.accumulation, plan.result.accumulation_steps)
-        return plan
+        host = LightningHost(trainer, workload, self._options, self._checkpoint)
+        host.search(progress)
+        self._own_accumulation = (workload.run.accumulation, host.decision.plan.accumulation_steps)
+        return host
 
     def _size(self, trainer: Any, make_optimizers: Callable[[], None]) -> None:
         assert self._cleanup
         with Progress(self._options.verbose and trainer.is_global_zero) as progress:
-            if (plan := self._plan(trainer, progress)) is None:
+            if (host := self._searched(trainer, progress)) is None:
                 make_optimizers()
                 return
-            self._record, self._live_rate = plan.apply(trainer, make_optimizers, self._cleanup)
-            self._announce(plan, progress)
-        self._checkpoint = None
-        self._publish(plan.result, trainer)
-        self._cleanup.callback(self._live_rate.close)
+            result = host.apply(make_optimizers, self._cleanup)
+            self._announce(result, progress)
+        self._record, self._live_rate, self._checkpoint = host.record, host.live_rate, None
+        self._publish(result, trainer)
         device = device_for(trainer.strategy.root_device, list)
-        first_epoch = (plan.result.steps_per_epoch or 0) * plan.result.accumulation_steps
-        self._watcher = Watcher(lambda: [device], quiet_steps=first_epoch)
+        self._watcher = Watcher(lambda: [device], quiet_steps=(result.steps_per_epoch or 0) * result.accumulation_steps)
 
-    def _announce(self, plan: Plan, progress: Progress) -> None:
-        progress.say(str(plan.result))
+    def _announce(self, result: Result, progress: Progress) -> None:
+        progress.say(str(result))
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if self._live_rate:
@@ -103,7 +99,7 @@ class Sizing(Callback):
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._record:
-            checkpoints.write(self._record, checkpoint)
+            checkpoint[checkpoints.KEY] = dict(self._record)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if self._cleanup:
@@ -117,30 +113,26 @@ class Sizing(Callback):
 class FromTuner(Sizing):
     """Carries the Tuner's answer into the fits that follow."""
 
-    def __init__(self, options: Options, plan: Plan, module: Any) -> None:
+    def __init__(self, options: Options, host: LightningHost, answer: Result, module: Any) -> None:
         super().__init__(options)
-        self._tuned, self._module, self._answer = plan, weakref.ref(module), plan.result
-        plan.respects_later_rates = True
+        self._tuned, self._answer, self._module = host, answer, weakref.ref(module)
+        host.searched_earlier = True
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_tuned": None, "_module": type(None)}
 
-    def _plan(self, trainer: Any, progress: Progress) -> Plan | None:
+    def _searched(self, trainer: Any, progress: Progress) -> LightningHost | None:
         if trainer.lightning_module is not self._module():
             warn("The Tuner sized another module than this one, so its learning rate is not scaled. Tune this one.")
             return None
-        if self._checkpoint:  # its sizes and its rate come first
-            return super()._plan(trainer, progress)
-        self._tuned.result = self._answer
-        self._tuned.follow_attribute()
-        return self._tuned
+        # A checkpoint's sizes and its rate come first.
+        return super()._searched(trainer, progress) if self._checkpoint else self._tuned
 
-    def _announce(self, plan: Plan, progress: Progress) -> None:
-        if plan is not self._tuned:
-            super()._announce(plan, progress)
-        elif plan.result.lr_factor != self._answer.lr_factor:
-            progress.say(
-                f"batchfit: going by what you set after the search, the rate is {plan.result.learning_rate:.3g}"
-            )
-        for note in plan.result.notes[len(self._answer.notes) :] if plan is self._tuned else ():
+    def _announce(self, result: Result, progress: Progress) -> None:
+        if self._checkpoint:
+            super()._announce(result, progress)
+            return
+        if result.lr_factor != self._answer.lr_factor:
+            progress.say(f"batchfit: going by what you set after the search, the rate is {result.learning_rate:.3g}")
+        for note in result.notes[len(self._answer.notes) :]:
             progress.say(f"batchfit: {note}")

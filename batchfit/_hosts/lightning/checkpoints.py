@@ -1,52 +1,38 @@
-"""The record of a search in a checkpoint. Plain numbers, so that it loads without batchfit."""
+"""The plan in a checkpoint. Plain numbers, so that it loads without batchfit."""
 
-from __future__ import annotations
-
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from batchfit._core.result import check_format
-from batchfit._plan.record import Record
+from batchfit._core.errors import check_format
+from batchfit._plan.plan import Plan, WarmUp
+from batchfit._plan.run import Sizes
 
-_KEY, _NEWEST_VERSION = "batchfit", 2
-
-
-@dataclasses.dataclass(frozen=True)
-class CheckpointRecord(Record):
-    #: Set when the saved schedulers count the steps of the user's own run, which had these sizes. New in format 2.
-    schedule_batch_size: int | None = None
-    schedule_effective_batch_size: int | None = None
-
-    def with_schedule_sizes(self, own: Record) -> CheckpointRecord:
-        return dataclasses.replace(
-            self, schedule_batch_size=own.batch_size, schedule_effective_batch_size=own.effective_batch_size
-        )
-
-    def schedule_sizes(self, devices: int) -> Record | None:
-        """Sizes that give the schedulers the same number of updates on this many devices."""
-        if not (self.schedule_batch_size and self.schedule_effective_batch_size):
-            return None
-        per_device = max(1, self.schedule_effective_batch_size // devices)
-        accumulation = max(1, round(per_device / self.schedule_batch_size))
-        return Record(per_device // accumulation, self.schedule_effective_batch_size, accumulation)
+KEY = "batchfit"
+_NEWEST_VERSION = 2
+_FIELDS = ("batch_size", "effective_batch_size", "accumulation_steps", "base_batch_size", "lr_factor")
 
 
-def write(record: CheckpointRecord, checkpoint: dict[str, Any]) -> None:
-    """In format 1 where that says it all, so that older releases can resume it too."""
-    fields = dataclasses.asdict(record)
-    if record.schedule_batch_size:
-        checkpoint[_KEY] = {"format_version": 2, **fields}
-    else:
-        checkpoint[_KEY] = {
-            "format_version": 1,
-            **{each.name: fields[each.name] for each in dataclasses.fields(Record)},
-        }
+def record_of(plan: Plan, schedule_sizes: Sizes | None) -> dict[str, Any]:
+    """`schedule_sizes` are those of the user's own run, where the saved schedulers count its steps.
+
+    Format 2 adds them. Format 1 is written where it says it all, so that older releases can resume it too.
+    """
+    fields = {name: getattr(plan, name) for name in _FIELDS} | {"warmup_steps": plan.warm_up.updates}
+    if schedule_sizes is None:
+        return {"format_version": 1, **fields}
+    fields["schedule_batch_size"] = schedule_sizes.batch_size
+    fields["schedule_effective_batch_size"] = schedule_sizes.effective_batch_size
+    return {"format_version": 2, **fields}
 
 
-def read(checkpoint: Mapping[str, Any]) -> CheckpointRecord | None:
-    if _KEY not in checkpoint:
-        return None
-    fields = dict(checkpoint[_KEY])
-    check_format(fields.pop("format_version", None), "This checkpoint's batchfit record", _NEWEST_VERSION)
-    return CheckpointRecord(**fields)
+def read(checkpoint: Mapping[str, Any], devices: int) -> tuple[Plan | None, Sizes | None]:
+    """The plan, and sizes that give the saved schedulers the same number of updates on this many devices."""
+    if (record := checkpoint.get(KEY)) is None:
+        return None, None
+    check_format(record.get("format_version"), "This checkpoint's batchfit record", _NEWEST_VERSION)
+    plan = Plan(**{name: record[name] for name in _FIELDS}, warm_up=WarmUp(record["warmup_steps"], record["lr_factor"]))
+    if not (effective := record.get("schedule_effective_batch_size")):
+        return plan, None
+    per_device = max(1, effective // devices)
+    accumulation = max(1, round(per_device / record["schedule_batch_size"]))
+    return plan, Sizes(per_device // accumulation, effective, accumulation)

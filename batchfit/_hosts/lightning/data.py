@@ -1,8 +1,7 @@
 """A loop's loaders: trial batches like theirs, and themselves at another size."""
 
-from __future__ import annotations
-
 import contextlib
+import dataclasses
 import math
 import weakref
 from collections.abc import Iterator
@@ -12,13 +11,13 @@ import optree
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from batchfit._backends import registry
-from batchfit._backends.torch import batches as sources
+from batchfit._backends.torch import data as torch_data
 from batchfit._backends.torch import loaders as resizing
 from batchfit._core.errors import InputError
 from batchfit._core.progress import Progress
 from batchfit._data import batches
+from batchfit._data.data import Data
 from batchfit._hosts.lightning import internals
-from batchfit._trial.snapshot import Snapshot
 
 #: For each object whose attribute batchfit has set: the user's own value, and the one that was set.
 _own_values: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
@@ -29,8 +28,8 @@ class Attribute:
 
     def __init__(self, trainer: Any, name: str) -> None:
         self.name = name
-        candidates = [each for each in (trainer.datamodule, trainer.lightning_module) if each is not None]
-        self._owners = [each for each in candidates if isinstance(self._read(each), int)]
+        candidates = [owner for owner in (trainer.datamodule, trainer.lightning_module) if owner is not None]
+        self._owners = [owner for owner in candidates if isinstance(self._read(owner), int)]
 
     def _read(self, owner: Any) -> Any:
         return getattr(owner, self.name, None) or owner.hparams.get(self.name)
@@ -100,7 +99,7 @@ def _first_batch(loader: Any) -> Any:
             f"The data is a {type(loader).__name__} of ready-made batches, which cannot be resized. "
             "Yield single rows from an IterableDataset, and put a DataLoader around it."
         )
-    with Snapshot(registry.savers()):
+    with registry.random_state_kept():
         return next(iter(loader))
 
 
@@ -116,10 +115,10 @@ class Loaders:
     def __init__(self, trainer: Any, stage: str, attribute: Attribute, progress: Progress, sample: Any = None) -> None:
         self._stage, self._attribute, source = stage, attribute, internals.DataSource(trainer, stage)
         self._is_hook = source.is_hook
-        with Snapshot(registry.savers()), attribute.at(attribute.users_value):
+        with registry.random_state_kept(), attribute.at(attribute.users_value):
             self.loaded = source.load()
             self._flat, self._structure, self._mode = _flatten(self.loaded)
-            self._sizes = [_size_of(each) for each in self._flat]
+            self._sizes = [_size_of(loader) for loader in self._flat]
             self.own_size, self._own_value = self._sizes[0], attribute.value
             self.follows_attribute = False
             if source.is_hook and self._own_value:
@@ -127,21 +126,17 @@ class Loaders:
                 with attribute.at(probe):
                     self.follows_attribute = _size_of(_flatten(source.load())[0][0]) != self.own_size
         what = "training" if stage == "fit" else "validation"
+        sample = sample if len(self._flat) == 1 else None
         self._sources = [
-            self._source_of(each, what, progress, sample if len(self._flat) == 1 else None) for each in self._flat
+            torch_data.scanned(loader, what, progress, sample)
+            if _collates(loader)
+            else torch_data.from_sample(_first_batch(loader) if sample is None else sample)
+            for loader in self._flat
         ]
-        self._shares = [_share_of(trainer, each) for each in self._flat]
-        self.notes = [note for each in self._sources for note in each.notes]
-        self.has_drawn_rows = any(each.replay is not None for each in self._sources)
-        self.drop_last = self._sources[0].drop_last
+        self._shares = [_share_of(trainer, loader) for loader in self._flat]
+        self.has_drawn_rows = any(source.replay is not None for source in self._sources)
         #: The rows of an epoch on one device, where a limit in batches is to mean the same rows at any size.
         self.row_limit: int | None = None
-
-    @staticmethod
-    def _source_of(loader: Any, what: str, progress: Progress, sample: Any) -> sources.Source:
-        if _collates(loader):
-            return sources.from_loader(loader, what, progress, sample)
-        return sources.from_sample(_first_batch(loader) if sample is None else sample)
 
     def require_resizable(self) -> None:
         if self.follows_attribute:
@@ -174,15 +169,18 @@ class Loaders:
 
     def rows(self, devices: int) -> int | None:
         """For all devices, of the loader that runs out first."""
-        each = zip(self._sources, self._shares, self._sizes, strict=True)
         counts = [
-            int(source.rows * share * devices) * self.own_size // own for source, share, own in each if source.rows
+            int(source.rows * share * devices) * self.own_size // own
+            for source, share, own in zip(self._sources, self._shares, self._sizes, strict=True)
+            if source.rows
         ]
         return (min if self._stage == "fit" else max)(counts, default=None)
 
-    @property
-    def rows_at_least(self) -> int | None:
-        return self._sources[0].rows_at_least
+    def as_data(self, devices: int) -> Data:
+        first, notes = self._sources[0], tuple(note for source in self._sources for note in source.notes)
+        counted = first.rows_at_least and first.rows_at_least * devices
+        facts = Data(self.rows(devices), self.own_size * devices, first.drop_last, counted, notes=notes)
+        return dataclasses.replace(facts, collate=self.batch, sample_rows=first.sample_rows)
 
     def batches(self, size: int) -> list[float]:
         """For each loader, on one device."""
@@ -209,7 +207,7 @@ class Loaders:
         return self._structure.unflatten(loaders)
 
     def parts(self, size: int) -> list[Any]:
-        return [source.make(rows) for source, rows in zip(self._sources, self._sizes_at(size), strict=True)]
+        return [source.batch(rows) for source, rows in zip(self._sources, self._sizes_at(size), strict=True)]
 
     def batch(self, size: int) -> Any:
         return self._structure.unflatten(self.parts(size))
@@ -221,12 +219,12 @@ class Loaders:
             flat, structure, mode = _flatten(loaded)
             if len(flat) != len(self._flat):
                 raise InputError(f"The size was found for {len(self._flat)} loader(s), and now there are {len(flat)}.")
-            each = zip(flat, self._flat, self._sources, self._sizes_at(size), strict=True)
-            return internals.combine(trainer, structure.unflatten([self._resized(*one) for one in each]), mode)
+            loaders = map(self._resized, flat, self._flat, self._sources, self._sizes_at(size))
+            return internals.combine(trainer, structure.unflatten(list(loaders)), mode)
 
         return internals.DataSource(trainer, self._stage).pass_through(resized)
 
-    def _resized(self, loader: Any, seen: Any, source: sources.Source, size: int) -> Any:
+    def _resized(self, loader: Any, seen: Any, source: Data, size: int) -> Any:
         original = loader
         if source.replay is not None and source.replay.has_rows and (self._is_hook or loader.dataset is seen.dataset):
             loader = resizing.changed(loader, dataset=source.replay)
@@ -240,8 +238,5 @@ class Loaders:
 
 def _share_of(trainer: Any, loader: Any) -> float:
     """The share of a loader's rows that one rank sees."""
-    return (
-        1 / trainer.world_size
-        if isinstance(loader, DataLoader) and internals.adds_distributed_sampler(trainer, loader)
-        else 1
-    )
+    is_split = isinstance(loader, DataLoader) and internals.adds_distributed_sampler(trainer, loader)
+    return 1 / trainer.world_size if is_split else 1

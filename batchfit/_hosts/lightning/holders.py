@@ -4,8 +4,6 @@ Trials must not be seen by loggers, checkpoints or counters, so a hook is run ah
 shows that it makes tensors, or sets something that the step may need.
 """
 
-from __future__ import annotations
-
 import dis
 import inspect
 import itertools
@@ -15,18 +13,8 @@ from typing import Any
 
 START_HOOKS = ("on_fit_start", "on_train_start", "on_train_epoch_start")
 _COPIES = {"deepcopy", "clone", "AveragedModel"}
-_MAKES = _COPIES | {
-    "zeros",
-    "zeros_like",
-    "ones",
-    "ones_like",
-    "empty",
-    "empty_like",
-    "full",
-    "randn",
-    "rand",
-    "cuda",
-}
+_FILLS = {"zeros", "zeros_like", "ones", "ones_like", "empty", "empty_like", "full", "randn", "rand"}
+_MAKES = _COPIES | _FILLS | {"cuda"}
 _LATE_HOOKS = ("on_train_end", "on_fit_end", "teardown", "state_dict", "on_save_checkpoint")
 
 
@@ -49,8 +37,8 @@ def _mentions(callback: Any, words: set[str]) -> bool:
     """Of Lightning's own callbacks only those that average weights count; a subclass is judged by its own code."""
     averages = any("WeightAveraging" in kind.__name__ for kind in type(callback).__mro__)
     methods = inspect.getmembers_static(type(callback), inspect.isfunction)
-    own = [inspect.unwrap(each) for name, each in methods if name not in _LATE_HOOKS and not _is_lightnings(each)]
-    return averages or any(not words.isdisjoint(_names(each.__code__)) for each in own)
+    own = [inspect.unwrap(method) for name, method in methods if name not in _LATE_HOOKS and not _is_lightnings(method)]
+    return averages or any(not words.isdisjoint(_names(method.__code__)) for method in own)
 
 
 def makes_tensors(callback: Any) -> bool:
@@ -64,7 +52,7 @@ def copies_weights(callback: Any) -> bool:
 def prepares_the_step(module: Any, hook: str) -> bool:
     """Whether a module's hook sets attributes or moves tensors, rather than only logging."""
     code = inspect.unwrap(getattr(type(module), hook)).__code__
-    sets_attributes = any(each.opname == "STORE_ATTR" for each in dis.get_instructions(code))
+    sets_attributes = any(instruction.opname == "STORE_ATTR" for instruction in dis.get_instructions(code))
     helpers = {name for name in _names(code) if inspect.isfunction(vars(type(module)).get(name))}
     return sets_attributes or bool(helpers) or not (_MAKES | {"to", "register_buffer"}).isdisjoint(_names(code))
 

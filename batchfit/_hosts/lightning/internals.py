@@ -1,7 +1,5 @@
 """All use of Lightning's private parts. Classes come from the trainer's own namespace."""
 
-from __future__ import annotations
-
 import collections
 import contextlib
 import copy
@@ -64,11 +62,8 @@ def before_optimizers(trainer: Any, work: Callable[[Callable[[], None]], None]) 
         override.undo()
         work(lambda: original(*args))
 
-    override = Override(
-        trainer.strategy,
-        "setup_optimizers" if stage_of(trainer) == "fit" else "setup_precision_plugin",
-        instead,
-    )
+    method = "setup_optimizers" if stage_of(trainer) == "fit" else "setup_precision_plugin"
+    override = Override(trainer.strategy, method, instead)
     return override
 
 
@@ -220,9 +215,10 @@ def unobserved(trainer: Any, heard: Callable[[Any], bool] = lambda _: False) -> 
     before = {name: vars(trainer)[name] for name in names}
     with tempfile.TemporaryDirectory() as folder:
         logger = type("Logger", (part(trainer, "loggers.logger").DummyLogger,), {"log_dir": folder, "save_dir": folder})
-        callbacks = [each if heard(each) else _muted(each) for each in trainer.callbacks]
+        callbacks = [callback if heard(callback) else _muted(callback) for callback in trainer.callbacks]
         profiler = part(trainer, "profilers").PassThroughProfiler()
-        vars(trainer).update(zip(names, (callbacks, [logger()] * bool(trainer.loggers), profiler, folder), strict=True))
+        loggers = [logger()] if trainer.loggers else []
+        vars(trainer).update(zip(names, (callbacks, loggers, profiler, folder), strict=True))
         try:
             yield
         finally:
@@ -265,9 +261,8 @@ class Steps:
     def _enter(self, stage: str, batch: Any, index: int) -> Any:
         trainer = self._trainer
         trainer.state.stage = self._stages[_STAGES[stage]]
-        batch = self._module._on_before_batch_transfer(
-            trainer.precision_plugin.convert_input(batch), dataloader_idx=index
-        )
+        batch = trainer.precision_plugin.convert_input(batch)
+        batch = self._module._on_before_batch_transfer(batch, dataloader_idx=index)
         return self._call._call_strategy_hook(trainer, "batch_to_device", batch, dataloader_idx=index)
 
     def hook(self, name: str, *args: Any) -> None:
@@ -296,11 +291,9 @@ class Steps:
         trainer, name = self._trainer, f"{_STEPS[stage]}_step"
         batch = self._enter(stage, host_batch, index or 0)
         takes = part(trainer, "utilities.signature_utils").is_param_in_hook_signature
-        arguments = [
-            batch,
-            *[0] * takes(getattr(self._module, name), "batch_idx", min_args=2),
-            *[index] * (index is not None),
-        ]
+        arguments = [batch, 0] if takes(getattr(self._module, name), "batch_idx", min_args=2) else [batch]
+        if index is not None:
+            arguments.append(index)
         logs = stage != "predict"
         if logs:
             trainer._logger_connector.on_batch_start(batch, index)

@@ -1,15 +1,12 @@
 """How much training a trainer's settings and callbacks promise."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 
 from batchfit._hosts.lightning import internals
 from batchfit._hosts.lightning.data import Loaders
 from batchfit._plan.pace import Pace
-from batchfit._plan.record import Record
-from batchfit._trial.workload import Length
+from batchfit._plan.run import Length, Sizes
 
 #: What Lightning sets when it is given no bound. By the time of any hook, it cannot be told from a choice.
 _DEFAULT_EPOCHS = 1000
@@ -27,12 +24,12 @@ def batches_per_epoch(trainer: Any, train: Loaders, size: int) -> float:
     return limited(train.batches_per_epoch(size), limit)
 
 
-def pace_of(trainer: Any, train: Loaders, own: Record, now: Record) -> Pace:
-    def updates(sizes: Record) -> float:
+def pace_of(trainer: Any, train: Loaders, own: Sizes, now: Sizes) -> Pace:
+    def updates(sizes: Sizes) -> float:
         batches = batches_per_epoch(trainer, train, sizes.batch_size)
         return batches if batches == math.inf else math.ceil(batches / sizes.accumulation_steps)
 
-    def rows_per_update(sizes: Record) -> float:
+    def rows_per_update(sizes: Sizes) -> float:
         return min(sizes.effective_batch_size, train.rows(trainer.world_size) or math.inf)
 
     return Pace(
@@ -46,14 +43,16 @@ def pace_of(trainer: Any, train: Loaders, own: Record, now: Record) -> Pace:
 
 def schedules_accumulation(trainer: Any) -> bool:
     kind = internals.part(trainer, "callbacks").GradientAccumulationScheduler
-    return any(isinstance(each, kind) for each in trainer.callbacks)
+    return any(isinstance(callback, kind) for callback in trainer.callbacks)
 
 
-def length_of(trainer: Any, train: Loaders, own: Record) -> Length:
+def length_of(trainer: Any, train: Loaders, own: Sizes) -> Length:
     if doubt := _why_it_should_not_grow(trainer, train, own):
         return Length(0, doubt)
     least = max(1, trainer.min_epochs or 0)
-    stops = [_epochs_before_stop(trainer, train, each) for each in trainer.callbacks if hasattr(each, "patience")]
+    stops = [
+        _epochs_before_stop(trainer, train, callback) for callback in trainer.callbacks if hasattr(callback, "patience")
+    ]
     if train.has_drawn_rows:
         return Length(1, "the data does not start over")
     if trainer.max_epochs in (None, -1, _DEFAULT_EPOCHS) and not stops:
@@ -62,9 +61,9 @@ def length_of(trainer: Any, train: Loaders, own: Record) -> Length:
     return length.or_stopped_after(max(min(stops, default=math.inf), trainer.min_epochs or 0))
 
 
-def _why_it_should_not_grow(trainer: Any, train: Loaders, own: Record) -> str | None:
+def _why_it_should_not_grow(trainer: Any, train: Loaders, own: Sizes) -> str | None:
     timer = internals.part(trainer, "callbacks").Timer
-    if any(isinstance(each, timer) and each.time_remaining() is not None for each in trainer.callbacks):
+    if any(isinstance(callback, timer) and callback.time_remaining() is not None for callback in trainer.callbacks):
         return "the run is bounded by time, so its length is not known"
     if schedules_accumulation(trainer):
         return "the run schedules its own effective batch"

@@ -1,22 +1,22 @@
 """Ramps the rate of live optimizers, without their schedulers or checkpoints seeing it, and checks it."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable
 from typing import Any
 
 from batchfit._hosts.lightning import internals
-from batchfit._plan.rates import WarmUp, warn_rate_differs
+from batchfit._plan.plan import WarmUp
+from batchfit._plan.rates import warn_rate_differs
 
 #: After its first updates a run is checked this seldom, since a rate may be a tensor on the device.
 _UPDATES_BETWEEN_CHECKS = 16
+Checker = Callable[[float, int], float | None]
 
 
 class LiveRate:
     """In the ramp the rate is lowered from the start of a batch to its optimizer step, and is whole at other times."""
 
-    def __init__(self, trainer: Any, warm_up: WarmUp, promised_instead: Callable[[float, int], float | None]) -> None:
+    def __init__(self, trainer: Any, warm_up: WarmUp, promised_instead: Checker | None) -> None:
         """`promised_instead(rate, update)` is None for a rate that is as the summary said."""
         self._trainer, self._warm_up, self._promised_instead = trainer, warm_up, promised_instead
         self._lowered: list[tuple[Any, dict[str, Any], Any, Any]] = []
@@ -26,12 +26,13 @@ class LiveRate:
     def before_batch(self, batch_idx: int) -> None:
         done = internals.updates_done(self._trainer)
         self._lift()
-        if not self._warned and (done < _UPDATES_BETWEEN_CHECKS or batch_idx % _UPDATES_BETWEEN_CHECKS == 0):
+        is_due = done < _UPDATES_BETWEEN_CHECKS or batch_idx % _UPDATES_BETWEEN_CHECKS == 0
+        if self._promised_instead and is_due and not self._warned:
             rate = float(self._trainer.optimizers[0].param_groups[0].get("lr") or 0)
             if (promised := self._promised_instead(rate, done)) is not None:
                 self._warn(rate, promised)
         # Without a ramp the first update is still watched, in case the step itself replaces the rate.
-        if done >= max(self._warm_up.steps, self._warm_up.factor != 1):
+        if done >= max(self._warm_up.updates, self._warm_up.factor != 1):
             self.close()
             return
         if self._hooks is None:
@@ -52,7 +53,7 @@ class LiveRate:
                 group["lr"] = whole
             elif only in (None, optimizer) and not self._warned:
                 self._warn(float(group["lr"]), float(lowered))
-        self._lowered = [each for each in self._lowered if only not in (None, each[0])]
+        self._lowered = [entry for entry in self._lowered if only not in (None, entry[0])]
 
     def _warn(self, rate: float, promised: float) -> None:
         self._warned = True

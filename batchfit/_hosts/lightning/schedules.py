@@ -1,7 +1,5 @@
 """A trainer's schedulers: how each is stepped, the curve that they give, and scaling them."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import functools
@@ -17,7 +15,7 @@ from batchfit._hosts.lightning import internals, length
 from batchfit._hosts.lightning.data import Attribute, Loaders
 from batchfit._plan.curve import RateCurve
 from batchfit._plan.pace import Pace
-from batchfit._plan.record import Record
+from batchfit._plan.run import Sizes
 from batchfit._trial.snapshot import Snapshot
 
 #: A scheduler takes some tens of microseconds a step, so this many take seconds.
@@ -30,15 +28,16 @@ _in_effect: weakref.WeakKeyDictionary[Any, tuple[float, bool]] = weakref.WeakKey
 def schedulers_in(trainer: Any) -> list[Any]:
     """Those that the trainer was given, and then those that the module keeps to itself."""
     kept = list(vars(trainer.lightning_module).values())
-    kept += [item for each in kept if isinstance(each, list | tuple) for item in each[:16]]
+    kept += [item for value in kept if isinstance(value, list | tuple) for item in value[:16]]
     given = [config.scheduler for config in trainer.lr_scheduler_configs]
-    return schedules.outermost(
-        given + [each for one in trainer.optimizers for each in schedules.schedulers_of(one, kept)]
-    )
+    own = [scheduler for optimizer in trainer.optimizers for scheduler in schedules.schedulers_of(optimizer, kept)]
+    return schedules.outermost(given + own)
 
 
 def _reacts_to_a_metric(trainer: Any, scheduler: Any) -> bool:
-    declared = any(each.reduce_on_plateau and each.scheduler is scheduler for each in trainer.lr_scheduler_configs)
+    declared = any(
+        config.reduce_on_plateau and config.scheduler is scheduler for config in trainer.lr_scheduler_configs
+    )
     return declared or isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
 
 
@@ -72,9 +71,8 @@ class _OwnClock(steering.Clock):
         self._counts_updates |= epoch == self._latest[0] and update != self._latest[1]
         self._first, self._latest = self._first or (epoch, update), (epoch, update)
         self._calls += 1
-        start, speed = (
-            (self._first[1], self._update_speed) if self._counts_updates else (self._first[0], self._epoch_speed)
-        )
+        first_epoch, first_update = self._first
+        start, speed = (first_update, self._update_speed) if self._counts_updates else (first_epoch, self._epoch_speed)
         due = max(0, _own_steps(start + self._calls, speed) - _own_steps(start, speed) - self._steps)
         self._steps += due
         return due
@@ -103,6 +101,9 @@ class Rehearsal:
     #: False if the module steps a scheduler itself. The curve then has its shape, but may be on the wrong time scale.
     is_timed: bool
 
+    def declares(self, rates: list[float]) -> bool:
+        return len(rates) == len(self.declared_rates) and all(map(math.isclose, rates, self.declared_rates))
+
 
 @dataclasses.dataclass(frozen=True)
 class _Stepping:
@@ -117,15 +118,15 @@ def _steppings(trainer: Any) -> list[_Stepping]:
     stepped = trainer.lr_scheduler_configs if trainer.lightning_module.automatic_optimization else []
     configs = {id(config.scheduler): config for config in stepped}
     return [
-        _Stepping(each, config.interval == "step", config.frequency, by_trainer=True)
-        if (config := configs.get(id(each)))
-        else _Stepping(each, with_updates=True)
-        for each in schedulers_in(trainer)
+        _Stepping(scheduler, config.interval == "step", config.frequency, by_trainer=True)
+        if (config := configs.get(id(scheduler)))
+        else _Stepping(scheduler, with_updates=True)
+        for scheduler in schedulers_in(trainer)
     ]
 
 
-def declared_rates(trainer: Any) -> list[float]:
-    return [optimizers.facts(each).rate or 0 for each in trainer.optimizers]
+def _declared_rates(trainer: Any) -> list[float]:
+    return [optimizers.facts(optimizer).rate or 0 for optimizer in trainer.optimizers]
 
 
 class Schedules:
@@ -153,8 +154,8 @@ class Schedules:
             undo(optimizer, schedules.schedulers_of(optimizer, self._schedulers), 1 / factor)
 
     @contextlib.contextmanager
-    def as_written(self, trainer: Any, own: Record) -> Iterator[None]:
-        """Inside, `configure_optimizers` sees the run at the user's own size."""
+    def as_written(self, trainer: Any, own: Sizes) -> Iterator[None]:
+        """Inside, `configure_optimizers` sees the run as if the user had written these sizes."""
         batches = length.batches_per_epoch(trainer, self._train, own.batch_size)
         loaders = self._train.stand_ins(own.batch_size)
         with (
@@ -163,37 +164,42 @@ class Schedules:
         ):
             yield
 
-    def rehearse(self, trainer: Any, own: Record) -> Rehearsal:
+    def rehearse(self, trainer: Any, own: Sizes) -> Rehearsal:
         self._undo_earlier_fit()
         pace = length.pace_of(trainer, self._train, own, own)
         with self.saved(trainer), self.as_written(trainer, own):
             trainer.strategy.setup_optimizers(trainer)
-            is_timed = all(each.by_trainer for each in _steppings(trainer))
-            return Rehearsal(declared_rates(trainer), self.curve(trainer, pace), is_timed)
+            is_timed = all(stepping.by_trainer for stepping in _steppings(trainer))
+            return Rehearsal(_declared_rates(trainer), self.curve(trainer, pace), is_timed)
+
+    def declared_at(self, trainer: Any, sizes: Sizes) -> list[float]:
+        with self.saved(trainer), self.as_written(trainer, sizes):
+            trainer.strategy.setup_optimizers(trainer)
+            return _declared_rates(trainer)
 
     def curve(self, trainer: Any, pace: Pace, factor: float = 1.0) -> RateCurve | None:
         """Runs the trainer's schedulers ahead, scaled by `factor`, and puts them back. None if they cannot be."""
         module, accumulation = trainer.lightning_module, trainer.accumulate_grad_batches
-        timed = [each for each in _steppings(trainer) if not _reacts_to_a_metric(trainer, each.scheduler)]
+        timed = [stepping for stepping in _steppings(trainer) if not _reacts_to_a_metric(trainer, stepping.scheduler)]
         if not timed:
             stride, count = _FOR_EVER, 1.0
-        elif pace.now == math.inf and not all(each.with_updates for each in timed):
+        elif pace.now == math.inf and not all(stepping.with_updates for stepping in timed):
             return None
         else:
-            stride = 1 if any(each.with_updates for each in timed) else max(1, int(pace.now))
+            stride = 1 if any(stepping.with_updates for stepping in timed) else max(1, int(pace.now))
             count = pace.steps / stride
 
         def advance(strides: int) -> None:
             epoch, in_epoch = divmod(strides * stride - 1, pace.now)
             set_progress(int(epoch), strides * stride)
-            for each in timed:
-                turn = (in_epoch + 1) * accumulation if each.with_updates else epoch + 1
-                if turn % each.frequency or not (each.with_updates or in_epoch + 1 == pace.now):
+            for stepping in timed:
+                turn = (in_epoch + 1) * accumulation if stepping.with_updates else epoch + 1
+                if turn % stepping.frequency or not (stepping.with_updates or in_epoch + 1 == pace.now):
                     continue
-                if each.by_trainer:
-                    module.lr_scheduler_step(each.scheduler, None)
+                if stepping.by_trainer:
+                    module.lr_scheduler_step(stepping.scheduler, None)
                 else:
-                    each.scheduler.step()
+                    stepping.scheduler.step()
 
         ahead = math.ceil(min(count, _MOST_STEPS_AHEAD))
         with internals.progress_pretended(trainer) as set_progress:
@@ -205,12 +211,12 @@ class Schedules:
             schedules.scale(optimizer, schedules.schedulers_of(optimizer, schedulers_in(trainer)), factor)
             _in_effect[optimizer] = (factor, False)
 
-    def steer(self, trainer: Any, factor: float, pace: Pace, own_sizes: Record) -> None:
+    def steer(self, trainer: Any, factor: float, pace: Pace, own_sizes: Sizes) -> None:
         """For schedulers that were built for the user's own size."""
         as_written = functools.partial(self.as_written, trainer, own_sizes)
         clocks = {
-            id(each.scheduler): _OwnClock(trainer, pace, each.with_updates and each.by_trainer, as_written)
-            for each in _steppings(trainer)
+            id(stepping.scheduler): _OwnClock(trainer, pace, stepping.with_updates and stepping.by_trainer, as_written)
+            for stepping in _steppings(trainer)
         }
         for optimizer in trainer.optimizers:
             own = schedules.schedulers_of(optimizer, schedulers_in(trainer))
@@ -222,7 +228,7 @@ class Schedules:
     ) -> Callable[[float, int], float | None]:
         """For a live rate and its update: the rate that was promised, if this one is not it."""
         steppings = _steppings(trainer)
-        may_be_cut = any(_reacts_to_a_metric(trainer, each.scheduler) for each in steppings)
+        may_be_cut = any(_reacts_to_a_metric(trainer, stepping.scheduler) for stepping in steppings)
 
         def promised_instead(rate: float, update: int) -> float | None:
             if not curve.reaches(update * speed) or curve.allows([rate / factor], update, speed):

@@ -1,8 +1,7 @@
 """Starts a trainer only as far as a search needs, for the Tuner and for the calls."""
 
-from __future__ import annotations
-
 import contextlib
+import dataclasses
 import logging
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -10,7 +9,7 @@ from typing import Any, TypeVar
 from torch.utils.data import DataLoader
 
 from batchfit._backends import registry
-from batchfit._backends.torch import batches as sources
+from batchfit._backends.torch import data as torch_data
 from batchfit._core.errors import InputError
 from batchfit._core.options import Options
 from batchfit._core.progress import Progress
@@ -53,7 +52,7 @@ def run_started(trainer: Any, start: Callable[[], object], work: Callable[[], Va
         )
     stop = _StopEarly(work)
     try:
-        with Snapshot(registry.savers()), internals.unobserved(trainer, holders.takes_part):
+        with registry.random_state_kept(), internals.unobserved(trainer, holders.takes_part):
             trainer.callbacks.append(stop)
             start()
     finally:
@@ -78,12 +77,9 @@ def _quiet(namespace: str) -> Iterator[None]:
 def _as_loader(data: Any, name: str) -> Any:
     """Arrays and data sets, which Lightning would take for ready-made batches."""
     if batches.is_array(data) or (isinstance(data, tuple | dict) and any(map(batches.is_array, batches.leaves(data)))):
-        return DataLoader(sources.Columns(data, name), batch_size=2)
-    return (
-        DataLoader(data, batch_size=2)
-        if hasattr(data, "__getitem__") and not isinstance(data, list | tuple | dict)
-        else data
-    )
+        return DataLoader(torch_data.Columns(data, name), batch_size=2)
+    is_data_set = hasattr(data, "__getitem__") and not isinstance(data, list | tuple | dict)
+    return DataLoader(data, batch_size=2) if is_data_set else data
 
 
 def with_module(
@@ -96,7 +92,7 @@ def with_module(
     progress: Progress,
     use: Callable[[Workload], Value],
 ) -> Value:
-    if any(each.is_meta for each in module.parameters()) and not internals.is_overridden("configure_model", module):
+    if any(weight.is_meta for weight in module.parameters()) and not internals.is_overridden("configure_model", module):
         raise InputError(
             "A Trainer cannot start a module that is on the meta device. Pass explain() the torch module inside it, "
             "with its loss_fn= or compute_loss=, and its optimizer=."
@@ -105,10 +101,8 @@ def with_module(
     knows_the_run = trainer is not None
     if trainer is None:
         with _quiet(internals.namespace_of(module)):
-            off = dict.fromkeys(
-                ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
-            )
-            trainer = lightning.Trainer(devices=1, max_epochs=1, **off)
+            outputs = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
+            trainer = lightning.Trainer(devices=1, max_epochs=1, **dict.fromkeys(outputs, False))
     elif not isinstance(trainer, lightning.Trainer):
         raise InputError(f"trainer={trainer!r} is not a Trainer of {lightning.__name__}, which the module is from.")
     rows = sample if data is None and not internals.is_overridden("train_dataloader", module) else data
@@ -117,27 +111,24 @@ def with_module(
     def start() -> object:
         if options.training:
             return trainer.fit(module, loader, val_loader)
-        return (trainer.validate if internals.is_overridden("validation_step", module) else trainer.predict)(
-            module, loader
-        )
+        evaluate = trainer.validate if internals.is_overridden("validation_step", module) else trainer.predict
+        return evaluate(module, loader)
 
     def work() -> Value:
         workload = LightningWorkload(trainer, options, progress, sample)
+        run = workload.run if knows_the_run else dataclasses.replace(workload.run, length=None)
         if workload.train.has_drawn_rows:
-            workload.run.notes.append(
-                "the data did not start over: if it is a stream, the rows read here are gone from it"
-            )
-        if not knows_the_run:
-            workload.run.length = None
-        if loader is not rows:
-            workload.run.batch_size = None
-            workload.run.rows = None if data is None else workload.run.rows
+            run = run.with_note("the data did not start over: if it is a stream, the rows read here are gone from it")
+        if loader is not rows:  # the size is that of our own loader, and a sample's length is not the data's
+            facts = dataclasses.replace(run.data, batch_size=None, rows=None if data is None else run.rows)
+            run = dataclasses.replace(run, data=facts)
+        workload.run = run
         return use(workload)
 
     if sample is None:
-        sources.refuse_stream(loader, "training")
-    sources.refuse_stream(val_loader, "validation")
+        torch_data.refuse_stream(loader, "training")
+    torch_data.refuse_stream(val_loader, "validation")
     # Some precisions convert the weights for good.
     converts = str(trainer.precision).endswith("true") and not str(trainer.precision).startswith("32")
-    with Snapshot(registry.savers(), [module] * converts), internals.module_left_detached(module):
+    with Snapshot(registry.savers(), [module] if converts else []), internals.module_left_detached(module):
         return run_started(trainer, start, work)

@@ -1,7 +1,5 @@
 """A LightningModule under a running trainer as a workload."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 from collections.abc import Iterator
@@ -10,23 +8,23 @@ from typing import Any
 import torch
 
 from batchfit._backends import registry
-from batchfit._backends.torch import anatomy, averages, optimizers
+from batchfit._backends.torch import averages, optimizers
+from batchfit._backends.torch.anatomy import anatomy_of
 from batchfit._backends.torch.devices import device_for
 from batchfit._backends.torch.module import in_eval_mode
+from batchfit._backends.torch.ranks import TorchRanks
 from batchfit._backends.torch.state import reachable, storage_bytes
 from batchfit._core.errors import InputError
 from batchfit._core.options import Options
 from batchfit._core.progress import Progress
 from batchfit._core.units import format_bytes
-from batchfit._hosts.lightning import holders, internals, length, ranks
+from batchfit._hosts.lightning import holders, internals, length
 from batchfit._hosts.lightning.data import Attribute, Loaders
 from batchfit._hosts.lightning.schedules import Schedules
-from batchfit._plan.record import Record
-from batchfit._search.sizing import together
-from batchfit._trial import host_memory
-from batchfit._trial.frames import Layers
+from batchfit._plan.run import Run
+from batchfit._trial.device import Step
 from batchfit._trial.snapshot import Snapshot
-from batchfit._trial.workload import Run, Step, Weight, Workload
+from batchfit._trial.workload import Anatomy, Workload
 
 
 class LightningWorkload(Workload):
@@ -37,14 +35,13 @@ class LightningWorkload(Workload):
         self._stage = internals.stage_of(trainer)
         self.trains = self._stage == "fit"
         self.attribute = Attribute(trainer, attribute)
-        self.accumulates = self._module.automatic_optimization and (
-            trainer.accumulate_grad_batches > 1 or isinstance(options.effective_batch_size, int)
-        )
-        self._holders = [each for each in trainer.callbacks if self.trains and holders.takes_part(each)]
+        self._holders = [callback for callback in trainer.callbacks if self.trains and holders.takes_part(callback)]
         self._callbacks, self._ballast = list(trainer.callbacks), list[Any]()
-        self._solitude = ranks.Solitude()
+        self.ranks: TorchRanks = TorchRanks(trainer.num_devices)
         self.device = device_for(trainer.strategy.root_device, self._on_device)
-        self.run = together(self, lambda: self._read_data(options, progress, sample))
+        self.run = self.ranks.together(lambda: self._read_data(options, progress, sample))
+        self.can_accumulate = self._module.automatic_optimization and not length.schedules_accumulation(trainer)
+        self.accumulates = self.run.accumulation > 1
         self.schedules = Schedules(self.train, self.attribute)
 
     def _on_device(self) -> list[object]:
@@ -60,54 +57,33 @@ class LightningWorkload(Workload):
         self.train.require_attribute_to_work()
         self.train.require_resizable()
         self.val: Loaders | None = None
-        run = Run(
-            rows=self.train.rows(devices),
-            batch_size=self.train.own_size,
-            devices=devices,
-            accumulation=trainer.accumulate_grad_batches if self.trains else 1,
-            drop_last=self.train.drop_last,
-            notes=list(self.train.notes),
-        )
-        if run.rows and isinstance(trainer.limit_train_batches, float) and self.trains:
-            run.rows = max(1, int(run.rows * trainer.limit_train_batches))
-        if self.train.rows_at_least and trainer.max_steps == -1 and isinstance(trainer.limit_train_batches, float):
-            run.rows_at_least = self.train.rows_at_least * devices
-        if options.effective_batch_size == "keep" and isinstance(trainer.limit_train_batches, int):
-            self.train.row_limit = trainer.limit_train_batches * self.train.own_size
-        self.own = Record(self.train.own_size, self.train.own_size * devices * run.accumulation, run.accumulation)
-        if self.trains:
-            run.length = length.length_of(trainer, self.train, self.own)
+        data, limit = self.train.as_data(devices), trainer.limit_train_batches
+        if data.rows and isinstance(limit, float) and self.trains:
+            data = dataclasses.replace(data, rows=max(1, int(data.rows * limit)))
+        if trainer.max_steps != -1 or not isinstance(limit, float):  # then the counted rows may never be reached
+            data = dataclasses.replace(data, rows_at_least=None)
+        if options.effective_batch_size == "keep" and isinstance(limit, int):
+            self.train.row_limit = limit * self.train.own_size
+        run = Run(data, devices=devices, accumulation=trainer.accumulate_grad_batches if self.trains else 1)
+        self.own = run.sizes_at(self.train.own_size, run.accumulation)
+        if not self.trains:
+            return run
+        run = dataclasses.replace(run, length=length.length_of(trainer, self.train, self.own))
         validates = trainer.limit_val_batches and internals.is_overridden("validation_step", self._module)
-        if self.trains and validates and internals.DataSource(trainer, "validate").exists:
-            self.val = val = Loaders(trainer, "validate", self.attribute, progress)
-            run.validates, run.val_rows, run.val_batch_size = True, val.rows(devices), val.own_size
-            run.one_size_for_both = val.follows_attribute and val.own_size == self.train.own_size
-            run.notes += val.notes
-            try:
-                val.require_resizable()
-            except InputError:
-                run.val_size_is_chosen = True
+        if not (validates and internals.DataSource(trainer, "validate").exists):
+            return run
+        self.val = val = Loaders(trainer, "validate", self.attribute, progress)
+        shares_attribute = val.follows_attribute and val.own_size == self.train.own_size
+        run = dataclasses.replace(run, validation=val.as_data(devices), one_size_for_both=shares_attribute)
+        try:
+            val.require_resizable()
+        except InputError:
+            return dataclasses.replace(run, val_size_is_chosen=True)
         return run
-
-    @property
-    def can_accumulate(self) -> bool:
-        return self._module.automatic_optimization and not length.schedules_accumulation(self._trainer)
-
-    def expect_accumulation(self) -> bool:
-        was_expected, self.accumulates = self.accumulates, self.accumulates or self.can_accumulate
-        return self.accumulates != was_expected
-
-    def gather(self, value: Any) -> list[Any]:
-        return ranks.gather(value)
 
     @contextlib.contextmanager
     def staged(self) -> Iterator[None]:
-        with (
-            self._solitude,
-            host_memory.shared_by(self._trainer.num_devices),
-            self.attribute.at(self.attribute.value),
-            internals.unobserved(self._trainer),
-        ):
+        with self.attribute.at(self.attribute.value), internals.unobserved(self._trainer):
             try:
                 yield
             finally:
@@ -129,18 +105,19 @@ class LightningWorkload(Workload):
             return
         trainer, train = self._trainer, self.train
         batches = length.batches_per_epoch(trainer, train, train.own_size)
-        with self._solitude.alone(), self.attribute.at(self.attribute.users_value):
-            self._steps.make_optimizers(train.loaded, batches, self.accumulates)
+        with self.ranks.local_collectives(), self.attribute.at(self.attribute.users_value):
+            self._steps.make_optimizers(train.loaded, batches, self.accumulates and self._module.automatic_optimization)
             schedulers = self.schedules.note_built(trainer)
-            for each in (*trainer.optimizers, *schedulers):  # they may be the user's, and outlive the search
-                self._snapshot.add(each)
-            first, *others = (optimizers.facts(each, schedulers) for each in trainer.optimizers)
-            self.run.optimizer = dataclasses.replace(first, others=tuple(others))
+            for built in (*trainer.optimizers, *schedulers):  # they may be the user's, and outlive the search
+                self._snapshot.add(built)
+            first, *others = (optimizers.facts(optimizer, schedulers) for optimizer in trainer.optimizers)
             if scaler := getattr(trainer.precision_plugin, "scaler", None):
-                optimizers.calm(scaler)
+                optimizers.reset_loss_scale(scaler)
             self._module.zero_grad()
             self._rehearse_start()
-        self.run.averages = averages.moving_averages(self._module, [*self._callbacks, *trainer.optimizers])
+        found = averages.moving_averages(self._module, [*self._callbacks, *trainer.optimizers])
+        optimizer = dataclasses.replace(first, others=tuple(others))
+        self.run = dataclasses.replace(self.run, optimizer=optimizer, averages=found)
 
     def _call_holders(self, hook: str, *arguments: Any) -> None:
         for callback in self._holders:
@@ -154,22 +131,22 @@ class LightningWorkload(Workload):
                 self._steps.hook(hook)
         self._ballast.clear()
         weights = list(self._module.parameters())
-        nbytes, own = storage_bytes(weights), {id(each) for each in reachable([self._module])}
+        nbytes, own = storage_bytes(weights), {id(value) for value in reachable([self._module])}
         for callback in filter(holders.copies_weights, self._holders):
-            held = (each for each in reachable([callback]) if id(each) not in own)
+            held = (value for value in reachable([callback]) if id(value) not in own)
             if storage_bytes(held, self.device.device) < nbytes / 2:  # type: ignore[attr-defined]
-                self._ballast += [torch.zeros_like(each) for each in weights]
+                self._ballast += [torch.zeros_like(weight) for weight in weights]
                 note = f"{format_bytes(nbytes)} is left free for {type(callback).__name__} to copy the weights"
-                self.run.notes += [note] * (note not in self.run.notes)
+                self.run = self.run.with_note(note)
 
     def train_step(self, size: int) -> Step:
         if not self.trains:
             return self._evaluation(self._stage, self.train, size, self.train.attribute_value(size))
-        batch = self.train.batch(size)
+        batch = self.run.data.batch(size)
 
         def step() -> None:
             with (
-                self._solitude.alone(),
+                self.ranks.local_collectives(),
                 self.attribute.at(self.train.attribute_value(size)),
                 torch.enable_grad(),
                 optimizers.ensuring_state(self._trainer.optimizers),
@@ -186,7 +163,7 @@ class LightningWorkload(Workload):
     def _evaluation(self, stage: str, loaders: Loaders, size: int, attribute: int | None) -> Step:
         def step() -> None:
             with (
-                self._solitude.alone(),
+                self.ranks.local_collectives(),
                 self.attribute.at(attribute),
                 in_eval_mode(self._module),
                 torch.no_grad(),
@@ -200,11 +177,5 @@ class LightningWorkload(Workload):
         parts = loaders.parts(size)
         return step
 
-    def weights(self) -> list[Weight]:
-        return anatomy.weights([self._module])
-
-    def layers(self) -> Layers:
-        return anatomy.layers([self._module])
-
-    def optimizer_bytes(self) -> int | None:
-        return optimizers.state_bytes(self._trainer.optimizers)
+    def anatomy(self) -> Anatomy:
+        return anatomy_of([self._module, *self._trainer.optimizers])

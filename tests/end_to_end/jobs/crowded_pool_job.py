@@ -7,6 +7,7 @@ import numpy as np
 
 import batchfit
 from batchfit.keras import BatchFit
+from tests.rig import tensorflow_pool
 
 OPTIONS = {"objective": "memory", "min_steps_per_epoch": 1}
 
@@ -41,5 +42,6 @@ def training_arrays():
     return result
 
 
+tensorflow_pool.take_in_one_piece()
 result = globals()[sys.argv[1]]()
 print(result.limited_by, result.batch_size)

@@ -5,6 +5,7 @@ import numpy as np
 import tensorflow as tf
 
 import batchfit
+from tests.rig import tensorflow_pool
 
 WORDS, WIDTH = 80_000, 1024
 
@@ -17,6 +18,7 @@ class Lookup(keras.layers.Layer):
         return tf.nn.embedding_lookup(self.table.value, tokens)
 
 
+tensorflow_pool.take_in_one_piece()
 model = keras.Sequential([keras.Input((), dtype="int32"), Lookup(), keras.layers.Dense(1)])
 model.compile("sgd", "mse")
 result = batchfit.find_max_batch(model, (np.zeros(8, "int32"), np.zeros(8)), min_steps_per_epoch=1, verbose=False)

@@ -9,6 +9,7 @@ import pytest
 import batchfit
 from batchfit.keras import BatchFit
 from tests.end_to_end.jobs.capping import cap_card, cap_process, report
+from tests.rig import tensorflow_pool
 
 job, device, mode = sys.argv[1:]
 ON_CARD = device == "cuda"
@@ -19,6 +20,8 @@ JAX_FIT_CAP, JAX_STEP_CAP = 600, 450
 X, Y = np.ones((ROWS, LENGTH, 2), "float32"), np.ones((ROWS, 1), "float32")
 if ON_CARD:
     cap_card(keras.backend.backend())
+elif keras.backend.backend() == "tensorflow":
+    tensorflow_pool.take_in_one_piece()
 
 
 def net(width=WIDTH, jit_compile="auto"):

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 import batchfit
 from batchfit._backends.tensorflow import allocations
+from tests.rig import tensorflow_pool
 
 
 def peak():
@@ -19,6 +20,7 @@ def peak():
     return result.trials[-1].peak_bytes >> 20, "coarser readings" in str(result)
 
 
+tensorflow_pool.take_in_one_piece()
 peaks = {"own profiler": peak()}
 with tf.profiler.experimental.Profile("logs"):
     peaks["user's profiler"] = peak()

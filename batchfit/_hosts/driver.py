@@ -1,0 +1,120 @@
+"""Takes a run from a search to a plan, and a plan into a running fit. Every decision is made from here."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from batchfit._core.options import Options
+from batchfit._core.progress import Progress
+from batchfit._core.result import Result
+from batchfit._core.units import counted
+from batchfit._plan.history import History, Request
+from batchfit._plan.pace import Pace
+from batchfit._plan.plan import FoundRate, Plan
+from batchfit._plan.run import Run
+from batchfit._search.sizing import Limits, find_limits
+from batchfit._trial.workload import Workload
+
+
+class Host(abc.ABC):
+    """One trainer's mechanisms. It gives facts and does as it is told, in the order of these methods."""
+
+    @abc.abstractmethod
+    def recall(self) -> History:
+        """What the trainer's checkpoint or model holds of earlier training."""
+
+    def size_set_by_user(self, plan: Plan) -> int | None:
+        """A batch size that the user has put in place of the plan's, between a search and the fit."""
+        return None
+
+    @abc.abstractmethod
+    def resize(self, plan: Plan, val_batch_size: int | None) -> None:
+        """Make the fit's data come at these sizes."""
+
+    @abc.abstractmethod
+    def rate_was_set_by_user(self, plan: Plan) -> bool:
+        """Whether the rate was chosen after batchfit had given a size."""
+
+    @abc.abstractmethod
+    def scale_rate(self, plan: Plan) -> FoundRate:
+        """Make the rate the user's own times the plan's factor, at each share of the run."""
+
+    @abc.abstractmethod
+    def pace(self, plan: Plan) -> Pace:
+        """The updates of the run at the plan's sizes, beside those of the user's own."""
+
+    @abc.abstractmethod
+    def start(self, plan: Plan) -> float | None:
+        """Begin the warm-up, and store the plan with every checkpoint. Returns the highest rate to come."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Decision:
+    request: Request
+    run: Run
+    limits: Limits
+    plan: Plan
+
+    def at_batch_size(self, size: int) -> Decision:
+        sizes, val_size = self.run.sizes_at(size, self.plan.accumulation_steps), self.limits.val_batch_size
+        limits = dataclasses.replace(self.limits, sizes=sizes, val_batch_size=val_size and min(size, val_size))
+        return Decision(self.request, self.run, limits, self.request.plan(sizes, limits.limited_by, self.run))
+
+    @property
+    def scaled_rate(self) -> float | None:
+        """Going by the optimizer alone. A trainer also knows its schedules."""
+        rate = self.run.optimizer.rate if self.run.optimizer and self.request.options.training else None
+        return rate and rate * self.plan.lr_factor
+
+    def result(self, rate: float | None, pace: Pace | None = None, notes: Sequence[str] = ()) -> Result:
+        plan, limits, options = self.plan, self.limits, self.request.options
+        return Result(
+            batch_size=plan.batch_size,
+            global_batch_size=plan.global_batch_size,
+            max_fit=limits.max_fit,
+            limited_by=limits.limited_by,
+            val_batch_size=limits.val_batch_size,
+            accumulation_steps=plan.accumulation_steps,
+            effective_batch_size=plan.effective_batch_size,
+            steps_per_epoch=int(pace.now) if pace and pace.now < math.inf else self.run.updates_per_epoch(plan),
+            lr_factor=plan.lr_factor,
+            learning_rate=rate,
+            trials=limits.trials,
+            val_trials=limits.val_trials,
+            base_batch_size=plan.base_batch_size,
+            lr_reason=plan.lr_reason,
+            lr_rule_is_open=options.training and options.lr_scaling == "auto" and self.scaled_rate is None,
+            max_lr_factor=options.max_lr_factor,
+            device=limits.device,
+            budget_bytes=limits.budget_bytes,
+            throughput=limits.throughput,
+            notes=(*limits.notes, *notes),
+        )
+
+
+def decide(workload: Workload, options: Options, progress: Progress, history: History) -> Decision:
+    """Changes nothing, so everything that can refuse does so here."""
+    request = Request.after(history, options, workload.run)
+    limits = find_limits(workload, request, progress)
+    return Decision(request, workload.run, limits, request.plan(limits.sizes, limits.limited_by, workload.run))
+
+
+def apply(decision: Decision, host: Host) -> Result:
+    if size := host.size_set_by_user(decision.plan):
+        decision = decision.at_batch_size(size)
+    plan, earlier = decision.plan, decision.request.history.plan
+    val_size, validation = decision.limits.val_batch_size, decision.run.validation
+    if val_size and validation and validation.drop_last and validation.rows:  # a larger batch would leave none
+        val_size = min(val_size, max(1, validation.rows // decision.run.devices))
+    host.resize(plan, val_size)
+    if host.rate_was_set_by_user(plan):
+        plan = plan.with_rate_as_set()
+    found_rate, pace = host.scale_rate(plan), host.pace(plan)
+    plan = plan.warmed_up(decision.request.options, earlier, found_rate, pace.sure_steps(decision.run.length))
+    notes = [*found_rate.notes, *pace.notes]
+    if plan.warm_up.updates and not plan.continues(earlier):
+        notes.append(f"the rate warms up over {counted(plan.warm_up.updates, 'update')}")
+    return dataclasses.replace(decision, plan=plan).result(host.start(plan), pace, notes)

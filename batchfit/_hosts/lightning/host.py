@@ -1,0 +1,161 @@
+"""A running `Trainer.fit`: its loaders, its schedulers, and the plan in its checkpoint.
+
+The schedulers are first built for the user's own size, and run ahead to see their curve. If those built for the new
+size give the same curve, they are used, and the run is the one that the user would have typed. If not, the fit gets
+the user's own, on their own clock.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import Any
+
+from batchfit._backends.torch import optimizers
+from batchfit._core.errors import InputError
+from batchfit._core.options import Options
+from batchfit._core.progress import Progress
+from batchfit._core.result import Result
+from batchfit._hosts import driver
+from batchfit._hosts.lightning import checkpoints, internals, length
+from batchfit._hosts.lightning.data import Loaders
+from batchfit._hosts.lightning.live_rate import LiveRate
+from batchfit._hosts.lightning.workload import LightningWorkload
+from batchfit._plan.history import History
+from batchfit._plan.pace import Pace
+from batchfit._plan.plan import FoundRate, Plan
+
+
+class LightningHost(driver.Host):
+    #: Set for the Tuner: between its search and the fit, the user may choose a size or a rate.
+    searched_earlier = False
+
+    def __init__(self, trainer: Any, workload: LightningWorkload, options: Options, checkpoint: Any = None) -> None:
+        """`checkpoint` is the one that the fit resumes from."""
+        self._trainer, self._workload, self._options, self._checkpoint = trainer, workload, options, checkpoint
+        self._train, self._schedules, self._resumes = workload.train, workload.schedules, bool(checkpoint)
+        self._stored, self._stored_schedule_sizes = checkpoints.read(checkpoint or {}, workload.run.devices)
+        self._own = self._stored_schedule_sizes or workload.own
+        self._rate_follows_size = False
+
+    def recall(self) -> History:
+        return History(self._stored, resumes=self._resumes, restores_rate=self._resumes)
+
+    def search(self, progress: Progress) -> None:
+        self.decision = driver.decide(self._workload, self._options, progress, self.recall())
+        plan = self.decision.plan
+        if plan.accumulation_steps != self.decision.run.accumulation and not self._workload.can_accumulate:
+            raise InputError(
+                f"An effective batch of {plan.effective_batch_size:,} needs {plan.accumulation_steps} accumulation "
+                "steps here, and Lightning cannot add them under manual optimization or an accumulation scheduler. "
+                f"Accumulate in your own step, at batch size {plan.batch_size:,}."
+            )
+        if self._workload.trains:
+            self._at_search = self._rehearsal = self._schedules.rehearse(self._trainer, self._own)
+
+    def foreseen(self) -> Result:
+        """What a fit will get, unless the user changes something first."""
+        plan, rate = self.decision.plan, self.decision.scaled_rate
+        if not self._workload.trains:
+            return self.decision.result(None)
+        if rate is not None and (curve := self._at_search.curve):
+            rate = curve.scaled_peak(plan.lr_factor, rate)
+        return self.decision.result(rate, self.pace(plan))
+
+    def apply(self, make_optimizers: Callable[[], None], until_teardown: contextlib.ExitStack) -> Result:
+        self._make_optimizers, self._until_teardown = make_optimizers, until_teardown
+        return driver.apply(self.decision, self)
+
+    def set_attribute(self, size: int) -> None:
+        if value := self._train.attribute_value(size):
+            self._workload.attribute.set(value)
+
+    def size_set_by_user(self, plan: Plan) -> int | None:
+        value, written = self._workload.attribute.value, self._train.attribute_value(plan.batch_size)
+        if self.searched_earlier and value and written and value != written:
+            return max(1, plan.batch_size * value // written)
+        return None
+
+    def resize(self, plan: Plan, val_batch_size: int | None) -> None:
+        trainer, val = self._trainer, self._workload.val
+        self.set_attribute(plan.batch_size)
+        trainer.accumulate_grad_batches = plan.accumulation_steps
+        self._resize(self._train, plan.batch_size, "limit_train_batches", "val_check_interval")
+        if val and val_batch_size and internals.DataSource(trainer, "validate").exists:
+            self._resize(val, val_batch_size, "limit_val_batches")
+        if isinstance(trainer.val_check_interval, int) and trainer.check_val_every_n_epoch is not None:
+            batches = length.batches_per_epoch(trainer, self._train, plan.batch_size)
+            trainer.val_check_interval = int(min(trainer.val_check_interval, batches))
+        before = (self._stored or self._workload.own).accumulation_steps
+        if self._checkpoint and before != plan.accumulation_steps:
+            internals.recount_batches(self._checkpoint, plan.accumulation_steps / before)
+        self._checkpoint = None
+
+    def _resize(self, loaders: Loaders, size: int, limit: str, *other_counts: str) -> None:
+        """`limit` and `other_counts` name the trainer's settings that count these batches."""
+        trainer = self._trainer
+        self._until_teardown.callback(loaders.resize(trainer, size).undo)
+        for name in (limit, *other_counts):
+            # The user's own recipe counts its own batches.
+            if self._options.effective_batch_size == "keep" and isinstance(count := getattr(trainer, name), int):
+                setattr(trainer, name, math.ceil(count * loaders.own_size / size))
+                self._until_teardown.callback(setattr, trainer, name, count)
+        # Lightning refuses a share that comes to less than one batch.
+        if isinstance(share := getattr(trainer, limit), float) and 0 < share * min(loaders.batches(size)) < 1:
+            setattr(trainer, limit, 1)
+
+    def rate_was_set_by_user(self, plan: Plan) -> bool:
+        if not self.searched_earlier:
+            return False
+        self._rehearsal = own = self._schedules.rehearse(self._trainer, self._own)
+        self._rate_follows_size = not own.declares(self._schedules.declared_at(self._trainer, plan))
+        return self._rate_follows_size or not own.declares(self._at_search.declared_rates)
+
+    def scale_rate(self, plan: Plan) -> FoundRate:
+        trainer = self._trainer
+        self._curve = curve = None if self._rate_follows_size else self._rehearsal.curve
+        self._on_own_clock = self._stored_schedule_sizes is not None
+        if not self._on_own_clock:
+            before_building = self._schedules.saved(trainer)
+            with before_building.exits:
+                self._make_optimizers()
+                if not self._follows_by_itself(plan):
+                    self._on_own_clock = True
+                    before_building.restore()
+        if self._on_own_clock:
+            with self._schedules.as_written(trainer, self._own):
+                self._make_optimizers()
+        optimizer, schedulers = trainer.optimizers[0], [config.scheduler for config in trainer.lr_scheduler_configs]
+        first = float(optimizer.param_groups[0].get("lr") or 0)
+        self._declared = optimizers.facts(optimizer, schedulers).rate
+        if self._on_own_clock:
+            self._schedules.steer(trainer, plan.lr_factor, self.pace(plan), self._own)
+        else:
+            self._schedules.scale(trainer, plan.lr_factor)
+        return FoundRate(curve.at(0)[0], curve.peak) if curve else FoundRate(first, self._declared or 0)
+
+    def _follows_by_itself(self, plan: Plan) -> bool:
+        """Whether the schedulers that were just built, for the new size, give the user's curve once scaled."""
+        own, pace, factor, curve = self._own, self.pace(plan), plan.lr_factor, self._curve
+        has_own_sizes = (plan.batch_size, plan.accumulation_steps) == (own.batch_size, own.accumulation_steps)
+        if self._resumes or self._rate_follows_size or (factor == 1 and has_own_sizes):
+            return True
+        scaled = curve and self._schedules.curve(self._trainer, pace, factor)
+        return bool(curve and scaled and curve.is_followed_by(scaled, pace.steps, 1 / pace.stretch, factor))
+
+    def pace(self, plan: Plan) -> Pace:
+        return length.pace_of(self._trainer, self._train, self._own, plan)
+
+    def start(self, plan: Plan) -> float | None:
+        trainer, pace, curve, factor = self._trainer, self.pace(plan), self._curve, plan.lr_factor
+        self.record = checkpoints.record_of(plan, self._own if self._on_own_clock else None)
+        # A run that goes on is at a place of its own on the curve, and one that we left alone is the user's business.
+        goes_on, is_timed = self._resumes or trainer.global_step, self._rehearsal.is_timed
+        checker = None
+        if curve and is_timed and not goes_on and (factor, pace.stretch) != (1, 1):
+            checker = self._schedules.checker(trainer, curve, 1 / pace.stretch, factor)
+        self.live_rate = LiveRate(trainer, plan.warm_up, checker)
+        self._until_teardown.callback(self.live_rate.close)
+        declared = self._declared and self._declared * factor
+        if curve is None or declared is None:
+            return declared
+        return curve.warmed_up_peak(plan, pace, declared) if is_timed else curve.scaled_peak(factor, declared)

@@ -1,0 +1,96 @@
+"""What the search needs of a device: to measure a step, to know its budget, and to give memory back."""
+
+import contextlib
+import math
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+
+from batchfit._trial import host_memory
+from batchfit._trial.frames import Layers
+from batchfit._trial.reading import Reading
+
+Step = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class TracedTensor:
+    """A tensor that a step made, and the ops, counted from the step's start, between which it lived."""
+
+    key: Hashable
+    where: str
+    shape: tuple[int, ...]
+    itemsize: float
+    born: int = 0
+    #: Infinite if it outlived the step, or the framework cannot tell.
+    died: float = math.inf
+    #: A compiler did without it at this size. At a larger one it may not.
+    fused: bool = False
+
+
+@dataclass(frozen=True)
+class Trace:
+    tensors: list[TracedTensor]
+    #: Whether `born` and `died` were seen.
+    has_lifetimes: bool = False
+    #: What this way of looking misses.
+    caveat: str | None = None
+
+
+class Device:
+    """Where steps run. This base is a CPU of which only the operating system can tell anything."""
+
+    name = "CPU"
+    #: Its memory is the host's.
+    on_host = True
+    #: Steps take memory. On torch's meta device they take none.
+    is_real = True
+    #: Steps are measured with the help of a profiler or a tracer, which the search can do without.
+    is_instrumented = False
+    #: The bytes past which one tensor ends the process.
+    largest_tensor: int | None = None
+    #: The share that the search will take off the largest size. A device need not allow for what that covers.
+    margin = 0.0
+
+    def total(self) -> int | None:
+        return host_memory.total()
+
+    def in_use(self) -> int | None:
+        """Bytes that tensors hold now. Must be cheap, and must not wait for the device."""
+        return None
+
+    def held(self) -> int | None:
+        """The same, for when it may take time."""
+        return self.in_use()
+
+    def resident(self) -> int:
+        """The bytes of the model's state, on a device that keeps no count."""
+        return 0
+
+    def wait(self, returned: object) -> None:
+        """Block until the device has finished a step, so that its errors surface."""
+
+    def measure(self, step: Step) -> Reading | None:
+        """Run `step` to its end, and say what it took of the device, if that can be read."""
+        self.wait(step())
+        return None
+
+    def trace(self, step: Step, layers: Layers) -> Trace:
+        """Run `step`, and list the tensors that it made."""
+        self.wait(step())
+        return Trace([], caveat="No framework was found behind the step, so its tensors cannot be listed.")
+
+    def may_have_caused(self, error: Exception) -> bool:
+        """Whether an instrument may be why the step raised `error`."""
+        return "profiler" in str(error).lower()  # the step starts one of its own, and there can be only one
+
+    def needs_warm_up(self) -> bool:
+        """Whether the first step at a size, which has just run, compiled or tuned something."""
+        return False
+
+    @contextlib.contextmanager
+    def trial(self, survey: bool) -> Iterator[None]:
+        """Surrounds the steps at one size. A survey trial only informs the forecast, and may be instrumented."""
+        yield
+
+    def release(self) -> None:
+        """Give cached memory back."""
