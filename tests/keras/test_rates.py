@@ -8,7 +8,8 @@ import pytest
 from keras.optimizers import SGD, Adam, schedules
 
 import batchfit
-from batchfit._hosts.keras.record import FitRecord
+from batchfit._hosts.keras.record import Record
+from batchfit._plan.plan import Plan, WarmUp
 from tests.keras.models import Gate, Observer, arrays, assert_same_weights, net, rate, sizer
 
 X, Y = arrays()
@@ -127,12 +128,13 @@ def test_backup_and_restore_onto_a_smaller_card_keeps_the_effective_batch():
     assert int(keras.ops.convert_to_numpy(model.optimizer.iterations)) == 10
 
 
-def test_a_second_fit_on_a_smaller_card_accumulates_and_keeps_the_optimizers_state():
+def test_later_fits_on_a_smaller_card_accumulate_and_keep_the_optimizers_state():
     model, typed = net(Adam(0.01), gate := Gate(), stateful=False), net(Adam(0.02), Gate(), stateful=False)
     fit(model, sizer(), epochs=1, shuffle=False)
     gate.limits = (25, 25, 10**9)
     fit(model, sizer(), epochs=1, shuffle=False)
-    fit(typed, size=40, shuffle=False)
+    fit(model, sizer(), epochs=1, shuffle=False)  # it finds an accumulation that is not the user's
+    fit(typed, size=40, epochs=3, shuffle=False)
     assert model.optimizer.gradient_accumulation_steps == 2
     assert_same_weights(model, typed, atol=1e-5)
 
@@ -150,11 +152,12 @@ print(int(optimizer.iterations), optimizer.get_config()["learning_rate"]["config
 
 
 def test_a_record_in_format_1_opens_and_a_newer_one_is_refused():
-    stored = ".batchfit1_b20_e40_a2_n10_f2.5_s3_w6_m1"
-    record = FitRecord(20, 40, 2, 10, 2.5, warmup_steps=6, warmup_start=3, limited_by_memory=True)
-    assert (FitRecord.parse(f"adam{stored}"), str(record)) == (record, stored)
+    stored = ".batchfit1_b20_e40_a2_n10_f2.5_s4_w6_m1"
+    record = Record(Plan(20, 40, 2, 10, 2.5, WarmUp(3, 2.5, first_update=2), limited_by_memory=True))
+    assert (Record.parse(f"adam{stored}"), str(record)) == (record, stored)
+    assert Record.parse(stored.replace("_s4", "_s5")) == record  # part-way through an update
     with pytest.raises(batchfit.BatchFitError, match="format version 2"):
-        FitRecord.parse("adam.batchfit2_whatever")
+        Record.parse("adam.batchfit2_whatever")
 
 
 def test_scale_learning_rate():
