@@ -30,7 +30,8 @@ def check(folder, wheel, extras, word, absent, missing):
     for source in (wheel.as_uri(), f"git+file://localhost{ROOT}"):
         python("-m", "pip", "install", "--constraint", ROOT / "constraints.txt", f"batchfit[{extras}] @ {source}")
         assert "batchfit: batch size" in python("-c", example)
-        python("-c", "import importlib.resources as files; assert (files.files('batchfit') / 'py.typed').is_file()")
+        for file in ("py.typed", "lightning.pyi", "_api/find.pyi"):
+            python("-c", f"from importlib.resources import files; assert (files('batchfit') / {file!r}).is_file()")
         python("-c", f"import {absent}", succeeds=False)
         assert "pip install" in python("-c", f"import batchfit.{missing}", succeeds=False).splitlines()[-1]
         python("-m", "pip", "uninstall", "--yes", "batchfit")

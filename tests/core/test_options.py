@@ -1,4 +1,6 @@
+import dataclasses
 import inspect
+import pydoc
 import subprocess
 import sys
 
@@ -8,6 +10,7 @@ import pytest
 import batchfit
 from batchfit._core.units import parse_bytes
 from batchfit._trial import host_memory
+from tests import editor_stubs
 
 
 def never(size):
@@ -92,3 +95,30 @@ def test_a_cgroup_limit_is_found_above_the_process_and_its_cache_counts_as_free(
     (group / files[1]).write_text("700\n")
     (group / "memory.stat").write_text(f"{files[2]}inactive_file 100\n{files[2]}active_file 200\n")
     assert list(host_memory.cgroup_limits(tmp_path / "membership", tmp_path)) == [(1000, 400)]
+
+
+@pytest.mark.parametrize("module", editor_stubs.MODULES)
+def test_the_stubs_for_editors_are_up_to_date(module):
+    assert editor_stubs.path_of(module, ".pyi").read_text() == editor_stubs.stub_of(module), "run `make stubs`"
+
+
+def test_help_gives_the_meaning_of_every_keyword():
+    from batchfit import keras, keras_tuner, lightning
+
+    classes = (keras.BatchFit, keras_tuner.BatchFitHyperModel, lightning.BatchFit)
+    for way in (batchfit.find_max_batch, lightning.Tuner.scale_batch_size, *(kind.__init__ for kind in classes)):
+        shown = pydoc.render_doc(way)
+        assert "margin: float = 0.1" in shown
+        assert [name for name in inspect.signature(way).parameters if f"  {name}: " not in shown] in ([], ["self"])
+
+
+@pytest.mark.parametrize("name", ["Result", "Trial", "Report", "Finding", "TensorInfo"])
+def test_public_classes_document_their_fields(name):
+    kind = getattr(batchfit, name)
+    assert [field.name for field in dataclasses.fields(kind) if f"  {field.name}: " not in kind.__doc__] == []
+
+
+def test_what_users_meet_is_exported():
+    assert type(batchfit.watch()) is batchfit.Watcher
+    with pytest.raises(batchfit.InputError):
+        batchfit.find_max_batch(never, state=(), margin=2)

@@ -1,0 +1,67 @@
+# Written by `make stubs`, from the module beside it and _core/options.py.
+from typing import Any, Literal
+
+import keras
+
+from batchfit._core.options import Mode, Objective, Scaling
+from batchfit._core.result import Result
+
+class BatchFit(keras.callbacks.Callback):
+    """Makes `fit` train at the largest batch size that fits and that the run can bear, and scales the rate to match.
+
+        model.fit(x, y, batch_size=32, epochs=10, callbacks=[BatchFit()])
+
+    The batch size that `fit` was given is taken as the one that the rate was tuned for.
+
+    Attributes:
+        result: What the latest `fit` found.
+    """
+
+    result: Result | None
+    def __init__(
+        self,
+        *,
+        sample: Any = None,
+        mode: Mode = "auto",
+        min_batch_size: int = 1,
+        max_batch_size: int | None = None,
+        memory_limit: int | float | str | None = None,
+        margin: float = 0.1,
+        tolerance: float = 0.02,
+        multiple_of: int = 1,
+        steps_per_trial: int = 2,
+        objective: Objective = "auto",
+        min_steps_per_epoch: int | None = None,
+        effective_batch_size: int | Literal["keep"] | None = None,
+        val_batch_size: int | Literal["auto", "keep"] = "auto",
+        base_batch_size: int | None = None,
+        lr_scaling: Scaling = "auto",
+        max_lr_factor: float | None = 16.0,
+        warmup_steps: int | Literal["auto"] = "auto",
+        verbose: bool = True,
+    ) -> None:
+        """Nothing is searched until `fit` starts.
+
+        Args:
+            sample: A batch of the longest rows, if you know them. It spares the scan of the data.
+            mode: "auto" goes by measured memory, "binsearch" doubles and bisects, "power" doubles.
+            min_batch_size: No trial and no answer is smaller.
+            max_batch_size: No trial and no answer is larger.
+            memory_limit: What training may use: bytes, "24GiB", "16 gb" or "80%".
+            margin: The share that is taken off the largest size that fits in memory.
+            tolerance: How closely the largest size is found, as a share; 0 finds it exactly.
+            multiple_of: Round the answer down to a multiple of this.
+            steps_per_trial: The steps that are run at the answer.
+            objective: "memory" takes the largest size that fits, "quality" the largest that costs no accuracy, and
+                "throughput" the smallest within 5% of the best speed. "auto" is "quality", or "memory" if you give
+                max_batch_size, min_steps_per_epoch or effective_batch_size.
+            min_steps_per_epoch: Never grow so far that an epoch has fewer updates (a callback's None: 16).
+            effective_batch_size: Reach exactly this many samples per update, by accumulation if need be. "keep": as
+                many as your run has.
+            val_batch_size: "auto" is the training size, or less if need be. "keep" or a number is that size, checked.
+            base_batch_size: The effective batch that the rate was tuned for, if not your run's.
+            lr_scaling: "auto" (by optimizer), "linear", "sqrt", None, or a function of the ratio.
+            max_lr_factor: A ceiling on the rate's factor, or None.
+            warmup_steps: Updates from the old rate to the new. "auto" is 5% of the run, unless your schedule warms up.
+            verbose: Show progress and a short summary.
+        """
