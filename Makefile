@@ -9,27 +9,35 @@ OLDEST_TORCH := $(VENV)-oldest-torch
 OLDEST_RELEASES := keras==3.7.0 lightning==2.4.0 pytorch-lightning==2.4.0 tensorflow==2.18.0 jax==0.5.0
 # This Keras names no layers on JAX, and cannot itself train a stateful layer on torch.
 OLDEST_KERAS_CALL := tests/keras/test_call.py -k "not names_the_layer_and_finds and not a_stateful_layer"
+# These tests compile the same small programs over and over, and run each only a few times.
+QUICK_JAX := XLA_FLAGS=--xla_backend_optimization_level=0 JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0 \
+	JAX_COMPILATION_CACHE_DIR=$(abspath $(VENV))/jax-cache
 FASHION_MNIST ?= /usr/share/datasets/fashion-mnist
 
-.PHONY: demo test test-oldest test-oldest-torch test-gpu notebooks lint release
+.PHONY: demo test test-end-to-end test-oldest test-oldest-torch test-gpu notebooks lint stubs release
 .PHONY: bench bench-card bench-gpu bench-survival bench-quality bench-explain
 
 demo: $(VENV)/demo-installed
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/dev-installed
-	KERAS_BACKEND=tensorflow $(PYTEST) -m "not gpu"
-	KERAS_BACKEND=jax $(PYTEST) tests/keras
+	KERAS_BACKEND=tensorflow $(PYTEST) --ignore tests/end_to_end --ignore tests/gpu
+	KERAS_BACKEND=jax $(QUICK_JAX) $(PYTEST) tests/keras
 	KERAS_BACKEND=torch $(PYTEST) tests/keras
+
+test-end-to-end: $(VENV)/dev-installed
+	KERAS_BACKEND=tensorflow $(PYTEST) -m "not gpu" tests/end_to_end tests/gpu
 
 test-oldest: $(OLDEST)/installed
 	KERAS_BACKEND=tensorflow $(OLDEST)/bin/pytest $(PARALLEL) tests/tensorflow tests/jax tests/lightning \
-		tests/keras/test_callback.py tests/keras/test_rates.py
+		tests/keras/test_callback.py tests/keras/test_rates.py tests/end_to_end/test_ddp.py \
+		tests/end_to_end/test_tensorflow_pool.py
 	KERAS_BACKEND=jax $(OLDEST)/bin/pytest $(PARALLEL) $(OLDEST_KERAS_CALL)
 
 # Not in CI: the oldest torch comes with 5 GB of CUDA libraries.
 test-oldest-torch: $(OLDEST_TORCH)/installed
-	KERAS_BACKEND=torch $(OLDEST_TORCH)/bin/pytest $(PARALLEL) tests/torch tests/card tests/lightning $(OLDEST_KERAS_CALL)
+	KERAS_BACKEND=torch $(OLDEST_TORCH)/bin/pytest $(PARALLEL) tests/torch tests/card tests/lightning \
+		tests/end_to_end/test_ddp.py $(OLDEST_KERAS_CALL)
 
 # Each framework wants its own CUDA libraries, so each gets its own environment.
 test-gpu: $(VENV)-gpu-torch/installed $(VENV)-gpu-jax/installed $(VENV)-gpu-tensorflow/installed
@@ -45,6 +53,9 @@ lint: $(VENV)/dev-installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+stubs: $(VENV)/dev-installed
+	$(BIN)/python -m tests.editor_stubs
 
 release: $(VENV)/dev-installed
 	$(BIN)/python -m tests.release
