@@ -1,6 +1,7 @@
 """What batchfit raises and warns with."""
 
 import contextlib
+import importlib
 import warnings
 from collections.abc import Iterator
 
@@ -23,6 +24,13 @@ class BatchFitWarning(UserWarning):
 
 class MemoryLeakWarning(BatchFitWarning):
     """Memory grows from step to step."""
+
+
+def __getattr__(name: str) -> object:
+    """Release 0.1.0's pickles look for `NothingFitsError` here."""
+    if name != "NothingFitsError":
+        raise AttributeError(name)
+    return importlib.import_module("batchfit._core.report").NothingFitsError
 
 
 def warn(message: str) -> None:

@@ -151,6 +151,8 @@ class NothingFitsError(BatchFitError):
         report: Where the memory goes, as `explain()` would say.
     """
 
+    __module__ = "batchfit"
+
     def __init__(self, message: str, report: Report | None = None) -> None:
         super().__init__(message)
         self.report = report

@@ -12,6 +12,7 @@ from batchfit._backends.torch.devices import device_for
 from batchfit._core.errors import warn
 from batchfit._core.options import Options
 from batchfit._core.progress import Progress
+from batchfit._core.record import Record
 from batchfit._core.result import Result
 from batchfit._explain.leaks import Watcher
 from batchfit._hosts.lightning import checkpoints, internals
@@ -52,6 +53,11 @@ class Sizing(Callback):
     def __getstate__(self) -> dict[str, Any]:
         """A module that is pickled during a fit takes its trainer along, and with it this callback."""
         return vars(self) | dict.fromkeys(("_cleanup", "_live_rate", "_watcher", "_checkpoint"))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _live_rate=None)
+        if isinstance(state["_record"], Record):
+            self._record = {"format_version": 1, **vars(state["_record"])}
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         outranked = self.gives_way and any(
