@@ -70,8 +70,8 @@ def scale_learning_rate(
 def rebatch(data: Source, batch_size: int | Result) -> Source:
     """The same `DataLoader`, `tf.data.Dataset` or `PyDataset` at another batch size. The original is kept."""
     size = as_count("batch_size", batch_size.batch_size if isinstance(batch_size, Result) else batch_size)
-    if resized := registry.data_of(data).resized:
-        return resized(size)
+    if (known := registry.batched(data)) and known.resized:
+        return known.resized(size)
     raise InputError(
         f"{type(data).__name__} has no batches to resize. rebatch() takes a DataLoader, a tf.data.Dataset or a "
         "PyDataset; with arrays, pass the size to whatever batches them."

@@ -43,11 +43,15 @@ def random_state_kept(source: object = None) -> Snapshot:
     return snapshot
 
 
+def batched(source: Any, scan: Scan | None = None) -> Data | None:
+    """None for what is no framework's loader, pipeline or data set."""
+    return next(filter(None, (framework.data(source, scan) for framework in loaded())), None)
+
+
 def data_of(source: Any, scan: Scan | None = None) -> Data:
     """Without a `scan`, only its length, its batch size and how to resize it are found."""
-    for framework in loaded():
-        if data := framework.data(source, scan):
-            return data
+    if data := batched(source, scan):
+        return data
     if scan:
         return from_arrays(source, f"the {scan.what} data")
     if isinstance(source, tuple | dict) or (isinstance(source, list) and batches.is_list_of_columns(source)):

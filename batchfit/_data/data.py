@@ -20,7 +20,7 @@ FIXED_SHAPE_ROWS = 8
 
 @dataclasses.dataclass(frozen=True)
 class Data:
-    """Rows and batch sizes count all devices. `registry.data_of` makes one from anything that users train on."""
+    """`rows` and `batch_size` count all devices. `registry.data_of` makes one from anything that users train on."""
 
     rows: int | None = None
     batch_size: int | None = None
@@ -75,9 +75,13 @@ def from_arrays(source: Any, name: str) -> Data:
     if not batches.has_columns(columns):
         raise InputError(
             f"batchfit cannot resize {name}, a {type(source).__name__}. It takes arrays and tensors, a "
-            "tf.data.Dataset, a PyDataset, a torch DataLoader or, in Keras, a generator."
+            "tf.data.Dataset, a PyDataset, a DataLoader, a Dataset in torch, or a generator in Keras."
         )
     return Data(batches.count_rows(columns, name), longest=longest_rows(columns), arrays=columns)
+
+
+def _text_length(value: object) -> int:
+    return len(value) if isinstance(value, str | bytes) else 0  # a column may have missing values
 
 
 def longest_rows(batch: Any) -> Any:
@@ -87,7 +91,7 @@ def longest_rows(batch: Any) -> Any:
         if hasattr(leaf, "row_lengths"):
             lengths.append(np.asarray(leaf.merge_dims(1, -1).row_lengths()))
         elif batches.is_array(leaf) and is_text(leaf):
-            lengths.append(np.vectorize(len)(np.asarray(leaf)).reshape(rows, -1).sum(1))
+            lengths.append(np.vectorize(_text_length)(np.asarray(leaf)).reshape(rows, -1).sum(1))
     longest = np.unique([column.argmax() for column in lengths])
     return batches.take_rows(batch, longest if lengths else np.arange(min(rows, FIXED_SHAPE_ROWS)))
 

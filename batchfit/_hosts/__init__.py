@@ -1,1 +1,1 @@
-"""Applies a plan to a running trainer. The driver decides; each trainer's folder only acts."""
+"""Applies a plan to a running trainer. The driver makes the plan, and a host for each trainer carries it out."""

@@ -1,4 +1,4 @@
-"""Takes a run from a search to a plan, and a plan into a running fit. Every decision is made from here."""
+"""Takes a run from a search to a plan, and a plan into a running fit."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from batchfit._trial.workload import Workload
 
 
 class Host(abc.ABC):
-    """One trainer's mechanisms. It gives facts and does as it is told, in the order of these methods."""
+    """One trainer's mechanisms. It gives facts and does as it is told. `apply` shows the order."""
 
     @abc.abstractmethod
     def recall(self) -> History:
@@ -61,7 +61,7 @@ class Decision:
     def at_batch_size(self, size: int) -> Decision:
         sizes, val_size = self.run.sizes_at(size, self.plan.accumulation_steps), self.limits.val_batch_size
         limits = dataclasses.replace(self.limits, sizes=sizes, val_batch_size=val_size and min(size, val_size))
-        return Decision(self.request, self.run, limits, self.request.plan(sizes, limits.limited_by, self.run))
+        return Decision(self.request, self.run, limits, Plan.by_rule(sizes, self.plan.rule))
 
     @property
     def scaled_rate(self) -> float | None:
@@ -96,7 +96,7 @@ class Decision:
 
 
 def decide(workload: Workload, options: Options, progress: Progress, history: History) -> Decision:
-    """Changes nothing, so everything that can refuse does so here."""
+    """Changes nothing, so a refusal here leaves the run as it was."""
     request = Request.after(history, options, workload.run)
     limits = find_limits(workload, request, progress)
     return Decision(request, workload.run, limits, request.plan(limits.sizes, limits.limited_by, workload.run))

@@ -76,6 +76,8 @@ class Request:
         own = sizes.effective_batch_size if options.effective_batch_size == "keep" else run.effective_batch_size
         rule = RateRule(options.base_batch_size or own, options.lr_scaling, run.optimizer, options.max_lr_factor)
         plan = Plan.by_rule(sizes, rule, kept.limited_by_memory if kept else limited_by == "memory")
+        users = (self.history.plan and self.history.plan.users_accumulation) or run.accumulation
+        plan = replace(plan, users_accumulation=None if users == sizes.accumulation_steps else users)
         if not options.training:
             return replace(plan, lr_factor=1.0, lr_reason="")
         if kept and self.history.restores_rate:
@@ -85,18 +87,13 @@ class Request:
         return plan
 
 
-def _users_accumulation(earlier: Plan, run: Run) -> int:
-    """The optimizer's may be ours by now, so this goes by the batch that the rate was tuned for."""
-    own, base = run.data.batch_size or 1, earlier.base_batch_size or earlier.effective_batch_size
-    return base // own if base % own == 0 else 1
-
-
 def _recipe(earlier: Plan, history: History, run: Run) -> int | Literal["keep"]:
-    """The effective batch that "keep" stands for."""
+    """The effective batch to keep, now that the optimizer's accumulation may be ours and not the user's."""
     if history.resumes:
         return earlier.effective_batch_size
-    accumulation = _users_accumulation(earlier, run)
-    return "keep" if accumulation == run.accumulation else (run.data.batch_size or 1) * accumulation
+    own, base = run.data.batch_size or 1, earlier.base_batch_size or earlier.effective_batch_size
+    wanted = base if base % own == 0 else own
+    return "keep" if wanted == own * run.accumulation else wanted
 
 
 def _still_suits(earlier: Plan, history: History, options: Options, run: Run) -> bool:
@@ -106,7 +103,7 @@ def _still_suits(earlier: Plan, history: History, options: Options, run: Run) ->
         return run.effective_batch_size == effective
     if options.effective_batch_size:
         return options.effective_batch_size == effective
-    for accumulation in (run.accumulation, _users_accumulation(earlier, run)):
+    for accumulation in (run.accumulation, earlier.users_accumulation or run.accumulation):
         most = training_space(options, replace(run, accumulation=accumulation)).maximum * run.devices * accumulation
         if most == effective or (most > effective and earlier.limited_by_memory):
             return True

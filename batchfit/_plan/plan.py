@@ -52,6 +52,8 @@ class Plan(Sizes):
     lr_factor: float = 1.0
     warm_up: WarmUp = field(default_factory=WarmUp)
     limited_by_memory: bool = False
+    #: What the user wrote, where `accumulation_steps` is not that.
+    users_accumulation: int | None = None
     rule: RateRule = field(default=RateRule(), compare=False)
     lr_reason: str = field(default="", compare=False)
 
@@ -59,11 +61,11 @@ class Plan(Sizes):
     def by_rule(cls, sizes: Sizes, rule: RateRule, limited_by_memory: bool = False) -> Plan:
         factor, reason = rule.change(sizes.effective_batch_size)
         counts = (sizes.batch_size, sizes.effective_batch_size, sizes.accumulation_steps)
-        return cls(*counts, rule.base, factor, WarmUp(), limited_by_memory, rule, reason)
+        return cls(*counts, rule.base, factor, WarmUp(), limited_by_memory, rule=rule, lr_reason=reason)
 
     def with_rate_as_set(self) -> Plan:
         """For a rate that the user has chosen since, knowing the size."""
-        reason = "it was changed since the search, and is taken as meant for this batch"
+        reason = "you set it after a search, so it is taken as meant for this batch"
         return replace(self, lr_factor=1.0, base_batch_size=self.effective_batch_size, lr_reason=reason)
 
     def continues(self, earlier: Plan | None) -> bool:

@@ -62,7 +62,8 @@ def _refuse_what_cannot_work(run: Run, request: Request) -> None:
     if options.val_batch_size == "keep" and run.validation and run.val_batch_size is None:
         raise InputError('val_batch_size="keep" needs validation data that has a batch size. Give a number.')
     training_space(options, run)
-    RateRule(1, options.lr_scaling, run.optimizer).change(2)  # the user's own rule may not work at all
+    if not request.history.restores_rate:
+        RateRule(1, options.lr_scaling, run.optimizer).change(2)  # the user's own rule may not work at all
 
 
 def _search(workload: Workload, request: Request, progress: Progress) -> Limits:

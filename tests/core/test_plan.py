@@ -98,6 +98,13 @@ def test_a_second_fit_that_asks_for_another_batch_is_scaled_from_the_users_own_r
     assert (second.warm_up.first_update, second.warm_up.share(0)) == (UPDATES, 0.5)
 
 
+def test_a_second_fit_with_a_lower_ceiling_does_not_make_up_for_it_by_accumulating():
+    run = Run(Data(60_000, 8), optimizer=OptimizerFacts(("SGD",), RATE))
+    first = plan_on(1000, run, {"max_batch_size": 64, "base_batch_size": 32}, History())
+    second = plan_on(1000, run, {"max_batch_size": 16}, History(first))
+    assert (second.effective_batch_size, second.lr_factor) == (16, 0.5)
+
+
 def test_a_resume_on_devices_that_do_not_divide_the_effective_batch_is_refused():
     run = Run(Data(60_000, 32), optimizer=OptimizerFacts(("SGD",), RATE))
     history = History(plan_on(100, run, {"objective": "memory"}, History()), resumes=True, restores_rate=True)

@@ -135,9 +135,17 @@ def test_a_loss_that_broadcasts_is_quadratic():
     assert "[20375, 20375]" in finding.message
 
 
-def test_missing_targets_are_named():
-    with pytest.raises(batchfit.BatchFitError, match=r"no targets.*\(x, y\)"):
-        batchfit.find_max_batch(net(), X)
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"data": X}, r"no targets.*\(x, y\)"),
+        ({"data": ["a", "b"]}, "no array in the data"),
+        ({"sample": (X[:4], Y[:3])}, "different numbers of rows"),
+    ],
+)
+def test_what_is_wrong_with_the_data_is_named(given, message):
+    with pytest.raises(batchfit.InputError, match=message):
+        batchfit.find_max_batch(net(), **given)
 
 
 def test_sizes_that_take_turns_at_being_timed_are_compiled_once(monkeypatch):

@@ -1,3 +1,4 @@
+import dataclasses
 import subprocess
 import sys
 import warnings
@@ -156,6 +157,7 @@ def test_a_record_in_format_1_opens_and_a_newer_one_is_refused():
     record = Record(Plan(20, 40, 2, 10, 2.5, WarmUp(3, 2.5, first_update=2), limited_by_memory=True))
     assert (Record.parse(f"adam{stored}"), str(record)) == (record, stored)
     assert Record.parse(stored.replace("_s4", "_s5")) == record  # part-way through an update
+    assert Record.parse(f"{stored}_r0.5_u1") == Record(dataclasses.replace(record.plan, users_accumulation=1), 0.5)
     with pytest.raises(batchfit.BatchFitError, match="format version 2"):
         Record.parse("adam.batchfit2_whatever")
 

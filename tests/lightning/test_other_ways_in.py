@@ -62,6 +62,14 @@ def test_what_the_user_sets_after_the_tuner_is_left_alone():
         assert (model.sizes[0], model.rates[0]) == expected
 
 
+def test_the_rate_follows_a_size_that_is_set_after_the_tuner_has_kept_the_recipe():
+    model, fitted = OwnLoaders(), trainer()
+    Tuner(fitted).scale_batch_size(model, effective_batch_size="keep", **EXACT)
+    model.batch_size = 20
+    fitted.fit(model)
+    assert (model.sizes[0], model.rates[0]) == (20, 0.02)
+
+
 def test_lr_find_runs_at_the_found_size_and_its_rate_is_not_scaled():
     model, fitted = OwnLoaders(), trainer(max_epochs=8)
     tuner = Tuner(fitted)

@@ -178,3 +178,14 @@ def test_a_scheduler_of_the_users_resumes_at_its_scaled_rate(scales_again):
     assert first[1].state_dict()["base_lrs"] == pytest.approx([0.04, 0.004])
     # Unless it is scaled again, the floor is not.
     assert rates(*second, steps=3) == pytest.approx(rates(*first, steps=3), abs=1e-9 if scales_again else 0.0007)
+
+
+def test_rebatch_says_what_it_takes():
+    with pytest.raises(batchfit.InputError, match=r"rebatch\(\) takes a DataLoader"):
+        batchfit.rebatch({"first": DataLoader(range(8)), "second": DataLoader(range(8))}, 4)
+
+
+def test_a_step_functions_loader_gives_the_batch_that_the_rate_was_tuned_for():
+    optimizer, loader = two_groups(torch.optim.SGD), DataLoader(range(100), batch_size=8)
+    result = batchfit.find_max_batch(lambda size: None, loader, state=[optimizer], max_batch_size=64)
+    assert (result.base_batch_size, result.lr_factor) == (8, 8)

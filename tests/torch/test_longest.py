@@ -104,3 +104,9 @@ def test_file_names_start_no_scan():
 def test_a_list_that_may_be_of_batches_gets_a_note():
     data = [(torch.ones(50, 3), torch.ones(50, 1))] * 10
     assert "taken as one row" in str(find(nn.Linear(3, 1), data, loss_fn=nn.MSELoss()))
+
+
+def test_a_text_column_may_have_missing_values():
+    data = {"x": torch.ones(100, 4), "name": np.array([*["row"] * 99, None], object)}
+    result = batchfit.find_max_batch(nn.Linear(4, 1), data, compute_loss=lambda model, batch: model(batch["x"]).sum())
+    assert result.batch_size == 100

@@ -30,6 +30,10 @@ from batchfit._trial.workload import Anatomy, Workload
 def for_fit(data: Data) -> Data:
     """With its longest rows as a train step gets them."""
     data.require_resizable()
+    if not (data.collate or any(map(batches.is_array, batches.leaves(data.longest)))):
+        raise InputError("There is no array in the data. Pass arrays or tensors, rows first.")
+    if data.sample_rows:
+        batches.count_rows(data.longest, "sample")
     with registry.random_state_kept():
         longest = data.collate(2) if data.collate else longest_rows(data.longest)
     longest = tuple(longest) if isinstance(longest, list) and not data.collate else longest

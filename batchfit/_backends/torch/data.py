@@ -14,7 +14,7 @@ from batchfit._backends.torch import allocations, loaders, longest
 from batchfit._core.errors import InputError
 from batchfit._core.progress import Progress
 from batchfit._data import batches
-from batchfit._data.data import Data
+from batchfit._data.data import FIXED_SHAPE_ROWS, Data
 from batchfit._data.scan import LongestRows, Scan, holds_prose
 
 
@@ -76,7 +76,7 @@ def for_call(source: Any, what: str, progress: Progress, sample: Any = None) -> 
         data = scanned(source, what, progress, sample)
     else:
         data = scanned(batches.as_arrays(source, f"the {what} data"), what, progress, sample)
-        if sample is None and holds_prose(data.longest):
+        if sample is None and holds_prose(batches.repeat_rows(data.arrays, FIXED_SHAPE_ROWS)):
             return for_call(Columns(data.arrays, f"the {what} data"), what, progress)
     if is_rows and _could_be_a_batch(source[0]):
         data = data.with_notes(f"each item of the {what} list was taken as one row; if they are batches, join them")

@@ -20,7 +20,7 @@ from batchfit._plan.plan import Plan, WarmUp
 
 _VERSION = 1
 _MARK = re.compile(r"\.batchfit(\d+)_(.*)$")
-_FIELDS = re.compile(r"b(\d+)_e(\d+)_a(\d+)_n(\d+)_f([\d.e-]+)_s(\d+)_w(\d+)_m([01])(?:_r([\d.e-]+))?")
+_FIELDS = re.compile(r"b(\d+)_e(\d+)_a(\d+)_n(\d+)_f([\d.e-]+)_s(\d+)_w(\d+)_m([01])(?:_r([\d.e-]+))?(?:_u(\d+))?")
 _BACKUP_FILE = "batchfit.txt"
 
 
@@ -39,6 +39,7 @@ class Record:
             f"_n{plan.base_batch_size or 0}_f{plan.lr_factor!r}"
             f"_s{plan.warm_up.first_update * accumulation}_w{plan.warm_up.updates * accumulation}"
             f"_m{plan.limited_by_memory:d}{'' if self.final_rate is None else f'_r{self.final_rate!r}'}"
+            f"{f'_u{plan.users_accumulation}' if plan.users_accumulation else ''}"
         )
 
     @classmethod
@@ -51,7 +52,8 @@ class Record:
         size, effective, accumulation, base, start, batches, memory = map(int, fields.group(1, 2, 3, 4, 6, 7, 8))
         factor, final_rate = float(fields[5]), None if fields[9] is None else float(fields[9])
         warm_up = WarmUp(batches // accumulation, factor, start // accumulation)
-        return cls(Plan(size, effective, accumulation, base or None, factor, warm_up, bool(memory)), final_rate)
+        users = int(fields[10]) if fields[10] else None
+        return cls(Plan(size, effective, accumulation, base or None, factor, warm_up, bool(memory), users), final_rate)
 
     def write_to(self, optimizers: Sequence[Any]) -> None:
         for optimizer in optimizers:
