@@ -24,6 +24,8 @@ def _quietly(environment, function, *arguments):
     os.environ.update(environment)
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
+    if "TF_CPU_BFC_MEM_LIMIT_IN_MB" in environment:
+        tensorflow_pool.take_in_one_piece()
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         return function(*arguments)

@@ -12,7 +12,6 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import batchfit
 from benchmarks import harness
-from tests.rig import tensorflow_pool
 
 ON_CARD = torch.cuda.device_count() > 0
 DEVICE = "cuda" if ON_CARD else "cpu"
@@ -145,7 +144,6 @@ def keras_model():
     import keras
     import numpy as np
 
-    tensorflow_pool.take_in_one_piece()
     blocks = [keras.layers.Conv1D(128, 3, padding="same", activation="relu") for _ in range(4)]
     model = keras.Sequential(
         [keras.Input((128, 4)), *blocks, keras.layers.GlobalAveragePooling1D(), keras.layers.Dense(1)]

@@ -9,7 +9,6 @@ import numpy as np
 
 import batchfit
 from benchmarks import harness
-from tests.rig import tensorflow_pool
 
 KINDS = ("dense", "convolutional", "recurrent", "attention", "pairwise")
 FRAMEWORKS = ("torch", "Lightning", "Keras")
@@ -110,7 +109,6 @@ def keras_parts(job):
     import keras
     import tensorflow as tf
 
-    tensorflow_pool.take_in_one_piece()
     keras.utils.set_random_seed(job.seed)
     layers, width = keras.layers, job.width
     hidden = layers.Dense(width)(inputs := keras.Input((None, FEATURES)))
