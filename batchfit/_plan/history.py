@@ -33,7 +33,7 @@ class Request:
 
     #: As the user gave them, with what history adds.
     options: Options
-    history: History = History()
+    history: History
     #: The earlier plan, if its effective batch stays. Its size is then checked, and not searched for again.
     kept: Plan | None = None
 
