@@ -21,7 +21,8 @@ class WarmUp:
     updates: int = 0
     #: The new rate over the old.
     factor: float = 1.0
-    first_update: int = 0
+    #: A fraction where the fit began part-way through an accumulation.
+    first_update: float = 0
 
     def share(self, updates_in: float) -> float:
         """The share of the new rate that the run has so many updates after the first."""
@@ -39,7 +40,7 @@ class FoundRate:
     peak: float
     #: The factor that an earlier fit had left in it.
     held_factor: float = 1.0
-    updates_done: int = 0
+    updates_done: float = 0
     notes: tuple[str, ...] = ()
 
 

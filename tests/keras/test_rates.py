@@ -153,10 +153,9 @@ print(int(optimizer.iterations), optimizer.get_config()["learning_rate"]["config
 
 
 def test_a_record_in_format_1_opens_and_a_newer_one_is_refused():
-    stored = ".batchfit1_b20_e40_a2_n10_f2.5_s4_w6_m1"
-    record = Record(Plan(20, 40, 2, 10, 2.5, WarmUp(3, 2.5, first_update=2), limited_by_memory=True))
+    stored = ".batchfit1_b20_e40_a2_n10_f2.5_s3_w6_m1"
+    record = Record(Plan(20, 40, 2, 10, 2.5, WarmUp(3, 2.5, first_update=1.5), limited_by_memory=True))
     assert (Record.parse(f"adam{stored}"), str(record)) == (record, stored)
-    assert Record.parse(stored.replace("_s4", "_s5")) == record  # part-way through an update
     assert Record.parse(f"{stored}_r0.5_u1") == Record(dataclasses.replace(record.plan, users_accumulation=1), 0.5)
     with pytest.raises(batchfit.BatchFitError, match="format version 2"):
         Record.parse("adam.batchfit2_whatever")

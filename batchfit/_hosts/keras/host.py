@@ -137,7 +137,7 @@ class KerasHost(Host):
             first, self._fit.callbacks, plan.lr_factor, self._speed, epochs, per_epoch
         )
         self._last_batch = max(0, len(epochs) * per_epoch - 1)
-        updates_done = math.ceil(self._batches_done() / plan.accumulation_steps)
+        updates_done = self._batches_done() / plan.accumulation_steps
         return FoundRate(self._coming(0), highest(self._coming, self._last_batch), held, updates_done, tuple(notes))
 
     def _held_factor(self, plan: Plan, done: int, batches: int | None) -> tuple[float, bool]:

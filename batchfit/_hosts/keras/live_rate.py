@@ -93,7 +93,7 @@ class LiveRate:
         """`speed` is the user's own batches for each of this run's."""
         self._model, self._plan, factor = model, plan, plan.lr_factor
         #: The optimizer's counts of batches at which the ramp starts and ends.
-        self._start = plan.warm_up.first_update * plan.accumulation_steps
+        self._start = round(plan.warm_up.first_update * plan.accumulation_steps)
         self._end = self._start + plan.warm_up.updates * plan.accumulation_steps
         optimizers = internals.optimizers_of(model)
         self._numbers = [optimizer for optimizer in optimizers if rates.is_number(optimizer)]

@@ -37,7 +37,7 @@ class Record:
         return (
             f".batchfit{_VERSION}_b{plan.batch_size}_e{plan.effective_batch_size}_a{accumulation}"
             f"_n{plan.base_batch_size or 0}_f{plan.lr_factor!r}"
-            f"_s{plan.warm_up.first_update * accumulation}_w{plan.warm_up.updates * accumulation}"
+            f"_s{round(plan.warm_up.first_update * accumulation)}_w{plan.warm_up.updates * accumulation}"
             f"_m{plan.limited_by_memory:d}{'' if self.final_rate is None else f'_r{self.final_rate!r}'}"
             f"{f'_u{plan.users_accumulation}' if plan.users_accumulation else ''}"
         )
@@ -51,7 +51,7 @@ class Record:
             return None
         size, effective, accumulation, base, start, batches, memory = map(int, fields.group(1, 2, 3, 4, 6, 7, 8))
         factor, final_rate = float(fields[5]), None if fields[9] is None else float(fields[9])
-        warm_up = WarmUp(batches // accumulation, factor, start // accumulation)
+        warm_up = WarmUp(batches // accumulation, factor, start / accumulation)
         users = int(fields[10]) if fields[10] else None
         return cls(Plan(size, effective, accumulation, base or None, factor, warm_up, bool(memory), users), final_rate)
 
