@@ -34,10 +34,11 @@ class Runner:
 
     @property
     def notes(self) -> tuple[str, ...]:
+        notes = (*self.workload.run.notes, *self.snapshot.notes)
         if self._instrument_failure is None:
-            return self.workload.run.notes
+            return notes
         cause = f"this step's memory could not be followed op by op ({self._instrument_failure})"
-        return (*self.workload.run.notes, f"{cause}, so the search went by coarser readings")
+        return (*notes, f"{cause}, so the search went by coarser readings")
 
     def train(self, size: int, steps: int, survey: bool = False, confirming: bool = False) -> MeasuredTrial:
         if confirming and self._has_stepped:

@@ -5,26 +5,45 @@ Containers and plain objects are handled here. Each framework adds a `Saver` for
 
 from __future__ import annotations
 
-import collections
 import contextlib
+import dataclasses
 import functools
+import math
 import random
-import signal
-import threading
 import traceback
 import types
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
-from batchfit._trial.frames import is_users_class
+from batchfit._core.errors import warn
+from batchfit._trial import objects
+from batchfit._trial.interrupts import interrupts_deferred
+from batchfit._trial.objects import ATOMS, CONTAINERS, Undo
 from batchfit._trial.stash import Stash
 
-Undo = Callable[[], object]
-_ATOMS = (str, bytes, int, float, complex, bool, type(None), type, types.FunctionType, types.ModuleType)
 #: An array or a tensor this large that is no weight or buffer is taken for data, which steps only read.
 DATA_BYTES = 64 << 20
+#: So many objects are looked into for each attribute of a model. Of a longer container only the list of items is saved.
+MOST_OBJECTS = 20_000
+#: Of a container that is longer still, only the length is noted.
+_MOST_ITEMS = 1_000_000
+#: Arrays that are not saved get a checksum, up to this many bytes in all.
+_MOST_CHECKED_BYTES = 1 << 30
+#: Deeper objects wait for their turn, since Python's stack is short.
+_DEEPEST = 40
+
+
+@dataclasses.dataclass
+class _Allowance:
+    """What may still be spent on one attribute."""
+
+    name: str
+    objects: float = MOST_OBJECTS
+    #: For arrays and tensors, inside something that may be a data set.
+    nbytes: float = math.inf
 
 
 class Watch:
@@ -88,6 +107,12 @@ class Snapshot:
         self.exits = contextlib.ExitStack()
         self.stash = self.exits.enter_context(contextlib.closing(Stash()))
         self._watches: dict[object, Any] = {}
+        self._allowance, self._depth = _Allowance(""), 0
+        self._waiting: list[tuple[object, _Allowance]] = []
+        self._unsaved: list[tuple[Callable[[], bool], str]] = []
+        self._checked_bytes = 0
+        #: Once it has ended: what was changed and could not be put back.
+        self.notes: tuple[str, ...] = ()
         if generators:
             self.on_restore(functools.partial(random.setstate, random.getstate()))
             self.on_restore(functools.partial(np.random.set_state, np.random.get_state(legacy=False)))
@@ -128,80 +153,121 @@ class Snapshot:
         self._seen[id(value)] = value
 
     def add(self, value: Any, *, is_root: bool = False) -> None:
-        if isinstance(value, _ATOMS) or id(value) in self._seen:
+        if isinstance(value, ATOMS) or id(value) in self._seen:
             return
+        if self._depth >= _DEEPEST:
+            self._waiting.append((value, self._allowance))
+            return
+        if is_root or not self._depth:
+            name = type(value).__name__
+            allowance = _Allowance(name, math.inf) if is_root else _Allowance(name)
+        else:
+            allowance = self._allowance
+        with self._spending(allowance):
+            self._add(value, is_root or self.is_root(value))
+            while self._depth == 1 and self._waiting:
+                waiting, allowance = self._waiting.pop()
+                with self._spending(allowance):
+                    self.add(waiting)
+
+    @contextlib.contextmanager
+    def _spending(self, allowance: _Allowance) -> Iterator[None]:
+        outer, self._allowance = self._allowance, allowance
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._allowance = outer
+            self._depth -= 1
+
+    def _add(self, value: Any, is_root: bool) -> None:
         self.skip(value)
-        if any(saver.save(value, self) for saver in self._savers) or self._add_generator(value):
+        if any(saver.save(value, self) for saver in self._savers):
             return
-        if isinstance(value, np.ndarray):
-            if value.flags.writeable and (self.is_root(value) or value.nbytes < DATA_BYTES):
-                saved = self.stash.keep(value, shares_host=True)
-                self.on_restore(lambda: np.copyto(value, saved()))
-        elif isinstance(value, dict | list | set | collections.deque):
-            self._add_container(value)
-        elif isinstance(value, tuple):
-            for item in value:
-                self.add(item)
-        elif hasattr(value, "__dict__") and (is_root or self.is_root(value) or holds_state(value)):
-            self.add(vars(value))
-        else:
+        if undo := objects.generator_restorer(value):
+            self.on_restore(undo)
+        elif isinstance(value, np.ndarray):
+            self._add_array(value, is_root)
+        elif isinstance(value, (*CONTAINERS, tuple)):
+            self._add_container(value, is_root)
+        elif is_root:
+            self.add_attributes(value)
+        elif not objects.holds_state(value):
             del self._seen[id(value)]  # it may yet be named as a root
-
-    def add_generators_of(self, holder: object, depth: int = 3) -> None:
-        """Save only the random generators among the attributes of something too large to copy."""
-        for value in getattr(holder, "__dict__", {}).values():
-            if "Generator" in type(value).__name__ or isinstance(value, random.Random | np.random.RandomState):
-                self.add(value)
-            elif depth and not isinstance(value, _ATOMS):
-                self.add_generators_of(value, depth - 1)
-
-    def _add_generator(self, value: object) -> bool:
-        if isinstance(value, np.random.Generator):
-            bits = value.bit_generator
-            self.on_restore(functools.partial(setattr, bits, "state", bits.state))
-        elif isinstance(value, np.random.RandomState):
-            self.on_restore(functools.partial(value.set_state, value.get_state(legacy=False)))
-        elif type(value) is random.Random:
-            self.on_restore(functools.partial(value.setstate, value.getstate()))
         else:
+            if objects.may_be_data(value):
+                self._allowance.nbytes = min(self._allowance.nbytes, DATA_BYTES)
+            self.add(getattr(value, "__dict__", None))
+            self._add_slots(value)
+
+    def add_attributes(self, owner: object, in_full: bool = False) -> None:
+        """Each attribute gets an allowance of its own, so that a large one does not crowd out the others."""
+        self._add_slots(owner)
+        if not isinstance(attributes := getattr(owner, "__dict__", None), dict) or self.has(attributes):
+            return
+        self.skip(attributes)
+        kept = []
+        for name, value in list(attributes.items()):
+            with self._spending(_Allowance(f"{type(owner).__name__}.{name}", math.inf if in_full else MOST_OBJECTS)):
+                kept.append(self.keep(value))
+        self.on_restore(objects.refiller(attributes, lambda: [get() for get in kept]))
+
+    def _add_slots(self, owner: object) -> None:
+        for slot in objects.slots_of(owner):
+            self.on_restore(objects.slot_restorer(owner, slot, self.keep))
+
+    def affords(self, nbytes: int) -> bool:
+        """Whether to copy an array or a tensor that is no weight. If so, it is counted."""
+        if nbytes >= DATA_BYTES or nbytes > self._allowance.nbytes:
             return False
+        self._allowance.nbytes -= nbytes
         return True
+
+    def leave_out(self, what: str, has_changed: Callable[[], bool]) -> None:
+        """For what lies beyond the bounds: the user is told if it has changed by the end."""
+        self._unsaved.append((has_changed, f"{what} in {self._allowance.name}"))
+
+    def _add_array(self, array: Any, is_root: bool) -> None:
+        if not array.flags.writeable:
+            return
+        if is_root or self.affords(array.nbytes):
+            saved = self.stash.keep(array, shares_host=True)
+            self.on_restore(lambda: np.copyto(array, saved()))
+            return
+        is_in_memory = type(array) is np.ndarray and array.flags.c_contiguous and array.dtype.kind in "biufc"
+        if self.may_watch and is_in_memory and self._checked_bytes + array.nbytes <= _MOST_CHECKED_BYTES:
+            self._checked_bytes += array.nbytes
+            checksum = zlib.crc32(array.data)
+            self.leave_out(f"a large array of shape {list(array.shape)}", lambda: zlib.crc32(array.data) != checksum)
 
     def keep(self, value: object) -> Callable[[], Any]:
         """Save a value that something refers to. Returns how to get what that should refer to afterwards."""
-        if not isinstance(value, _ATOMS):
+        if not isinstance(value, ATOMS):
             for saver in self._savers:
                 if remake := saver.park(value, self):
                     return remake
             self.add(value)
         return lambda: value
 
-    def _add_container(self, container: Any) -> None:
+    def _add_container(self, container: Any, is_root: bool) -> None:
         # TensorFlow's tracked dicts are proxies, and its lists keep their items in several attributes.
         container = getattr(container, "__wrapped__", container)
         self.add(vars(container) if hasattr(container, "_storage") else None)
-        # Subclasses react to being filled (tracking, reference counts), so the base class does it.
-        kinds = (collections.OrderedDict, dict, list, set, collections.deque)
-        base: Any = next(kind for kind in kinds if isinstance(container, kind))
-        keys = list(container) if isinstance(container, dict) else None
-        kept = [self.keep(value) for value in (base.values(container) if keys is not None else container)]
-
-        def refill() -> None:
-            values = [get() for get in kept]
-            if keys is None:
-                base.clear(container)
-                (base.update if base is set else base.extend)(container, values)
-                return
-            if list(container) != keys:
-                base.clear(container)
-            for key, value in zip(keys, values, strict=True):
-                base.__setitem__(container, key, value)
-
-        self.on_restore(refill)
+        length, is_tuple = len(container), isinstance(container, tuple)
+        if is_root or length <= self._allowance.objects:
+            self._allowance.objects -= length
+            kept = list(map(self.keep, container if is_tuple else objects.values_of(container)))
+            if not is_tuple:
+                self.on_restore(objects.refiller(container, lambda: [get() for get in kept]))
+        elif length > _MOST_ITEMS:
+            self.leave_out(f"a {type(container).__name__} of {length:,} items", lambda: len(container) != length)
+        elif not is_tuple:
+            self.on_restore(objects.shallow_restorer(container))
 
     def restore(self) -> None:
         """Put everything back; may be called many times. One part that fails does not stop the others."""
-        with _interrupts_deferred(), contextlib.ExitStack() as stack:
+        # An impatient second Ctrl-C must not leave the weights half restored.
+        with interrupts_deferred(), contextlib.ExitStack() as stack:
             for undo in reversed(self._undo):
                 stack.callback(undo)
 
@@ -215,6 +281,7 @@ class Snapshot:
         try:
             with self.exits:
                 self.restore()
+                self._report_changes()
         except Exception as failure:
             if error is None:
                 raise
@@ -223,27 +290,10 @@ class Snapshot:
             self._undo.clear()
             self._seen.clear()
             self._watches.clear()
+            self._unsaved.clear()
 
-
-def holds_state(value: object) -> bool:
-    """Whether to look inside an object that was not named as state, but hangs on something that was."""
-    kind = type(value)
-    if hasattr(kind, "state_dict") or kind is types.SimpleNamespace:
-        return True
-    return is_users_class(kind) and not (hasattr(kind, "__getitem__") or hasattr(kind, "__iter__"))
-
-
-@contextlib.contextmanager
-def _interrupts_deferred() -> Iterator[None]:
-    """An impatient second Ctrl-C must not leave the weights half restored."""
-    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGINT) is None:
-        yield
-        return
-    received: list[int] = []
-    before = signal.signal(signal.SIGINT, lambda number, _: received.append(number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, before)
-        if received:
-            signal.raise_signal(signal.SIGINT)
+    def _report_changes(self) -> None:
+        if changed := [what for has_changed, what in self._unsaved if has_changed()]:
+            change = f"trial wrote to {changed[0]} that was taken for data and not saved"
+            self.notes = (f"a {change}",)
+            warn(f"A {change}. Register it as a buffer, or name it in state=.")

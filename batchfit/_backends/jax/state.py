@@ -1,5 +1,6 @@
 """Saves JAX's arrays. They cannot be written, so what refers to them is pointed at new ones."""
 
+import collections
 from collections.abc import Callable
 from typing import Any
 
@@ -7,11 +8,11 @@ import jax
 import numpy as np
 
 from batchfit._core.errors import InputError
-from batchfit._trial.snapshot import Saver, Snapshot
+from batchfit._trial.snapshot import MOST_OBJECTS, Saver, Snapshot
 
 
 def _is_mutable(value: object) -> bool:
-    return isinstance(value, dict | list)
+    return isinstance(value, dict | list | collections.deque)
 
 
 def park_array(array: Any, snapshot: Snapshot) -> Callable[[], Any]:
@@ -41,7 +42,7 @@ class JaxSaver(Saver):
     def park(self, value: object, snapshot: Snapshot) -> Callable[[], object] | None:
         if isinstance(value, jax.Array):
             return None if value.is_deleted() else park_array(value, snapshot)
-        if _is_mutable(value):
+        if _is_mutable(value) or (isinstance(value, tuple) and len(value) > MOST_OBJECTS):
             return None
         children, structure = jax.tree_util.tree_flatten(value, is_leaf=lambda node: node is not value)
         if jax.tree_util.treedef_is_leaf(structure) or not arrays_in(value):

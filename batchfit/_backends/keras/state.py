@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import keras
+import numpy as np
 
 from batchfit._backends.keras import internals
 from batchfit._trial.frames import is_users_class
@@ -82,7 +83,14 @@ def _save_attributes(layer: Any, snapshot: Snapshot) -> None:
         snapshot.add(layer.module)
     if layer.built and is_users_class(type(layer)):
         for name, value in list(attributes.items()):
-            if not name.startswith("_") and type(value) in (int, float):
+            if name in _kerass_own_attributes():
+                continue
+            if type(value) in (int, float, bool, str):
                 snapshot.on_restore(functools.partial(attributes.__setitem__, name, value))
-            elif not name.startswith("_") and name != "history":
+            elif not name.startswith("_") or isinstance(value, list | np.ndarray) or is_users_class(type(value)):
                 snapshot.add(value)
+
+
+@functools.cache
+def _kerass_own_attributes() -> set[str]:
+    return {"history", *vars(keras.Model(name="plain"))}

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from batchfit._trial.snapshot import Undo
+from batchfit._trial.objects import Undo
 from batchfit._trial.stash import Stash
 
 #: On its way to the file, no more than this much of a tensor is in the host's memory.

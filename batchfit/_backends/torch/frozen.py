@@ -15,7 +15,8 @@ from torch.utils._pytree import tree_leaves
 
 from batchfit._backends.torch import copies
 from batchfit._core.errors import warn
-from batchfit._trial.snapshot import Snapshot, Undo, Watch
+from batchfit._trial.objects import Undo
+from batchfit._trial.snapshot import Snapshot, Watch
 from batchfit._trial.stash import Stash
 
 

@@ -9,8 +9,9 @@ import torch
 
 from batchfit._backends.torch import copies
 from batchfit._backends.torch.frozen import FrozenWeights
-from batchfit._core.errors import InputError, warn
-from batchfit._trial.snapshot import DATA_BYTES, Saver, Snapshot, holds_state
+from batchfit._core.errors import InputError
+from batchfit._trial.objects import holds_state, may_be_data, shallow_restorer
+from batchfit._trial.snapshot import MOST_OBJECTS, Saver, Snapshot
 
 
 def started_accelerators() -> list[Any]:
@@ -31,23 +32,16 @@ class TorchSaver(Saver):
             snapshot.on_restore(functools.partial(value.set_state, value.get_state()))
         elif isinstance(value, torch.Tensor):
             is_weight = value.requires_grad or isinstance(value, torch.nn.Parameter) or snapshot.is_root(value)
-            if is_weight or value.numel() * value.element_size() < DATA_BYTES:
+            if is_weight or snapshot.affords(value.numel() * value.element_size()):
                 _save_tensor(value, snapshot)
             elif not value.is_inference():
-                snapshot.on_restore(functools.partial(_warn_if_written, value, value._version))
+                version = value._version
+                snapshot.leave_out(f"a large tensor of shape {list(value.shape)}", lambda: value._version != version)
         elif isinstance(value, torch.nn.Module | torch.optim.Optimizer):
             _save_owner(value, snapshot)
         else:
             return False
         return True
-
-
-def _warn_if_written(tensor: Any, version: int) -> None:
-    if tensor._version != version:
-        warn(
-            f"A trial wrote to a large tensor of shape {list(tensor.shape)} that was taken for data and not saved. "
-            "Register it as a buffer, or name it in state=."
-        )
 
 
 def _save_owner(owner: Any, snapshot: Snapshot) -> None:
@@ -65,19 +59,49 @@ def _save_owner(owner: Any, snapshot: Snapshot) -> None:
         if not snapshot.has(tensor):
             snapshot.skip(tensor)
             _save_tensor(tensor, snapshot, is_weight=isinstance(owner, torch.nn.Module))
-    snapshot.add(vars(owner))
+    if isinstance(owner, torch.jit.ScriptModule):
+        _save_scripted_attributes(owner._c, snapshot)
+    for child in owner.children() if isinstance(owner, torch.nn.Module) else ():
+        snapshot.add(child)
+    snapshot.add_attributes(owner, in_full=isinstance(owner, torch.optim.Optimizer))
+
+
+def _save_scripted_attributes(compiled: Any, snapshot: Snapshot) -> None:
+    """TorchScript keeps the mode and every other attribute outside Python."""
+    for name, value in torch._C._jit_debug_module_iterators(compiled)["named_attributes"]:
+        if not isinstance(value, torch._C.ScriptModule | torch.ScriptObject):
+            snapshot.add(value)
+            snapshot.on_restore(functools.partial(compiled.setattr, name, value))
+
+
+def _save_hooks(tensor: Any, snapshot: Snapshot) -> None:
+    """Autograd holds on to the dict that the first hook made, so that is emptied and not replaced."""
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if (hooks := getattr(tensor, name)) is None:
+            snapshot.on_restore(functools.partial(_remove_hooks, tensor, name))
+        else:
+            snapshot.on_restore(shallow_restorer(hooks))
+
+
+def _remove_hooks(tensor: Any, name: str) -> None:
+    if hooks := getattr(tensor, name):
+        hooks.clear()
 
 
 def _save_tensor(tensor: Any, snapshot: Snapshot, is_weight: bool = False) -> None:
     if tensor.is_leaf and tensor.requires_grad:
         _save_gradient(tensor, snapshot)
+    if isinstance(tensor, torch.nn.Parameter) or tensor.requires_grad:
+        _save_hooks(tensor, snapshot)
     if tensor.is_meta:
         return
     may_wait = (is_weight or isinstance(tensor, torch.nn.Parameter)) and not snapshot.is_root(tensor)
     if not (may_wait and snapshot.watch(FrozenWeights).takes(tensor)):
         snapshot.on_restore(copies.restorer(tensor, tensor, snapshot.stash))
     needs_grad = tensor.requires_grad
-    snapshot.on_restore(lambda: tensor.is_leaf and tensor.requires_grad_(needs_grad))
+    snapshot.on_restore(
+        lambda: tensor.is_leaf and tensor.requires_grad != needs_grad and tensor.requires_grad_(needs_grad)
+    )
 
 
 def _save_gradient(weight: Any, snapshot: Snapshot) -> None:
@@ -91,7 +115,7 @@ def _save_gradient(weight: Any, snapshot: Snapshot) -> None:
 
 
 def reachable(roots: Iterable[object]) -> Iterator[object]:
-    """The roots and what hangs on them, by the same rule as a snapshot."""
+    """The roots and what hangs on them, but for what may be a data set."""
     seen: set[int] = set()
     pending = collections.deque((root, True) for root in roots)
     while pending:
@@ -103,9 +127,13 @@ def reachable(roots: Iterable[object]) -> Iterator[object]:
         if isinstance(value, torch.Tensor):
             children: Iterable[object] = [value.grad] if value.is_leaf else []
         elif isinstance(value, dict | list | tuple | collections.deque):
-            children = value.values() if isinstance(value, dict) else value
+            items = value.values() if isinstance(value, dict) else value
+            children = items if is_root or len(value) <= MOST_OBJECTS else ()
+        elif isinstance(value, torch.jit.ScriptModule):
+            children = [*value.parameters(), *value.buffers()]
         else:
-            children = getattr(value, "__dict__", {}).values() if is_root or holds_state(value) else ()
+            is_looked_into = is_root or (holds_state(value) and not may_be_data(value))
+            children = getattr(value, "__dict__", {}).values() if is_looked_into else ()
         pending.extend((child, False) for child in children if not (isinstance(child, dict) and not child))
 
 

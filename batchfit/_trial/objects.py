@@ -1,0 +1,116 @@
+"""Python's own kinds of value: which to look into, and how to put one back without looking at what it holds."""
+
+import argparse
+import collections
+import contextlib
+import dataclasses
+import functools
+import operator
+import random
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from batchfit._trial.frames import is_users_class
+
+Undo = Callable[[], object]
+ATOMS = (str, bytes, int, float, complex, bool, type(None), type, types.FunctionType, types.ModuleType)
+CONTAINERS = (collections.OrderedDict, dict, list, set, collections.deque)
+_BAGS_OF_ATTRIBUTES = (types.SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList)
+
+
+def holds_state(value: object) -> bool:
+    """Whether to look inside an object that was not named as state, but hangs on something that was.
+
+    Other objects of libraries are left alone: putting back a logger, a queue or a connection would break it.
+    """
+    kind = type(value)
+    if hasattr(kind, "state_dict") or issubclass(kind, _BAGS_OF_ATTRIBUTES):
+        return True
+    is_plain = is_users_class(kind) or dataclasses.is_dataclass(kind)
+    return is_plain and not (may_be_data(value) and reads_a_stream(value))
+
+
+def may_be_data(value: object) -> bool:
+    """A replay buffer and a data set look alike."""
+    kind = type(value)
+    return not hasattr(kind, "state_dict") and (hasattr(kind, "__getitem__") or hasattr(kind, "__iter__"))
+
+
+def reads_a_stream(value: object) -> bool:
+    """The stream cannot be put back, and the object's cursor and buffer must go on agreeing with it."""
+    return any(isinstance(attribute, Iterator) for attribute in getattr(value, "__dict__", {}).values())
+
+
+def slots_of(value: object) -> list[Any]:
+    """The descriptors of the attributes that are not in its `__dict__`."""
+    members = (member for kind in type(value).__mro__ if "__slots__" in vars(kind) for member in vars(kind).values())
+    return [member for member in members if isinstance(member, types.MemberDescriptorType)]
+
+
+def slot_restorer(owner: object, slot: Any, keep: Callable[[object], Callable[[], Any]]) -> Undo:
+    def empty() -> None:
+        with contextlib.suppress(AttributeError):
+            slot.__delete__(owner)
+
+    try:
+        kept = keep(slot.__get__(owner))
+    except AttributeError:
+        return empty
+    return lambda: slot.__set__(owner, kept())
+
+
+def generator_restorer(value: object) -> Undo | None:
+    """None for what is no random generator of Python's or NumPy's."""
+    if isinstance(value, np.random.Generator):
+        return functools.partial(setattr, value.bit_generator, "state", value.bit_generator.state)
+    if isinstance(value, np.random.RandomState):
+        return functools.partial(value.set_state, value.get_state(legacy=False))
+    return functools.partial(value.setstate, value.getstate()) if type(value) is random.Random else None
+
+
+def _base_of(container: object) -> Any:
+    """Subclasses react to being read and filled (tracking, reference counts), so the base class does both."""
+    return next(kind for kind in CONTAINERS if isinstance(container, kind))
+
+
+def values_of(container: Any) -> list[Any]:
+    return list(_base_of(container).values(container) if isinstance(container, dict) else container)
+
+
+def _are_the_same(now: Sequence[object], before: Sequence[object]) -> bool:
+    return len(now) == len(before) and all(map(operator.is_, now, before))
+
+
+def refiller(container: Any, get_values: Callable[[], list[Any]]) -> Undo:
+    """A function that gives a container its present keys again, with those values."""
+    base, keys = _base_of(container), list(container) if isinstance(container, dict) else None
+
+    def refill() -> None:
+        values = get_values()
+        has_its_keys = keys is None or _are_the_same(list(container), keys)
+        if has_its_keys and _are_the_same(values_of(container), values):
+            return
+        if keys is None or not has_its_keys:
+            base.clear(container)
+        if keys is None:
+            (base.update if base is set else base.extend)(container, values)
+            return
+        for key, value in zip(keys, values, strict=True):
+            base.__setitem__(container, key, value)
+
+    return refill
+
+
+def shallow_restorer(container: Any) -> Undo:
+    """Undoes adding, removing and replacing items, but no change inside one."""
+    values = values_of(container)
+    return refiller(container, lambda: values)
+
+
+def array_restorer(array: Any) -> Undo:
+    """For a small array. One that has not changed is not written, so it may be read-only."""
+    saved = array.copy()
+    return lambda: array.tobytes() == saved.tobytes() or np.copyto(array, saved)
