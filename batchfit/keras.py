@@ -44,6 +44,10 @@ class BatchFit(keras.callbacks.Callback):
         self._running: tuple[KerasHost, Watcher, int] | None = None
         self._is_sized = False
 
+    def set_model(self, model: Any) -> None:
+        registry.refuse_keras_2(model)
+        super().set_model(model)
+
     def set_params(self, params: dict[str, Any]) -> None:
         # The earliest hook: every callback's `on_train_begin` then sees the run as it will be.
         super().set_params(params)

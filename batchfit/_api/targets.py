@@ -42,6 +42,7 @@ class Inputs:
 def with_workload(inputs: Inputs, options: Options, progress: Progress, work: Callable[[Workload], Value]) -> Value:
     """A callback, not a return value: a LightningModule is only a workload while its trainer runs."""
     target = inputs.target
+    registry.refuse_keras_2(target)
     if any(registry.is_instance(target, package, "LightningModule") for package in _LIGHTNINGS):
         from batchfit._hosts.lightning.standalone import with_module
 

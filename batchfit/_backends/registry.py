@@ -6,11 +6,13 @@ from collections.abc import Sized
 from typing import Any
 
 from batchfit._backends.framework import Framework
+from batchfit._core.errors import InputError
 from batchfit._core.progress import Progress
 from batchfit._data import batches
 from batchfit._data.data import Data, from_arrays
 from batchfit._data.scan import Scan
 from batchfit._trial.device import Device
+from batchfit._trial.pipeline_state import save_pipeline
 from batchfit._trial.snapshot import Saver, Snapshot
 
 #: Each package, which names its folder here, and a class that its supported releases have.
@@ -28,6 +30,15 @@ def is_instance(value: object, module: str, name: str) -> bool:
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 
+def refuse_keras_2(model: object) -> None:
+    packages = {kind.__module__.split(".")[0] for kind in type(model).__mro__}
+    if "tf_keras" in packages:
+        raise InputError(
+            "This is a tf_keras (Keras 2) model, and batchfit needs Keras 3. Build it with `import keras`, without "
+            "TF_USE_LEGACY_KERAS; or pass find_max_batch() a function step(batch_size) that calls its train_on_batch."
+        )
+
+
 def savers() -> list[Saver]:
     return [framework.saver for framework in loaded()]
 
@@ -39,7 +50,7 @@ def devices_in_use() -> list[Device]:
 def random_state_kept(source: object = None) -> Snapshot:
     """A block in which `source` may be read without changing what is drawn afterwards."""
     snapshot = Snapshot(savers())
-    snapshot.add_generators_of(source)
+    save_pipeline(source, snapshot)
     return snapshot
 
 

@@ -2,12 +2,18 @@
 
 import contextlib
 import importlib
+import tempfile
 import warnings
 from collections.abc import Iterator
+
+from batchfit._core.text import printable
 
 
 class BatchFitError(Exception):
     """Base class of every error that batchfit raises."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class InputError(BatchFitError, ValueError):
@@ -33,8 +39,8 @@ def __getattr__(name: str) -> object:
     return importlib.import_module("batchfit._core.report").NothingFitsError
 
 
-def warn(message: str) -> None:
-    warnings.warn(message, BatchFitWarning, stacklevel=3)
+def warn(message: str, kind: type[BatchFitWarning] = BatchFitWarning) -> None:
+    warnings.warn(printable(message), kind, stacklevel=3)
 
 
 def check_format(version: object, what: str, newest: int) -> None:
@@ -54,3 +60,14 @@ def needs_extra(feature: str, package: str, extra: str) -> Iterator[None]:
             f"{feature} needs {package}: run `pip install {package}`, or install batchfit's [{extra}] extra",
             name=error.name,
         ) from None
+
+
+@contextlib.contextmanager
+def needs_temporary_space() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise BatchFitError(
+            f"batchfit could not write to the temporary folder {tempfile.tempdir or ''}: {error.strerror}. "
+            "Set TMPDIR to a folder on a disk with room for the weights and the optimizer's state."
+        ) from error

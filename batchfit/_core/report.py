@@ -9,6 +9,7 @@ import numpy as np
 
 from batchfit._core.errors import BatchFitError
 from batchfit._core.tables import as_html, table_lines
+from batchfit._core.text import printable
 from batchfit._core.units import format_bytes, parse_bytes
 
 if TYPE_CHECKING:
@@ -37,14 +38,17 @@ class Finding:
     """Something that is wrong with a step's use of memory.
 
     Attributes:
-        kind: "model_too_large", "quadratic", "leak" or "fixed_batch".
+        kind: "model_too_large", "quadratic", "leak", "fixed_batch" or "validation_keeps".
         message: The numbers, the place, and what to do.
     """
 
     __module__ = "batchfit"
 
-    kind: Literal["model_too_large", "quadratic", "leak", "fixed_batch"]
+    kind: Literal["model_too_large", "quadratic", "leak", "fixed_batch", "validation_keeps"]
     message: str
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "message", printable(self.message))
 
 
 class Estimate(int):
@@ -130,7 +134,7 @@ class Report:
         if tensors := [(format_bytes(tensor.nbytes), str(list(tensor.shape)), tensor.where) for tensor in self.largest]:
             lines += ["  largest tensors:", *(f"  {line}" for line in table_lines(tensors[:5], right_aligned=[0]))]
         lines += [f"  {finding.kind}: {finding.message}" for finding in self.findings]
-        return "\n".join(lines + [f"  note: {note}" for note in self.notes])
+        return printable("\n".join(lines + [f"  note: {note}" for note in self.notes]))
 
     __repr__ = __str__
 

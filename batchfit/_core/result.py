@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 from batchfit._core.errors import check_format
+from batchfit._core.stored import as_fields, reading, require_counts, require_factor
 from batchfit._core.tables import as_html, table_lines
+from batchfit._core.text import printable
 from batchfit._core.trial import Trial  # release 0.1.0's pickles look for it here
 from batchfit._core.units import format_bytes
 
@@ -25,11 +28,13 @@ LimitedBy = Literal[
     "throughput",
     "quality",
     "earlier_run",
+    "own_batches",
 ]
 _LIMITS_IN_WORDS = {
     "kernel_limit": "a kernel's size limit",
     "dataset": "the size of the data set",
     "earlier_run": "the run that it continues",
+    "own_batches": "your own batches",
 }
 
 
@@ -121,7 +126,7 @@ class Result:
             change = "unchanged" if self.lr_factor == 1 else f"x{self.lr_factor:.3g}"
             rate = "" if self.learning_rate is None else f"{self.learning_rate:.3g}, "
             lines.append(f"  learning rate: {rate}{change} ({self.lr_reason})")
-        return lines + [f"  note: {note}" for note in self.notes]
+        return list(map(printable, lines + [f"  note: {note}" for note in self.notes]))
 
     def with_notes(self, *notes: str) -> Result:
         """A copy with more notes."""
@@ -137,13 +142,21 @@ class Result:
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Result:
         """The result that `to_dict` gave `stored` for, in this release or an earlier one."""
-        fields = dict(stored)
-        check_format(fields.pop("format_version", None), "This result", FORMAT_VERSION)
-        for name in ("trials", "val_trials"):
-            fields[name] = tuple(Trial(**trial) for trial in fields[name])
-        fields["throughput"] = tuple(map(tuple, fields["throughput"]))
-        fields["notes"] = tuple(fields["notes"])
-        return cls(**fields)
+        with reading("This result", "Pass what to_dict() returned, or search again."):
+            fields = as_fields(stored)
+            check_format(fields.pop("format_version", None), "This result", FORMAT_VERSION)
+            require_counts(fields, "batch_size", "global_batch_size", "accumulation_steps", "effective_batch_size")
+            require_counts(fields, "max_fit")
+            require_counts(fields, "val_batch_size", "base_batch_size", may_be_none=True)
+            require_counts(fields, "steps_per_epoch", least=0, may_be_none=True)
+            require_factor(fields, "lr_factor")
+            if not 0 <= (fields["learning_rate"] or 0) < math.inf:
+                raise ValueError(f"learning_rate is {fields['learning_rate']!r}")
+            for name in ("trials", "val_trials"):
+                fields[name] = tuple(Trial(**trial) for trial in fields[name])
+            fields["throughput"] = tuple(map(tuple, fields["throughput"]))
+            fields["notes"] = tuple(fields["notes"])
+            return cls(**fields)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Result.from_dict, (self.to_dict(),)

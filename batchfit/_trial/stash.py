@@ -1,5 +1,6 @@
 """Where the values of saved arrays wait: in memory while there is plenty, and otherwise in a nameless file."""
 
+import contextlib
 import functools
 import os
 import tempfile
@@ -8,7 +9,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from batchfit._core.errors import BatchFitError
+from batchfit._core.errors import needs_temporary_space
 from batchfit._trial import host_memory
 
 _WORTH_A_FILE = 64 << 10
@@ -43,19 +44,15 @@ class Stash:
 
     def write(self, pieces: Iterable[Any], dtype: Any, shape: tuple[int, ...]) -> Read:
         """Put one array in the file, a piece at a time."""
-        try:
+        with needs_temporary_space():
             file = self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115 - see close()
             offset = file.seek(0, os.SEEK_END)
             for piece in pieces:
                 file.write(np.ascontiguousarray(piece).reshape(-1).view(np.uint8))
             file.flush()
-        except OSError as error:
-            raise BatchFitError(
-                f"batchfit could not save the model's state in {tempfile.gettempdir()}: {error.strerror}. "
-                "Set TMPDIR to a folder on a disk with room for the weights and the optimizer's state."
-            ) from error
         return functools.partial(np.memmap, file, dtype, "r+", offset, shape)
 
     def close(self) -> None:
         if self._file:
-            self._file.close()
+            with contextlib.suppress(OSError):  # a write that failed is tried again here
+                self._file.close()

@@ -35,6 +35,11 @@ class Recipe:
     def check(self, model: Any) -> None:
         if self.loss_fn and self.compute_loss:
             raise InputError("Both loss_fn and compute_loss were given. Pass one of them.")
+        for name, function in (("loss_fn", self.loss_fn), ("compute_loss", self.compute_loss)):
+            if isinstance(function, type):
+                raise InputError(f"{name}={function.__name__} is a class. Pass an instance: {function.__name__}().")
+            if not (function is None or callable(function)):
+                raise InputError(f"{name}={function!r:.80} cannot be called. Pass a function or a loss module.")
         if self.autocast not in (None, torch.float16, torch.bfloat16):
             raise InputError(f"autocast={self.autocast!r} is not known. Use torch.bfloat16, torch.float16 or None.")
         if self.optimizer is not None and not isinstance(self.optimizer, torch.optim.Optimizer):
@@ -176,7 +181,12 @@ def in_eval_mode(model: Any) -> Iterator[None]:
 
 def _parameters(model: Any) -> tuple[list[str], list[str] | None]:
     """The names that `forward` requires, and all that it takes (None: anything)."""
-    parameters = inspect.signature(getattr(model, "_orig_mod", model).forward).parameters.values()
+    forward = getattr(model, "_orig_mod", model).forward
+    if isinstance(forward, torch.ScriptMethod):
+        _, *arguments = forward.schema.arguments
+        needed = [argument.name for argument in arguments if not argument.has_default_value()]
+        return needed, [argument.name for argument in arguments]
+    parameters = inspect.signature(forward).parameters.values()
     named = [
         parameter for parameter in parameters if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
     ]

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from batchfit._backends.torch.schedules import with_parts
+from batchfit._core.errors import InputError
 from batchfit._plan.run import OptimizerFacts
 
 
@@ -28,10 +29,24 @@ def reset_loss_scale(scaler: Any) -> None:
 
 
 @contextlib.contextmanager
+def _inference_mode_named() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        lacks_gradients = torch.is_inference_mode_enabled() and "require grad" in str(error)
+        if not (lacks_gradients or "inference tensor" in str(error).lower()):
+            raise
+        raise InputError(
+            "A train step needs gradients, and torch.inference_mode() is on, or made the model or the data. "
+            "Make them and search outside that block, or pass training=False to size inference."
+        ) from error
+
+
+@contextlib.contextmanager
 def ensuring_state(optimizers: Sequence[Any]) -> Iterator[None]:
     """After a step that skipped an optimizer (overflow, accumulation, taking turns), update it all the same."""
     waiting = {id(optimizer): optimizer for optimizer in optimizers if not optimizer.state}
-    with contextlib.ExitStack() as hooks:
+    with _inference_mode_named(), contextlib.ExitStack() as hooks:
         for optimizer in waiting.values():
             hooks.enter_context(optimizer.register_step_post_hook(lambda stepped, *_: waiting.pop(id(stepped), None)))
         yield

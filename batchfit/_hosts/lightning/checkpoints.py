@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from batchfit._core import stored
 from batchfit._core.errors import check_format
 from batchfit._plan.plan import Plan, WarmUp
 from batchfit._plan.run import Sizes
@@ -29,10 +30,24 @@ def read(checkpoint: Mapping[str, Any], devices: int) -> tuple[Plan | None, Size
     """The plan, and sizes that give the saved schedulers the same number of updates on this many devices."""
     if (record := checkpoint.get(KEY)) is None:
         return None, None
-    check_format(record.get("format_version"), "This checkpoint's batchfit record", _NEWEST_VERSION)
+    _check(record)
     plan = Plan(**{name: record[name] for name in _FIELDS}, warm_up=WarmUp(record["warmup_steps"], record["lr_factor"]))
     if not (effective := record.get("schedule_effective_batch_size")):
         return plan, None
     per_device = max(1, effective // devices)
     accumulation = max(1, round(per_device / record["schedule_batch_size"]))
     return plan, Sizes(per_device // accumulation, effective, accumulation)
+
+
+def _check(record: Any) -> None:
+    what = "This checkpoint's batchfit record"
+    with stored.reading(what, f"Resume from another, or delete its {KEY!r} entry and pass the batch size it had."):
+        check_format(stored.as_fields(record)["format_version"], what, _NEWEST_VERSION)
+        stored.require_counts(record, "batch_size", "effective_batch_size", "accumulation_steps")
+        stored.require_counts(record, "warmup_steps", least=0)
+        stored.require_counts({"base_batch_size": record["base_batch_size"]}, "base_batch_size", may_be_none=True)
+        stored.require_factor(record, "lr_factor")
+        if "schedule_effective_batch_size" in record:
+            stored.require_counts(record, "schedule_batch_size", "schedule_effective_batch_size")
+        if record["effective_batch_size"] % (record["batch_size"] * record["accumulation_steps"]):
+            raise ValueError("its sizes do not multiply to its effective batch")

@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from batchfit._core.errors import InputError
+from batchfit._core.errors import InputError, needs_temporary_space
 
 _STAGES = {"fit": "TRAINING", "validate": "VALIDATING", "test": "TESTING", "predict": "PREDICTING"}
 _STEPS = {"validate": "validation", "test": "test", "predict": "predict"}
@@ -213,7 +213,9 @@ def unobserved(trainer: Any, heard: Callable[[Any], bool] = lambda _: False) -> 
     """Only callbacks that are `heard` hear of anything, and what is written beside the logs is thrown away."""
     names = ("callbacks", "_loggers", "profiler", "_default_root_dir")
     before = {name: vars(trainer)[name] for name in names}
-    with tempfile.TemporaryDirectory() as folder:
+    with needs_temporary_space():
+        scratch = tempfile.TemporaryDirectory()
+    with scratch as folder:
         logger = type("Logger", (part(trainer, "loggers.logger").DummyLogger,), {"log_dir": folder, "save_dir": folder})
         callbacks = [callback if heard(callback) else _muted(callback) for callback in trainer.callbacks]
         profiler = part(trainer, "profilers").PassThroughProfiler()

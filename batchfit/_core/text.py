@@ -1,0 +1,6 @@
+"""Makes names from the user's model safe to show."""
+
+
+def printable(text: str) -> str:
+    """A terminal would obey an escape in a layer's name, so control characters are spelt out."""
+    return "".join(letter if letter.isprintable() or letter == "\n" else repr(letter)[1:-1] for letter in text)
