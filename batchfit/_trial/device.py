@@ -50,6 +50,13 @@ class Device:
     largest_tensor: int | None = None
     #: The share that the search will take off the largest size. A device need not allow for what that covers.
     margin = 0.0
+    #: The kind of step that is being measured, and its batch size.
+    subject: tuple[Hashable, int] = ("", 0)
+    #: The latest step served to set an instrument up, and gave no reading.
+    only_looked = False
+    #: A compiled program takes the same memory whatever is in the batch.
+    sees_content = True
+    notes: tuple[str, ...] = ()
 
     def total(self) -> int | None:
         return host_memory.total()
@@ -82,6 +89,10 @@ class Device:
     def may_have_caused(self, error: Exception) -> bool:
         """Whether an instrument may be why the step raised `error`."""
         return "profiler" in str(error).lower()  # the step starts one of its own, and there can be only one
+
+    def stop_looking(self) -> bool:
+        """After an error: do without the step that sets an instrument up. False if it was not that step."""
+        return False
 
     def needs_warm_up(self) -> bool:
         """Whether the first step at a size, which has just run, compiled or tuned something."""

@@ -18,8 +18,9 @@ def measure(device: Device, step: Step, limit: int | None) -> dict[str, Reading]
     room = host_memory.room()
     with host_memory.Growth() as growth:
         seen = device.measure(step)
+    grown = max(0, growth.nbytes - (seen.overhead if seen else 0))
     on_host = Reading(
-        growth.nbytes,
+        grown,
         budget=max(1, room.nbytes),
         slack=0 if room.fatal else min(0.5, max(FRAGMENTATION, host_memory.NOISE / max(1, room.nbytes))),
         blur=0 if room.fatal else _HEAP_BLUR,
@@ -30,12 +31,12 @@ def measure(device: Device, step: Step, limit: int | None) -> dict[str, Reading]
         counted = seen.peak - seen.resident if seen else 0
         if seen:
             peak_by_op = {key: nbytes - seen.resident for key, nbytes in seen.peak_by_op.items()}
-            on_host = replace(on_host, peak=max(growth.nbytes, counted), peak_by_op=peak_by_op)
+            on_host = replace(on_host, peak=max(grown, counted), peak_by_op=peak_by_op)
         # The framework's count is exact, so it stands unless nearly all of the memory went past it.
         # A fragmented heap alone can be three times the tensors in it.
-        if seen is None or (seen.budget is None and growth.nbytes > 8 * counted + 4 * host_memory.NOISE):
+        if seen is None or (seen.budget is None and grown > 8 * counted + 4 * host_memory.NOISE):
             resident = seen.resident if seen else device.resident()
-            seen = Reading(resident + growth.nbytes, resident, noise=host_memory.NOISE)
+            seen = Reading(resident + grown, resident, noise=host_memory.NOISE)
     readings = {HOST: on_host} if device.is_real else {}
     if seen:
         readings[DEVICE] = seen

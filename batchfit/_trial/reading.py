@@ -28,6 +28,8 @@ class Reading:
     noise: int = 0
     #: Going over the budget raises nothing: it swaps, or gets the process killed.
     fatal: bool = False
+    #: The host's memory that the instrument took for itself.
+    overhead: int = 0
 
     @property
     def over_budget(self) -> bool:

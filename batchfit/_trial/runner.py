@@ -34,7 +34,7 @@ class Runner:
 
     @property
     def notes(self) -> tuple[str, ...]:
-        notes = (*self.workload.run.notes, *self.snapshot.notes)
+        notes = (*self.workload.run.notes, *self.snapshot.notes, *self.device.notes)
         if self._instrument_failure is None:
             return notes
         cause = f"this step's memory could not be followed op by op ({self._instrument_failure})"
@@ -84,6 +84,7 @@ class Runner:
         """None if an instrument was in the way. It is gone then, and the trial is to be run again."""
         self._progress.trying(label, size)
         self.last_size, self._is_in_step = size, False
+        self.device.subject = (label, size)
         started = time.perf_counter()
         readings: dict[str, Reading] = {}
         outcome: Outcome | None
@@ -119,7 +120,10 @@ class Runner:
             return readings
 
         readings = measure_once()
-        if self.device.needs_warm_up():
+        if has_looked := self.device.only_looked:
+            readings = measure_once()
+        # An instrument does not see the release of what was made before it started, so it too needs a step.
+        if has_looked or self.device.needs_warm_up():
             steps = max(steps, 2)
         for _ in range(steps - 1):
             readings = measure_once()
@@ -147,6 +151,8 @@ class Runner:
         """Stop using one that may have caused `error`. If the step is at fault, it will fail again."""
         if isinstance(error, BatchFitError) or poisons_the_device(error):
             return False
+        if not is_raised_by_users_code(error) and self.device.stop_looking():
+            return True
         if self.device.is_instrumented and (not self._is_in_step or self.device.may_have_caused(error)):
             self.device.is_instrumented = False
             self._instrument_failure = type(error).__name__

@@ -35,13 +35,13 @@ def search(model, loss):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("loss", [flex_loss, nested_loss])
-def test_the_search_goes_on_without_the_tracer(loss):
+@pytest.mark.parametrize(("loss", "can_be_followed"), [(flex_loss, False), (nested_loss, True)])
+def test_the_search_goes_on_without_the_tracer(loss, can_be_followed):
     model = nn.Linear(16, 4)
     before = model.weight.clone()
     result = search(model, loss)
     assert result.batch_size == 24
-    assert "could not be followed op by op" in str(result)
+    assert ("could not be followed op by op" not in str(result)) == can_be_followed
     assert torch.equal(model.weight, before)
 
 

@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import jax
@@ -24,7 +24,7 @@ _INSTRUCTION = re.compile(
 
 
 class JaxDevice(Device):
-    is_instrumented = True
+    is_instrumented, sees_content = True, False
 
     def __init__(self, device: Any = None) -> None:
         self._device = device or jax.local_devices()[0]
@@ -32,6 +32,9 @@ class JaxDevice(Device):
         self.on_host = self._device.platform == "cpu"
         self._failed_earlier: set[int] = set()
         self._older_programs: list[Any] = []
+        #: What the program of each step takes beyond the state, for when it runs again.
+        self._planned: dict[Hashable, int] = {}
+        self._has_cleared_caches = False
 
     def _stats(self) -> dict[str, int]:
         return self._device.memory_stats() or {}
@@ -78,13 +81,25 @@ class JaxDevice(Device):
         self.wait(step())
         del overlap
         stats = self._stats()
-        peaks = [_planned_peak(program, resident) for program in self._new_programs()]
+        peaks = [self._planned_for_subject(resident)]
         # The allocator's peak cannot be reset, so it speaks of this step only if it rose.
         if stats.get("peak_bytes_in_use", 0) > earlier_peak:
             peaks.append(stats["peak_bytes_in_use"])
-        if not (peak := max(peaks, default=0)):
+        if not (peak := max(peaks)):
             return None
         return Reading(peak, resident, budget=stats.get("bytes_limit"), slack=FRAGMENTATION)
+
+    def _planned_for_subject(self, resident: int) -> int:
+        """A step's program is known by being new. One that was compiled before these trials is compiled again."""
+        self.only_looked = False
+        if peak := max((_planned_peak(program, resident) for program in self._new_programs()), default=0):
+            self._planned[self.subject] = peak - resident
+        elif self.subject not in self._planned and self.is_instrumented and not self._has_cleared_caches:
+            self.only_looked = any(_planned_peak(program, resident) for program in self._older_programs)
+        if self.only_looked:
+            jax.clear_caches()
+            self._has_cleared_caches = True
+        return resident + self._planned[self.subject] if self.subject in self._planned else 0
 
     def trace(self, step: Step, layers: Layers) -> Trace:
         self.wait(step())

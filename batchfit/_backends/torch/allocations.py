@@ -9,18 +9,55 @@ from typing import Any
 
 import torch
 from torch._C._profiler import _ExperimentalConfig
+from torch.utils._python_dispatch import TorchDispatchMode
+
+#: What the profiler keeps of one event, and a little more than it keeps of one op. Measured with torch 2.13.
+_BYTES_PER_EVENT, _BYTES_PER_OP = 800, 7_000
+_ours_may_be_on = False
 
 
 def _profile(work: Callable[[], object]) -> Any:
+    global _ours_may_be_on
     # The legacy profiler, because the newer one prints lines at each start and stop.
     state = torch.autograd.ProfilerState.CPU
     config = torch.autograd.ProfilerConfig(state, False, True, False, False, False, _ExperimentalConfig())
-    torch.autograd._enable_profiler_legacy(config)
     try:
+        _ours_may_be_on = True
+        torch.autograd._enable_profiler_legacy(config)
         work()
     finally:
-        threads = torch.autograd._disable_profiler_legacy()
+        threads = stop_profiler()
     return threads
+
+
+def stop_profiler() -> Any:
+    """Safe to call at any time, since Ctrl-C can come between any two statements."""
+    global _ours_may_be_on
+    threads = None
+    if _ours_may_be_on:
+        torch.autograd._enable_record_function(True)
+        threads = torch.autograd._disable_profiler_legacy() if torch.autograd._profiler_enabled() else None
+    _ours_may_be_on = False
+    return threads
+
+
+class _OpCounter(TorchDispatchMode):
+    ops = 0
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # it would be imported for this, which takes seconds
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.ops += 1
+        return func(*args, **(kwargs or {}))
+
+
+def foreseen_records(step: Callable[[], object]) -> int:
+    """Run `step` without the profiler, and say how many bytes that would have taken."""
+    with _OpCounter() as counter:
+        step()
+    return counter.ops * _BYTES_PER_OP
 
 
 @functools.cache
@@ -47,8 +84,11 @@ def operators_unrecorded() -> Iterator[None]:
         torch.autograd._enable_record_function(True)
 
 
-def growth_by_operation(step: Callable[[], object]) -> dict[Hashable, int]:
-    """Run `step`. For each outermost operator that allocated: the most bytes above the start, during it."""
+def growth_by_operation(step: Callable[[], object]) -> tuple[dict[Hashable, int], int]:
+    """Run `step`. For each outermost operator that allocated: the most bytes above the start, during it.
+
+    Also returns the bytes that the profiler's records took.
+    """
     _spend_first_warning()
     events = max(_profile(step), key=len)
     calls: collections.Counter[str] = collections.Counter()
@@ -71,4 +111,4 @@ def growth_by_operation(step: Callable[[], object]) -> dict[Hashable, int]:
                 name, depth = event.name(), 1
         elif kind == "pop" and depth:
             depth -= 1
-    return peak_by_op
+    return peak_by_op, len(events) * _BYTES_PER_EVENT

@@ -4,18 +4,18 @@ import collections
 import contextlib
 import dataclasses
 import gc
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
 
-from batchfit._backends.torch import allocations, compiling
+from batchfit._backends.torch import allocations, compiling, records
 from batchfit._backends.torch.state import reachable, storage_bytes
 from batchfit._backends.torch.tracer import Tracer
 from batchfit._core.errors import BatchFitError
 from batchfit._trial import host_memory
 from batchfit._trial.device import Device, Step, Trace
-from batchfit._trial.frames import Layers
+from batchfit._trial.frames import Layers, is_raised_by_users_code
 from batchfit._trial.meter import FRAGMENTATION
 from batchfit._trial.reading import Reading
 
@@ -37,6 +37,11 @@ class TorchDevice(Device):
             self.wait(step())
         return tracer
 
+    def _traced_reading(self, step: Step) -> Reading:
+        tracer = self._traced(step)
+        peak = max([tracer.live_at_start, *tracer.peak_by_op.values()])
+        return Reading(peak, tracer.live_at_start, tracer.peak_by_op)
+
     def trace(self, step: Step, layers: Layers) -> Trace:
         return Trace(list(self._traced(step, layers).made), has_lifetimes=True)
 
@@ -51,7 +56,14 @@ class TorchDevice(Device):
 
 
 class Cpu(TorchDevice):
+    """It has no counter. The profiler sees most; where that cannot be used, the tracer follows the tensors."""
+
     is_instrumented = True
+
+    def __init__(self, device: Any, roots: Roots) -> None:
+        super().__init__(device, roots)
+        self._records: dict[Hashable, records.Records] = collections.defaultdict(records.Records)
+        self._is_tracing = False
 
     @contextlib.contextmanager
     def trial(self, survey: bool) -> Iterator[None]:
@@ -71,11 +83,42 @@ class Cpu(TorchDevice):
         return storage_bytes(gc.get_objects(), self.device)
 
     def measure(self, step: Step) -> Reading | None:
-        if torch.autograd._profiler_enabled() or not self.is_instrumented:  # there can be only one profiler
+        self.only_looked = self._is_tracing = False
+        if not self.is_instrumented:
             return super().measure(step)
+        if torch.autograd._profiler_enabled():  # there can be only one
+            self.notes = ("another profiler is running, so the workspace inside kernels was not counted",)
+            return self._by_tracer(step)
+        kind, size = self.subject
+        known = self._records[kind]
+        if (foreseen := known.foreseen(size)) is None:
+            self.only_looked = True
+            with compiling.compiled_apart(eagerly=True):
+                known.counted[size] = allocations.foreseen_records(step)
+            return None
+        if not records.are_affordable(foreseen):
+            return self._by_tracer(step)
         resident = storage_bytes(self._tensors(), self.device)
-        peak_by_op = {key: resident + more for key, more in allocations.growth_by_operation(step).items()}
-        return Reading(max([resident, *peak_by_op.values()]), resident, {} if self.needs_warm_up() else peak_by_op)
+        growth, known.profiled[size] = allocations.growth_by_operation(step)
+        peak_by_op = {key: resident + more for key, more in growth.items()}
+        peak = max([resident, *peak_by_op.values()])
+        return Reading(peak, resident, {} if self.needs_warm_up() else peak_by_op, overhead=known.profiled[size])
+
+    def _by_tracer(self, step: Step) -> Reading:
+        self._is_tracing = True
+        with compiling.compiled_apart(eagerly=True):
+            return self._traced_reading(step)
+
+    def may_have_caused(self, error: Exception) -> bool:
+        return (self._is_tracing and not is_raised_by_users_code(error)) or super().may_have_caused(error)
+
+    def stop_looking(self) -> bool:
+        if self.only_looked:
+            self._records[self.subject[0]].cannot_be_counted = True
+        return self.only_looked
+
+    def release(self) -> None:
+        allocations.stop_profiler()
 
 
 class Meta(TorchDevice):
@@ -87,9 +130,7 @@ class Meta(TorchDevice):
         return torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else host_memory.total()
 
     def measure(self, step: Step) -> Reading:
-        tracer = self._traced(step)
-        peak = max([tracer.live_at_start, *tracer.peak_by_op.values()])
-        return Reading(peak, tracer.live_at_start, tracer.peak_by_op)
+        return self._traced_reading(step)
 
 
 class Accelerator(TorchDevice):

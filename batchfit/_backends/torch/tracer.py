@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import math
 import weakref
 from collections.abc import Hashable
 from typing import Any
@@ -13,12 +14,19 @@ from torch.utils._pytree import tree_leaves
 from batchfit._trial.device import TracedTensor
 from batchfit._trial.frames import Layers, place_of_caller
 
+#: Past so many tensors, runs of them share one record, and the runs grow longer: a step may make millions.
+_MOST_RECORDS = 4096
+
 
 class Tracer(TorchDispatchMode):
     """`existing` are the tensors from before the step, so that their release is seen too.
 
-    It cannot see the workspace inside a kernel. With `layers` it also notes where each tensor was made.
+    It cannot see the workspace inside a kernel. With `layers` it also lists each tensor, and where it was made.
     """
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # traced steps run eagerly, and importing it would be taken for their memory
 
     def __init__(self, device: Any, existing: list[Any], layers: Layers | None = None) -> None:
         super().__init__()
@@ -72,13 +80,21 @@ class Tracer(TorchDispatchMode):
                 for given in tree_leaves((args, kwargs))
                 if isinstance(given, torch.Tensor) and given.layout == torch.strided
             }
-            if tensor.untyped_storage()._cdata not in inputs and self._watch(tensor, len(self.made)):
-                self._clock += 1
-                self._calls[name] += 1
-                key = (name, self._calls[name])
-                self.peak_by_op[key], self.tensors[key] = self.live, tensor.untyped_storage().nbytes()
-                self.made.append(TracedTensor(key, place, tuple(tensor.shape), tensor.element_size(), self._clock))
+            index = None if self._layers is None else len(self.made)
+            if tensor.untyped_storage()._cdata not in inputs and self._watch(tensor, index):
+                self._record(name, place, tensor)
         return output
+
+    def _record(self, operation: str, place: str, tensor: Any) -> None:
+        self._clock += 1
+        self._calls[operation] += 1
+        key = shared_key = (operation, self._calls[operation])
+        if self._clock > _MOST_RECORDS:
+            shared_key = ("later", math.isqrt(self._clock))
+        self.peak_by_op[shared_key] = max(self.live, self.peak_by_op.get(shared_key, 0))
+        self.tensors[shared_key] = max(tensor.untyped_storage().nbytes(), self.tensors.get(shared_key, 0))
+        if self._layers is not None:
+            self.made.append(TracedTensor(key, place, tuple(tensor.shape), tensor.element_size(), self._clock))
 
     def _place(self, operation: str) -> str:
         # The backward pass has no Python frames, but each of its nodes was numbered in the forward pass.

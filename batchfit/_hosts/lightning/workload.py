@@ -19,6 +19,7 @@ from batchfit._core.options import Options
 from batchfit._core.progress import Progress
 from batchfit._core.units import format_bytes
 from batchfit._hosts.lightning import holders, internals, length
+from batchfit._hosts.lightning.base import Callback
 from batchfit._hosts.lightning.data import Attribute, Loaders
 from batchfit._hosts.lightning.schedules import Schedules
 from batchfit._plan.run import Run
@@ -36,7 +37,9 @@ class LightningWorkload(Workload):
         self.trains = self._stage == "fit"
         self.attribute = Attribute(trainer, attribute)
         self._holders = [callback for callback in trainer.callbacks if self.trains and holders.takes_part(callback)]
-        self._callbacks, self._ballast = list(trainer.callbacks), list[Any]()
+        # Our own callback holds the checkpoint that a fit resumes from, which is no part of a step's memory.
+        self._callbacks = [callback for callback in trainer.callbacks if not isinstance(callback, Callback)]
+        self._ballast: list[Any] = []
         self.ranks: TorchRanks = TorchRanks(trainer.num_devices)
         self.device = device_for(trainer.strategy.root_device, self._on_device)
         self.run = self.ranks.together(lambda: self._read_data(options, progress, sample))
