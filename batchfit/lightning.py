@@ -1,16 +1,14 @@
 """The Lightning callback and Tuner, for `lightning.pytorch` and `pytorch_lightning` alike."""
 
 import dataclasses
+import functools
 from typing import Any, Literal
 
 from batchfit._core.errors import InputError
 from batchfit._core.options import CALLBACK_OPTIONS, TUNER_OPTIONS, Mode, Options, as_count
-from batchfit._core.progress import Progress
 from batchfit._core.result import Result
-from batchfit._hosts.lightning import internals, standalone
-from batchfit._hosts.lightning.callback import FromTuner, Sizing
-from batchfit._hosts.lightning.host import LightningHost
-from batchfit._hosts.lightning.workload import LightningWorkload
+from batchfit._hosts.lightning import internals, tuning
+from batchfit._hosts.lightning.callback import Sizing
 
 __all__ = ["BatchFit", "Tuner"]
 
@@ -83,45 +81,31 @@ class Tuner:
             max_val: Lightning's name for `max_batch_size`.
             sample: A batch of the longest rows, if you know them. It spares the scan of the data.
         """
-        trainer = self._trainer
-        given = {**options, "mode": mode, "steps_per_trial": steps_per_trial, "margin": margin}
-        settings = TUNER_OPTIONS.read(given, Tuner.scale_batch_size)
-        ceilings = [settings.max_batch_size, max_val and as_count("max_val", max_val)]
-        if max_trials:
-            ceilings.append(as_count("init_val", init_val) * 2 ** (as_count("max_trials", max_trials) - 1))
-        if any(ceilings):
-            given["max_batch_size"] = min(filter(None, ceilings))
+        with internals.refusals_as_lightnings(self._trainer):
+            given = {**options, "mode": mode, "steps_per_trial": steps_per_trial, "margin": margin}
             settings = TUNER_OPTIONS.read(given, Tuner.scale_batch_size)
-        if method not in ("fit", "validate", "test", "predict"):
-            raise InputError(f"method={method!r} is not known. Use 'fit', 'validate', 'test' or 'predict'.")
-        loaders = (train_dataloaders, val_dataloaders) if method == "fit" else (dataloaders,)
-        unused = (dataloaders,) if method == "fit" else (train_dataloaders, val_dataloaders)
-        if any(loader is not None for loader in unused):
-            raise InputError("method='fit' takes train_dataloaders and val_dataloaders; the others take dataloaders.")
-        if any(isinstance(callback, BatchFit) and not callback.gives_way for callback in trainer.callbacks):
-            raise InputError("The trainer has a BatchFit callback, which searches by itself. Use it or the Tuner.")
-        if method != "fit":
-            settings = dataclasses.replace(settings, training=False, min_steps_per_epoch=1)
-
-        def start() -> object:
-            return getattr(trainer, method)(model, *loaders, datamodule=datamodule)
-
-        def search() -> tuple[LightningHost, Result]:
-            workload = LightningWorkload(trainer, settings, progress, sample, batch_arg_name)
-            host = LightningHost(trainer, workload, settings)
-            host.search(progress)
-            return host, host.foreseen()
-
-        with Progress(settings.verbose and trainer.is_global_zero) as progress:
-            host, result = standalone.run_started(trainer, start, search)
-            reminder = "the next fit of this same trainer scales the rate"
-            progress.say(str(result if result.lr_factor == 1 else result.with_notes(reminder)))
-        host.set_attribute(result.batch_size)
-        if method == "fit":
-            others = [callback for callback in trainer.callbacks if not isinstance(callback, Sizing)]
-            trainer.callbacks = [FromTuner(settings, host, result, model), *others]
-        self.result = result
-        return result.batch_size
+            ceilings = [settings.max_batch_size, max_val and as_count("max_val", max_val)]
+            if max_trials is not None:
+                doublings = max(0, as_count("max_trials", max_trials, least=0) - 1)
+                ceilings.append(as_count("init_val", init_val) * 2**doublings)
+            if any(ceilings):
+                given["max_batch_size"] = min(filter(None, ceilings))
+                settings = TUNER_OPTIONS.read(given, Tuner.scale_batch_size)
+            if method not in ("fit", "validate", "test", "predict"):
+                raise InputError(f"method={method!r} is not known. Use 'fit', 'validate', 'test' or 'predict'.")
+            loaders = (train_dataloaders, val_dataloaders) if method == "fit" else (dataloaders,)
+            unused = (dataloaders,) if method == "fit" else (train_dataloaders, val_dataloaders)
+            if any(loader is not None for loader in unused):
+                raise InputError(
+                    "method='fit' takes train_dataloaders and val_dataloaders; the others take dataloaders."
+                )
+            if any(isinstance(callback, BatchFit) and not callback.gives_way for callback in self._trainer.callbacks):
+                raise InputError("The trainer has a BatchFit callback, which searches by itself. Use it or the Tuner.")
+            if method != "fit":
+                settings = dataclasses.replace(settings, training=False, min_steps_per_epoch=1)
+            start = functools.partial(getattr(self._trainer, method), model, *loaders, datamodule=datamodule)
+            self.result = tuning.tune(self._trainer, model, start, settings, batch_arg_name, sample)
+        return self.result.batch_size
 
     def lr_find(self, *args: Any, **kwargs: Any) -> Any:
         """Lightning's own, at the size that was found. A rate that it sets is not scaled again."""

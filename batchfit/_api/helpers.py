@@ -6,6 +6,8 @@ from batchfit._backends import registry
 from batchfit._core.errors import InputError, warn
 from batchfit._core.options import Options, Scaling, as_count
 from batchfit._core.result import Result
+from batchfit._data.data import Data, Harm
+from batchfit._data.views import detached
 from batchfit._explain.leaks import Watcher
 from batchfit._plan.rates import RateRule, rule_for
 
@@ -70,12 +72,22 @@ def scale_learning_rate(
 def rebatch(data: Source, batch_size: int | Result) -> Source:
     """The same `DataLoader`, `tf.data.Dataset` or `PyDataset` at another batch size. The original is kept."""
     size = as_count("batch_size", batch_size.batch_size if isinstance(batch_size, Result) else batch_size)
-    if (known := registry.batched(data)) and known.resized:
-        return known.resized(size)
+    known = registry.batched(data)
+    if known and (known.fixed or known.resized):
+        return _checked_copy(known, size, type(data).__name__.lstrip("_"))
     raise InputError(
         f"{type(data).__name__} has no batches to resize. rebatch() takes a DataLoader, a tf.data.Dataset or a "
         "PyDataset; with arrays, pass the size to whatever batches them."
     )
+
+
+def _checked_copy(known: Data, size: int, kind: str) -> Any:
+    reason = known.fixed
+    if not reason and size != known.batch_size and (mismatch := known.check(size, False)):
+        reason = None if mismatch.harm is Harm.REMAINDER else mismatch.reason
+    if reason or not known.resized:
+        raise InputError(f"This {kind} cannot be resized: {reason}. Make it anew at batch size {size:,}.")
+    return detached(known.resized(size))
 
 
 def watch() -> Watcher:

@@ -9,6 +9,7 @@ from batchfit._backends import registry
 from batchfit._core.errors import InputError, warn
 from batchfit._core.options import Options
 from batchfit._core.progress import Progress
+from batchfit._data.data import Data
 from batchfit._plan.run import Run
 from batchfit._trial.workload import Workload
 
@@ -83,7 +84,8 @@ def _step(inputs: Inputs, options: Options) -> Workload:
     state = [] if inputs.state is None else as_state(inputs.state)
     # A step function builds its own batches, so of its data only the length and the batch size count.
     data = registry.data_of(inputs.data)
-    if inputs.data is not None and not (data.rows or data.resized):
+    data = Data(data.rows, data.batch_size, data.drop_last)
+    if inputs.data is not None and not (data.rows or data.batch_size):
         kind = type(inputs.data).__name__
         raise InputError(f"The rows of data ({kind}) cannot be counted. Pass max_batch_size= instead.")
     workload = StepWorkload(inputs.target, state, inputs.optimizer, data, options.training)

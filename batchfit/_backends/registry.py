@@ -2,12 +2,12 @@
 
 import importlib
 import sys
-from collections.abc import Sized
+from collections.abc import Iterable, Mapping, Set, Sized
 from typing import Any
 
 from batchfit._backends.framework import Framework
+from batchfit._backends.ready_made import from_iterable
 from batchfit._core.errors import InputError
-from batchfit._core.progress import Progress
 from batchfit._data import batches
 from batchfit._data.data import Data, from_arrays
 from batchfit._data.scan import Scan
@@ -18,6 +18,7 @@ from batchfit._trial.snapshot import Saver, Snapshot
 #: Each package, which names its folder here, and a class that its supported releases have.
 #: Keras comes first, because its objects are also its backend's.
 _PACKAGES = {"keras": "Layer", "torch": "Tensor", "tensorflow": "Variable", "jax": "Array"}
+_NO_LOADERS = (str, bytes, tuple, list, range, Mapping, Set)
 
 
 def loaded() -> list[Framework]:
@@ -59,18 +60,28 @@ def batched(source: Any, scan: Scan | None = None) -> Data | None:
     return next(filter(None, (framework.data(source, scan) for framework in loaded())), None)
 
 
+def ready_made(source: Any, scan: Scan, reason: str | None = None) -> Data:
+    """For data that keeps its own batches."""
+    with random_state_kept(source) as snapshot:
+        return from_iterable(source, scan, reason or f"a {type(source).__name__} has ready-made batches", snapshot)
+
+
 def data_of(source: Any, scan: Scan | None = None) -> Data:
     """Without a `scan`, only its length, its batch size and how to resize it are found."""
     if data := batched(source, scan):
         return data
     if scan:
-        return from_arrays(source, f"the {scan.what} data")
+        is_other_loader = isinstance(source, Iterable) and not (
+            isinstance(source, _NO_LOADERS) or hasattr(source, "shape")
+        )
+        return ready_made(source, scan) if is_other_loader else from_arrays(source, f"the {scan.what} data")
     if isinstance(source, tuple | dict) or (isinstance(source, list) and batches.is_list_of_columns(source)):
         return Data(batches.count_rows(batches.as_arrays(source, "data"), "data"))
     return Data(len(source) if isinstance(source, Sized) else None)
 
 
-def scanned(source: Any, what: str, progress: Progress, sample: Any = None, needs_length: bool = True) -> Data:
+def scanned(source: Any, scan: Scan, sample: Any = None) -> Data:
     """With its longest rows, for which `sample` stands if the user has given one."""
-    data = data_of(source, Scan(progress, what, sample is None, needs_length))
+    scan.needs_longest = sample is None
+    data = data_of(source, scan)
     return data if sample is None else data.with_sample(sample)

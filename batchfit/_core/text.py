@@ -4,3 +4,8 @@
 def printable(text: str) -> str:
     """A terminal would obey an escape in a layer's name, so control characters are spelt out."""
     return "".join(letter if letter.isprintable() or letter == "\n" else repr(letter)[1:-1] for letter in text)
+
+
+def in_one_line(error: BaseException) -> str:
+    """Without the bold type that Keras puts in its messages."""
+    return " ".join(str(error).replace("\x1b[1m", "").replace("\x1b[0m", "").split())

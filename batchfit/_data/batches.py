@@ -3,8 +3,9 @@
 import copy
 import dataclasses
 import functools
+import itertools
 import sys
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -128,6 +129,25 @@ def take(array: Any, indices: Any) -> Any:
     return array.tocsr()[indices] if hasattr(array, "tocsr") else array[indices]
 
 
+@functools.singledispatch
+def concatenate(array: Any, others: Any) -> Any:
+    """Frameworks register the types that NumPy does not have."""
+    return np.concatenate([as_numpy(part) for part in (array, *others)])
+
+
+def joined(parts: Sequence[Any]) -> Any:
+    """One batch of the rows of several, which must have one shape."""
+    columns = zip(*map(leaves, parts), strict=True)
+
+    def join(_: Any) -> Any:
+        first, *others = next(columns)
+        if _is_plain_column(first):
+            return [value for part in (first, *others) for value in part]
+        return concatenate(first, others) if is_array(first) else first
+
+    return map_leaves(join, parts[0])
+
+
 def take_rows(batch: Any, indices: Any) -> Any:
     rows = rows_in(batch)
 
@@ -147,3 +167,20 @@ def repeat_rows(batch: Any, size: int) -> Any:
 
 def nbytes(batch: Any) -> int:
     return sum(getattr(leaf, "nbytes", None) or sys.getsizeof(leaf) for leaf in leaves(batch))
+
+
+def are_equal(first: Any, second: Any) -> bool:
+    """As far as can be told: objects that are neither arrays nor plain values count as equal."""
+    pairs = itertools.zip_longest(leaves(first), leaves(second))
+    plain = (list, tuple, str, bytes, int, float)
+    compared = (
+        (one, other) for one, other in pairs if isinstance(one, plain) or hasattr(one, "__array__") or other is None
+    )
+    return all(one is other or _as_bytes(one) == _as_bytes(other) for one, other in compared)
+
+
+def _as_bytes(leaf: Any) -> object:
+    """So that NaN equals itself."""
+    is_floating = getattr(leaf, "is_floating_point", bool)()  # NumPy has no bfloat16
+    array = np.asarray(as_numpy(leaf.double() if is_floating else leaf))
+    return array.shape, array.tolist() if array.dtype.hasobject else array.tobytes()

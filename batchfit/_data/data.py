@@ -3,19 +3,40 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
+import functools
 import math
-from collections.abc import Callable, Iterable
-from typing import Any
-
-import numpy as np
-import optree
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from batchfit._core.errors import InputError
-from batchfit._data import batches
-from batchfit._data.scan import LongestRows, Scan, extents, is_text
+from batchfit._data import batches, rows
+from batchfit._data.rows import Rows
 
-#: Rows kept where all have one shape: enough that labels and masks are not all alike.
-FIXED_SHAPE_ROWS = 8
+
+class Harm(enum.Enum):
+    """What it would do to train at a size that fails the check."""
+
+    #: More rows would be left over at an epoch's end, as they would if the user typed that size.
+    REMAINDER = enum.auto()
+    #: The run would go through, but would not be the one that was meant.
+    MEANING = enum.auto()
+    #: Batches would not come at that size.
+    FAILURE = enum.auto()
+
+
+class Mismatch(NamedTuple):
+    reason: str
+    harm: Harm = Harm.MEANING
+
+
+def other_rows(size: int) -> Mismatch:
+    return Mismatch(f"at {size:,} an epoch would not hold the same rows", Harm.REMAINDER)
+
+
+def passes(size: int, exact: bool) -> Mismatch | None:
+    """The check of data that is the same at any size."""
+    return None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,14 +48,20 @@ class Data:
     drop_last: bool = False
     #: Where the length is not known: the rows that were counted before giving up.
     rows_at_least: int | None = None
-    #: A few of the longest rows, as one batch. Trials repeat them, so a trial is never short and waits for nothing.
-    longest: Any = None
-    #: Makes a trial's batch instead, for data that puts its rows together by itself.
-    collate: Callable[[int], Any] | None = None
+    #: It repeats for ever, and `rows` counts one round.
+    is_endless: bool = False
+    #: What trials are made of. They are read beforehand, so a trial is never short and waits for nothing.
+    trial_rows: Rows = rows.NONE
     #: The same data at another batch size. None for what has no batches of its own.
     resized: Callable[[int], Any] | None = None
-    #: Raises now if `resized` ever will.
-    require_resizable: Callable[[], object] = lambda: None
+    #: Why it keeps its own batches, if it must.
+    fixed: str | None = None
+    #: Looks at the data at a size. Its second argument forbids even a larger remainder under `drop_last`.
+    check: Callable[[int, bool], Mismatch | None] = passes
+    #: It is resized by cutting its batches along their first axis, which may not be that of the rows.
+    is_regrouped: bool = False
+    #: The user's objects that making a batch may change.
+    source: Any = None
     #: The data itself, if it came as whole arrays.
     arrays: Any = None
     #: Stands in for a data set that could not start over after it was scanned.
@@ -43,9 +70,8 @@ class Data:
     sample_rows: int | None = None
     notes: tuple[str, ...] = ()
 
-    def batch(self, size: int) -> Any:
-        """Exactly `size` of the longest rows."""
-        return self.collate(size) if self.collate else batches.repeat_rows(self.longest, size)
+    def batch(self, size: int, turn: int = 0) -> Any:
+        return self.trial_rows.batch(size, turn)
 
     def batches_per_epoch(self, size: int) -> int | None:
         if self.rows is None:
@@ -55,14 +81,24 @@ class Data:
     def with_sample(self, sample: Any) -> Data:
         """`sample` is the worst batch, where the user knows it."""
         batch = _as_columns(sample, "sample")
-        return dataclasses.replace(self, longest=batch, collate=None, sample_rows=batches.rows_in(batch, "sample"))
+        count = batches.rows_in(batch, "sample")
+        return dataclasses.replace(self, trial_rows=rows.repeating(batch), sample_rows=count)
+
+    def with_batches_changed(self, change: Callable[[Any], Any]) -> Data:
+        make = self.trial_rows.batch
+        changed = dataclasses.replace(self.trial_rows, batch=lambda size, turn: change(make(size, turn)))
+        return dataclasses.replace(self, trial_rows=changed)
 
     def converted(self, convert: Callable[[Any], Any]) -> Data:
-        """With `convert` applied to each array of the longest rows."""
-        return dataclasses.replace(self, longest=batches.map_leaves(convert, self.longest))
+        """With `convert` applied to each array of a trial's batch."""
+        return self.with_batches_changed(functools.partial(batches.map_leaves, convert))
 
     def with_notes(self, *notes: str) -> Data:
         return dataclasses.replace(self, notes=(*self.notes, *notes))
+
+    def unchecked(self) -> Data:
+        """For a search whose answer the user applies in a way of their own."""
+        return dataclasses.replace(self, fixed=None, check=passes)
 
 
 def _as_columns(source: Any, name: str) -> Any:
@@ -70,48 +106,12 @@ def _as_columns(source: Any, name: str) -> Any:
     return source if has_frames else batches.as_arrays(source, name)
 
 
-def from_arrays(source: Any, name: str) -> Data:
+def from_arrays(source: Any, name: str, shuffles: bool = True) -> Data:
     columns = _as_columns(source, name)
     if not batches.has_columns(columns):
         raise InputError(
             f"batchfit cannot resize {name}, a {type(source).__name__}. It takes arrays and tensors, a "
             "tf.data.Dataset, a PyDataset, a DataLoader, a Dataset in torch, or a generator in Keras."
         )
-    return Data(batches.count_rows(columns, name), longest=longest_rows(columns), arrays=columns)
-
-
-def _text_length(value: object) -> int:
-    return len(value) if isinstance(value, str | bytes) else 0  # a column may have missing values
-
-
-def longest_rows(batch: Any) -> Any:
-    """Within one batch, rows differ only in ragged tensors and in text."""
-    rows, lengths = batches.rows_in(batch), []
-    for leaf in batches.leaves(batch):
-        if hasattr(leaf, "row_lengths"):
-            lengths.append(np.asarray(leaf.merge_dims(1, -1).row_lengths()))
-        elif batches.is_array(leaf) and is_text(leaf):
-            lengths.append(np.vectorize(_text_length)(np.asarray(leaf)).reshape(rows, -1).sum(1))
-    longest = np.unique([column.argmax() for column in lengths])
-    return batches.take_rows(batch, longest if lengths else np.arange(min(rows, FIXED_SHAPE_ROWS)))
-
-
-def longest_batches(stream: Iterable[Any], scan: Scan) -> LongestRows:
-    longest = LongestRows()
-    for batch in scan.over((batch, batches.rows_in(batch)) for batch in stream):
-        longest.offer(batch, extents(batch))
-    return longest
-
-
-def padded_to_the_longest(longest: LongestRows) -> Any:
-    """A larger batch can hold the longest of every axis at once, though no batch that was seen did."""
-
-    def widen(leaf: Any, *others: Any) -> Any:
-        if isinstance(leaf, np.ndarray):
-            for axis in range(1, leaf.ndim):
-                leaf = leaf.take(range(max(array.shape[axis] for array in (leaf, *others))), axis, mode="wrap")
-        return leaf
-
-    return optree.tree_map(
-        widen, *(batches.map_leaves(batches.as_numpy, longest_rows(batch)) for batch in longest.items())
-    )
+    count = batches.count_rows(columns, name)
+    return Data(count, trial_rows=rows.of_arrays(columns, shuffles), arrays=columns)

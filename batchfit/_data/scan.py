@@ -101,6 +101,10 @@ class Scan:
     #: False where the user has given the longest rows, or the epoch's length.
     needs_longest: bool = True
     needs_length: bool = True
+    #: The batches of an epoch, where the user has given that.
+    epoch_batches: int | None = None
+    #: False where the user can make the data anew at another size, so that batchfit need not resize it.
+    must_resize: bool = True
     total: int | None = None
     #: Set for a stream that cannot start over.
     kept_bytes_per_row: float = 0

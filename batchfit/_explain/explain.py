@@ -12,7 +12,9 @@ from batchfit._core.progress import Progress
 from batchfit._core.report import Finding, NothingFitsError, Report, TensorInfo
 from batchfit._core.units import format_bytes, parse_bytes
 from batchfit._data.batches import LARGEST_BATCH
+from batchfit._data.data import Data
 from batchfit._explain import findings, tensors
+from batchfit._explain.kept import kept_by_validation
 from batchfit._plan.rates import rule_for
 from batchfit._plan.run import OptimizerFacts
 from batchfit._plan.space import Space
@@ -44,7 +46,7 @@ def report_on(workload: Workload, batch_size: int, options: Options, progress: P
     # The limit may be that of a device which is not here, so trials are not held to it.
     with trials_on(workload, None, options.margin, progress) as runner:
         try:
-            _survey(runner.train, runner.training)
+            _survey(runner.train, runner.training, workload.run.data)
         except Exception as error:
             if report := fixed_batch(runner, error, batch_size):
                 return report
@@ -55,14 +57,18 @@ def report_on(workload: Workload, batch_size: int, options: Options, progress: P
                 ) from error
             raise
         if workload.run.validation and any(trial.fits for trial in runner.training):
-            _survey(runner.validate, runner.validation)
+            _survey(runner.validate, runner.validation, workload.run.validation)
         runner.limit = limit
         report = _with_validation(report_after(runner, batch_size), runner.validation)
         leak = _leak(runner, report) if workload.device.is_real and report.curve else None
-    return dataclasses.replace(report, findings=(*report.findings, leak)) if leak else report
+        kept = kept_by_validation(runner, LARGEST_BATCH)
+    return dataclasses.replace(report, findings=(*report.findings, *filter(None, (leak, kept and kept.finding))))
 
 
-def _survey(run: Callable[..., MeasuredTrial], log: Sequence[MeasuredTrial]) -> None:
+def _survey(run: Callable[..., MeasuredTrial], log: Sequence[MeasuredTrial], data: Data) -> None:
+    if data.fixed and data.batch_size:
+        run(data.batch_size, 1, survey=True)
+        return
     size = 2
     if not run(size, 1, survey=True).fits:
         run(1, 1, survey=True)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from batchfit._core.report import Finding, Report
+from batchfit._core.text import in_one_line
 from batchfit._core.units import format_bytes
 from batchfit._explain.tensors import Projected
 from batchfit._trial.workload import Weight
@@ -80,7 +81,7 @@ def leak(bytes_per_step: float, room: int | None) -> Finding:
 
 
 def fixed_batch(size: int, tried: int, place: str, error: BaseException, fits: bool) -> Finding:
-    said = " ".join(str(error).replace("\x1b[1m", "").replace("\x1b[0m", "").split())
+    said = in_one_line(error)
     return Finding(
         "fixed_batch",
         f"{place or 'The model'} has the batch size {size:,} built in: size {tried} fails on its shape, not for lack "

@@ -60,7 +60,10 @@ class Decision:
 
     def at_batch_size(self, size: int) -> Decision:
         sizes, val_size = self.run.sizes_at(size, self.plan.accumulation_steps), self.limits.val_batch_size
-        limits = dataclasses.replace(self.limits, sizes=sizes, val_batch_size=val_size and min(size, val_size))
+        validation = self.run.validation
+        if val_size and validation and not (validation.fixed or validation.check(size * self.run.devices, True)):
+            val_size = min(size, val_size)
+        limits = dataclasses.replace(self.limits, sizes=sizes, val_batch_size=val_size)
         return Decision(self.request, self.run, limits, Plan.by_rule(sizes, self.plan.rule))
 
     @property
@@ -106,10 +109,7 @@ def apply(decision: Decision, host: Host) -> Result:
     if size := host.size_set_by_user(decision.plan):
         decision = decision.at_batch_size(size)
     plan, earlier = decision.plan, decision.request.history.plan
-    val_size, validation = decision.limits.val_batch_size, decision.run.validation
-    if val_size and validation and validation.drop_last and validation.rows:  # a larger batch would leave none
-        val_size = min(val_size, max(1, validation.rows // decision.run.devices))
-    host.resize(plan, val_size)
+    host.resize(plan, decision.limits.val_batch_size)
     if host.rate_was_set_by_user(plan):
         plan = plan.with_rate_as_set()
     found_rate, pace = host.scale_rate(plan), host.pace(plan)

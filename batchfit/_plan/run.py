@@ -116,3 +116,6 @@ class Run:
 
     def with_note(self, note: str) -> Run:
         return replace(self, own_notes=(*self.own_notes, note))
+
+    def keeping_own_batches(self, reason: str) -> Run:
+        return replace(self, data=replace(self.data, fixed=reason))

@@ -67,6 +67,8 @@ class Space:
 def training_space(options: Options, run: Run) -> Space:
     """The answers that the options and the user's run allow. Refuses if there are none."""
     per_update = _per_device_update(options, run)
+    if run.data.fixed and run.batch_size:
+        return _own_size_alone(run.batch_size, per_update, run)
     own_size = quality.own_size(options, run) if options.keeps_own_size else None
     shape = Space(options.min_batch_size, LARGEST_BATCH, None, options.multiple_of, options.mode == "power", per_update)
     caps: dict[LimitedBy, int | None] = {
@@ -102,6 +104,15 @@ def training_space(options: Options, run: Run) -> Space:
             rules.append(f"divides {per_update:,} (effective_batch_size)")
         raise InputError(f"No batch size {' and '.join(rules)}. Relax one of these.")
     return space
+
+
+def _own_size_alone(own: int, per_update: int | None, run: Run) -> Space:
+    if per_update and per_update % own:
+        raise InputError(
+            f"An effective batch of {per_update * run.devices:,} cannot be made of batches of {own:,}, which the data "
+            f"must keep: {run.data.fixed}. Use a multiple of {own * run.devices:,}."
+        )
+    return Space(own, own, "own_batches", divides=per_update, own_size=own)
 
 
 def _per_device_update(options: Options, run: Run) -> int | None:

@@ -23,7 +23,9 @@ def on_answer(runner: Runner, found: Found, sizes: Sizes, space: Space, request:
     run, options, notes = runner.workload.run, request.search_options, []
     if request.kept and not request.history.restores_rate:
         notes.append("this continues an earlier fit, and keeps its effective batch")
-    if found.limited_by == "quality":
+    if found.limited_by == "own_batches":
+        notes.append(f"your own batches are kept, and were tried as they are: {run.data.fixed}")
+    elif found.limited_by == "quality":
         notes.append(_what_memory_allows(found, runner, options))
     elif options.training and not (options.guards_quality or request.kept):
         notes += quality.cautions(options, run, sizes)

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from batchfit._core.errors import BatchFitError, InputError
+from batchfit._core.errors import BatchFitError, InputError, warn
 from batchfit._core.options import Options
 from batchfit._core.progress import Progress
 from batchfit._core.report import NothingFitsError
@@ -10,12 +10,13 @@ from batchfit._core.result import LimitedBy
 from batchfit._core.trial import Trial
 from batchfit._core.units import parse_bytes
 from batchfit._data.batches import LARGEST_BATCH
+from batchfit._data.data import Harm
 from batchfit._explain import explain
 from batchfit._plan.history import Request
 from batchfit._plan.rates import RateRule
 from batchfit._plan.run import Run, Sizes
 from batchfit._plan.space import Space, training_space
-from batchfit._search import notes, orders, throughput, validation
+from batchfit._search import content, notes, orders, own_batches, throughput, validation
 from batchfit._search.bracket import Found, runs, search, surveying
 from batchfit._trial import meter
 from batchfit._trial.forecast import Forecast
@@ -72,11 +73,8 @@ def _search(workload: Workload, request: Request, progress: Progress) -> Limits:
     limit = None if options.memory_limit is None else parse_bytes(options.memory_limit, workload.device.total())
     together(lambda: explain.refuse_if_hopeless(workload, options, limit))
     with trials_on(workload, limit, options.margin, progress) as runner:
-        # Only now, since a trainer has just made its optimizers.
-        space = together(lambda: training_space(options, workload.run))
-        safe = together(lambda: _largest_safe(runner, space, options, continues=request.kept is not None))
-        fast, speeds = together(lambda: _fast_enough(runner, space, safe, options, progress))
-        found, val_size = _agreed(runner, *together(lambda: _with_validation(runner, space, fast, options)), options)
+        found, val_size, speeds = _sizes(runner, request, progress)
+    space = training_space(options, workload.run)
     sizes = space.sizes_at(found.size, workload.run)
     answer = next(trial for trial in reversed(runner.training) if trial.batch_size == found.size)
     other_bound = notes.bound_beside_the_device(runner, found)
@@ -96,17 +94,56 @@ def _search(workload: Workload, request: Request, progress: Progress) -> Limits:
     )
 
 
+def _sizes(runner: Runner, request: Request, progress: Progress) -> tuple[Found, int | None, dict[int, float]]:
+    """Those that memory allows, or else the user's own, if the run would not be theirs at another."""
+    workload, options, together = runner.workload, request.search_options, runner.workload.ranks.together
+    # Only now, since a trainer has just made its optimizers.
+    space = together(lambda: training_space(options, workload.run))
+    safe = together(lambda: _largest_safe(runner, space, options, continues=request.kept is not None))
+    fast, speeds = together(lambda: _fast_enough(runner, space, safe, options, progress))
+    found, val_size = _agreed(runner, *together(lambda: _with_validation(runner, space, fast, options)), options)
+    mismatches = workload.ranks.gather(together(lambda: own_batches.mismatch_at(runner, found.size)))
+    if (mismatch := next(filter(None, mismatches), None)) is None:
+        return found, val_size, speeds
+    own = workload.run.batch_size or 0
+    if found.size != own and mismatch.harm is not Harm.FAILURE:
+        is_possible = together(lambda: _own_size_is_possible(runner, space, found, options))
+        if not all(workload.ranks.gather(is_possible)):
+            warn(note := f"your own batch size of {own:,} cannot be kept here, though {mismatch.reason}")
+            return dataclasses.replace(found, notes=(*found.notes, note)), val_size, speeds
+    workload.run = workload.run.keeping_own_batches(mismatch.reason)
+    return (found, val_size, speeds) if found.size == own else _sizes(runner, request, progress)
+
+
+def _own_size_is_possible(runner: Runner, space: Space, found: Found, options: Options) -> bool:
+    own = runner.workload.run.batch_size or 1
+    if (space.divides or own) % own or not own_batches.is_safe_to_try(runner, own):
+        return False
+    turns = runner.turns
+    if not (own <= _UNCERTAIN_EDGE * found.max_fit or found.limited_by != "memory"):
+        return False
+    is_possible = own_batches.own_size_runs(runner, options)
+    runner.turns = runner.turns if is_possible else turns
+    return is_possible
+
+
 def _runs(runner: Runner, size: int, options: Options) -> bool:
     return runs(runner.train, runner.training, size, options)
 
 
 def _largest_safe(runner: Runner, space: Space, options: Options, continues: bool) -> Found:
+    if runner.workload.run.data.fixed:
+        return _own_size(runner, options)
     try:
         found = search(surveying(runner.train, options), space, options)
     except Exception as error:
+        if reason := own_batches.reason_from(error, runner, options):
+            runner.workload.run = runner.workload.run.keeping_own_batches(reason)
+            return _own_size(runner, options)
         if report := explain.fixed_batch(runner, error):
             raise NothingFitsError(report.findings[0].message, report) from error
         raise
+    found = found and content.for_heavier_batches(runner, space, found, options)
     if found is None:
         raise explain.nothing_fits(runner, space) from runner.error
     # An earlier run's size has its margin from the first search, and the user's own is no riskier than without us.
@@ -117,6 +154,33 @@ def _largest_safe(runner: Runner, space: Space, options: Options, continues: boo
     if settled and _stays_at(settled, found, runner, space, options):
         limited_by = space.capped_by if settled == top and space.capped_by else found.limited_by
         return Found(settled, limited_by, max(found.max_fit, settled), found.notes)
+    return _not_shrunk_for_what_will_not_come(runner, space, found, options)
+
+
+def _own_size(runner: Runner, options: Options) -> Found:
+    run = runner.workload.run
+    space = training_space(options, run)
+    has_failed = (
+        bool(runner.training) and runner.training[-1].batch_size == space.maximum and not runner.training[-1].fits
+    )
+    if has_failed or not own_batches.own_size_runs(runner, options):
+        raise NothingFitsError(
+            f"Your own batches of {space.maximum:,} do not fit, and they cannot be resized: {run.data.fixed}. "
+            "Make the data with a smaller batch size.",
+            explain.report_after(runner, space.maximum),
+        ) from runner.error
+    return Found(space.maximum, "own_batches", max(trial.batch_size for trial in runner.training if trial.fits))
+
+
+def _not_shrunk_for_what_will_not_come(runner: Runner, space: Space, found: Found, options: Options) -> Found:
+    """Unpadded rows are sized for the heaviest all in one batch. The user's own size need only bear real batches."""
+    run, turns = runner.workload.run, runner.turns
+    own, unpadded = run.batch_size, run.data.trial_rows.unpadded
+    if not (unpadded and own and found.size < own == space.at_most(own) and found.limited_by == "memory"):
+        return found
+    if unpadded.likely_share(own, found.max_fit) <= _UNCERTAIN_EDGE and own_batches.own_size_runs(runner, options):
+        return Found(own, "memory", max(own, found.max_fit), found.notes)
+    runner.turns = turns
     return found
 
 
@@ -148,7 +212,7 @@ def _in_any_order(runner: Runner, space: Space, found: Found, options: Options) 
 def _fast_enough(
     runner: Runner, space: Space, found: Found, options: Options, progress: Progress
 ) -> tuple[Found, dict[int, float]]:
-    if options.objective != "throughput":
+    if options.objective != "throughput" or found.limited_by == "own_batches":
         return found, {}
     runner.snapshot.stop_watching()  # it would add its own time to each op
     with runner.device.trial(survey=False):
@@ -163,14 +227,18 @@ def _with_validation(runner: Runner, space: Space, found: Found, options: Option
     run = runner.workload.run
     if not run.validation:
         return found, None
-    val_size = validation.validation_size(runner, found.size, options)
-    if not (run.one_size_for_both and options.val_batch_size == "auto" and val_size < found.size):
+    fitting = validation.validation_size(runner, found.size, options)
+    val_size, val_notes = validation.with_the_same_rows(runner, fitting, options)
+    found = dataclasses.replace(found, notes=(*found.notes, *val_notes, *validation.on_what_it_keeps(runner, val_size)))
+    shares_size = run.one_size_for_both and options.val_batch_size == "auto" and not run.data.fixed
+    if not (shares_size and fitting == val_size < found.size) or run.validation.fixed:
         return found, val_size
     smaller = dataclasses.replace(space, maximum=val_size, capped_by="memory")
     if not (shared := search(runner.train, smaller, options) if smaller.at_least(1) else None):
         raise validation.does_not_fit(runner, f"fits {val_size:,} rows, less than any size allowed for training")
     note = "one attribute sizes both training and validation, and validation fits less"
-    return Found(shared.size, "memory", found.max_fit, (*found.notes, note)), shared.size
+    val_size, _ = validation.with_the_same_rows(runner, shared.size, options)
+    return Found(shared.size, "memory", found.max_fit, (*found.notes, note)), val_size
 
 
 def _agreed(runner: Runner, own: Found, val_size: int | None, options: Options) -> tuple[Found, int | None]:

@@ -1,10 +1,11 @@
 """Runs trials on a workload, and puts everything back afterwards."""
 
 import contextlib
+import functools
 import gc
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from batchfit._core.errors import BatchFitError
 from batchfit._core.progress import Progress
@@ -13,6 +14,7 @@ from batchfit._trial import host_memory, meter
 from batchfit._trial.device import Step
 from batchfit._trial.frames import is_raised_by_users_code
 from batchfit._trial.oom import Verdict, classify, drop_tracebacks, poisons_the_device
+from batchfit._trial.pipeline_state import save_pipeline
 from batchfit._trial.reading import MeasuredTrial, Reading
 from batchfit._trial.snapshot import Snapshot
 from batchfit._trial.workload import Workload
@@ -26,6 +28,8 @@ class Runner:
         #: The framework's error at the smallest size that raised one.
         self.error: BaseException | None = None
         self.last_size = 0
+        #: Each step of a training trial goes through the data's batches at these turns.
+        self.turns = workload.run.data.trial_rows.heavy_turns
         self._progress = progress
         self._callers_error = sys.exception()
         self._instrument_failure: str | None = None
@@ -46,12 +50,31 @@ class Runner:
         is_warm, self._has_stepped = self._has_stepped, True
         # The first step makes the optimizer's state, and only the second one lives with it throughout.
         count = steps if is_warm else max(steps, 2)
-        make_step = self.workload.train_loop if confirming else self._single_step
+        make_step = self._loop if confirming else self._single_step
         trial = self._try("batch", make_step, size, count, self.training, survey, is_warm)
         return trial or self.train(size, steps, survey, confirming)
 
     def _single_step(self, size: int) -> Step:
-        return lambda: self.workload.train_step(size)()
+        return self._in_turns(lambda: self.workload.train_step(size)(), self.turns)
+
+    def _loop(self, size: int) -> Step:
+        return self._in_turns(self.workload.train_loop(size), self.turns)
+
+    def _in_turns(self, step: Step, turns: Sequence[int]) -> Step:
+        def steps() -> object:
+            for self.workload.turn in turns[:-1]:
+                self.device.wait(step())
+            self.workload.turn = turns[-1]
+            return step()
+
+        return steps
+
+    def look_at(self, size: int, turn: int) -> MeasuredTrial:
+        """One more step at a size that has run, on another batch. The search does not learn from it."""
+        make_step = functools.partial(self._in_turns, lambda: self.workload.train_step(size)(), [turn])
+        steps, self._has_stepped = 1 if self._has_stepped else 2, True
+        trial = self._try("batch", lambda _: make_step(), size, steps, [], survey=True, is_shown=False)
+        return trial or self.look_at(size, turn)
 
     def validate(self, size: int, steps: int, survey: bool = False, confirming: bool = False) -> MeasuredTrial:
         """Every trial of validation starts as the run's will: after training."""
@@ -61,7 +84,15 @@ class Runner:
         return trial or self.validate(size, steps, survey, confirming)
 
     def _validation_step(self, size: int) -> Step:
-        return lambda: self.workload.val_step(size)()
+        assert self.workload.run.validation
+        not_started = [size]
+
+        def step() -> object:
+            if not_started:
+                self.workload.start_validation(not_started.pop())
+            return self.workload.val_step(size)()
+
+        return self._in_turns(step, self.workload.run.validation.trial_rows.heavy_turns)
 
     def reorder(self, size: int, recompile: bool) -> MeasuredTrial:
         """A step that the search does not learn from, since its ops may be in another order."""
@@ -80,11 +111,12 @@ class Runner:
         log: list[MeasuredTrial],
         survey: bool = False,
         is_warm: bool = False,
+        is_shown: bool = True,
     ) -> MeasuredTrial | None:
         """None if an instrument was in the way. It is gone then, and the trial is to be run again."""
         self._progress.trying(label, size)
         self.last_size, self._is_in_step = size, False
-        self.device.subject = (label, size)
+        self.device.subject = ((label, len(self.turns)), size)
         started = time.perf_counter()
         readings: dict[str, Reading] = {}
         outcome: Outcome | None
@@ -104,7 +136,8 @@ class Runner:
         if outcome is None:
             return None
         log.append(MeasuredTrial.of(size, outcome, steps, time.perf_counter() - started, readings, is_warm))
-        self._progress.tried(label, log[-1])
+        if is_shown:
+            self._progress.tried(label, log[-1])
         return log[-1]
 
     def _measure(self, step: Step, steps: int) -> tuple[dict[str, Reading], int]:
@@ -140,6 +173,8 @@ class Runner:
         is_unproven = verdict is Verdict.MEMORY_IF_SMALLER_PASSES and not smaller_passed
         is_unrelated = verdict is Verdict.UNRELATED or is_unproven
         if is_unrelated and not self._drops_an_instrument(error):
+            if not isinstance(error, BatchFitError):
+                error.add_note(f"batchfit was trying batch size {size:,}.")
             raise error
         drop_tracebacks(error, ignoring=self._callers_error)
         if is_unrelated:
@@ -184,6 +219,8 @@ def trials_on(workload: Workload, limit: int | None, margin: float, progress: Pr
     workload.device.margin = margin
     try:
         with workload.ranks.searching(), workload.staged(), workload.save() as snapshot:
+            for data in filter(None, (workload.run.data, workload.run.validation)):
+                save_pipeline(data.source, snapshot)
             yield Runner(workload, snapshot, limit, progress)
     finally:
         # A poisoned context fails here too, which must not hide the error that poisoned it.

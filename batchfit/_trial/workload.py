@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from batchfit._plan.run import Run
@@ -9,6 +10,9 @@ from batchfit._trial.device import Device, Step
 from batchfit._trial.frames import Layers
 from batchfit._trial.ranks import Ranks
 from batchfit._trial.snapshot import Snapshot
+
+#: The id of each layer that has weights, with each shape of floating-point input that a step gave it.
+LayerInputs = set[tuple[int, tuple[int | None, ...]]]
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,8 @@ class Workload(abc.ABC):
     #: Whether the run could make one update of several batches, and whether trials keep room for that.
     can_accumulate = False
     accumulates = False
+    #: Which of the data's batches the next step gets.
+    turn = 0
 
     @abc.abstractmethod
     def train_step(self, size: int) -> Step:
@@ -50,6 +56,13 @@ class Workload(abc.ABC):
 
     def val_step(self, size: int) -> Step:
         raise NotImplementedError("only a workload whose run validates is asked for this")
+
+    def start_validation(self, size: int) -> None:  # noqa: B027 - optional
+        """Called before each series of validation steps."""
+
+    def layer_inputs(self, sizes: Sequence[int]) -> list[LayerInputs]:
+        """Of train steps at two of these sizes, which have all run. Empty where that cannot be seen."""
+        return []
 
     @abc.abstractmethod
     def save(self) -> Snapshot:

@@ -7,7 +7,8 @@ import keras
 
 from batchfit._backends.framework import Framework, State
 from batchfit._backends.keras import internals, rates, steps
-from batchfit._backends.keras.data import from_generator, from_py_dataset
+from batchfit._backends.keras.generators import from_generator
+from batchfit._backends.keras.py_datasets import from_py_dataset
 from batchfit._backends.keras.state import KINDS, KerasSaver
 from batchfit._data.data import Data
 from batchfit._data.scan import Scan

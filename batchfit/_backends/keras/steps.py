@@ -70,20 +70,20 @@ class Backend:
         """The size of each copy that `fit` makes on the device, when it is given these whole arrays."""
         return []
 
-    def tensors(self, template: Any) -> Any:
+    def tensors(self, rows: Any) -> Any:
         def convert(leaf: Any) -> Any:
             if not isinstance(leaf, np.ndarray):
                 return leaf
             return self._tensor(leaf.astype(keras.config.floatx()) if leaf.dtype == np.float64 else leaf)
 
-        return batches.map_leaves(convert, template)
+        return batches.map_leaves(convert, rows)
 
     def _tensor(self, array: Any) -> Any:
         return keras.ops.convert_to_tensor(array)
 
-    def step(self, kind: str, template: Any, size: int, static: bool) -> Step:
+    def step(self, kind: str, rows: Any, size: int, static: bool) -> Step:
         """`kind` is "train", "test" or "predict". `static`: every batch of the run has one size."""
-        batch, *others = (self.repeat(template, size) for _ in range(1 + self.extra_batches()))
+        batch, *others = (self.placed(rows) for _ in range(1 + self.extra_batches()))
         run = self._runner(kind, size if static else None)
 
         def step() -> Any:
@@ -95,8 +95,9 @@ class Backend:
 
         return step
 
-    def repeat(self, template: Any, size: int) -> Any:
-        return batches.repeat_rows(template, size)
+    def placed(self, rows: Any) -> Any:
+        """A batch from the host, as a step gets it."""
+        return self.tensors(rows)
 
     def forget_steps(self) -> None:
         self._runner.cache_clear()
@@ -132,11 +133,11 @@ class TensorFlowBackend(Backend):
     def _tensor(self, array: Any) -> Any:
         return self._tf.constant(array)
 
-    def repeat(self, template: Any, size: int) -> Any:
-        repeat = functools.partial(super().repeat, keras.tree.lists_to_tuples(template), size)
+    def placed(self, rows: Any) -> Any:
+        place = functools.partial(self.tensors, keras.tree.lists_to_tuples(rows))
         if self.replicas == 1:
-            return repeat()
-        return self._strategy.experimental_distribute_values_from_function(lambda _: repeat())
+            return place()
+        return self._strategy.experimental_distribute_values_from_function(lambda _: place())
 
     def _compile(self, kind: str) -> Callable[[Any], Any]:
         step = getattr(self.model, f"{kind}_step")
@@ -154,6 +155,9 @@ class TensorFlowBackend(Backend):
 class TorchBackend(Backend):
     def extra_batches(self) -> int:
         return self.model.steps_per_execution - 1
+
+    def _tensor(self, array: Any) -> Any:
+        return keras.ops.copy(super()._tensor(array))  # on a CPU it would share NumPy's memory, and not be counted
 
     def _compile(self, kind: str) -> Callable[[Any], Any]:
         import torch
@@ -176,15 +180,9 @@ class JaxBackend(Backend):
         ahead = 1 if jax.default_backend() == "cpu" else 2
         return ahead * self.model.steps_per_execution - 1
 
-    def step(self, kind: str, template: Any, size: int, static: bool) -> Step:
+    def step(self, kind: str, rows: Any, size: int, static: bool) -> Step:
         # Each size is compiled anyway, and one function for all would keep every program alive.
-        return super().step(kind, template, size, static=True)
-
-    def _tensor(self, array: Any) -> Any:
-        return array  # rows are repeated on the host, which spares a compilation
-
-    def repeat(self, template: Any, size: int) -> Any:
-        return batches.map_leaves(super()._tensor, super().repeat(template, size))
+        return super().step(kind, rows, size, static=True)
 
     def _compile(self, kind: str) -> Callable[[Any], Any]:
         import jax

@@ -10,34 +10,47 @@ from typing import Any
 import keras
 
 from batchfit._backends import registry
-from batchfit._backends.keras import internals, rates, steps
-from batchfit._backends.keras.data import refuse_generator
+from batchfit._backends.keras import inputs, internals, rates, steps
 from batchfit._backends.keras.framework import FRAMEWORK
+from batchfit._backends.keras.generators import refuse_generator
 from batchfit._core.errors import InputError, warn
 from batchfit._core.options import Options
 from batchfit._core.progress import Progress
 from batchfit._core.units import format_bytes
 from batchfit._data import batches
-from batchfit._data.data import Data, longest_rows
+from batchfit._data.data import Data
+from batchfit._data.scan import Scan
 from batchfit._plan.run import MovingAverage, Run
 from batchfit._trial import host_memory
 from batchfit._trial.device import Step
 from batchfit._trial.oom import is_oom
 from batchfit._trial.snapshot import Snapshot
-from batchfit._trial.workload import Anatomy, Workload
+from batchfit._trial.workload import Anatomy, LayerInputs, Workload
 
 
 def for_fit(data: Data) -> Data:
-    """With its longest rows as a train step gets them."""
-    data.require_resizable()
-    if not (data.collate or any(map(batches.is_array, batches.leaves(data.longest)))):
+    """With its batches as a train step gets them."""
+    if not any(map(batches.is_array, batches.leaves(smallest_batch(data)))):
         raise InputError("There is no array in the data. Pass arrays or tensors, rows first.")
-    if data.sample_rows:
-        batches.count_rows(data.longest, "sample")
-    with registry.random_state_kept():
-        longest = data.collate(2) if data.collate else longest_rows(data.longest)
-    longest = tuple(longest) if isinstance(longest, list) and not data.collate else longest
-    return dataclasses.replace(data, longest=longest).converted(batches.as_numpy)
+    as_tuples = data.with_batches_changed(lambda batch: tuple(batch) if isinstance(batch, list) else batch)
+    return as_tuples.converted(batches.as_numpy)
+
+
+def smallest_batch(data: Data, wanted: int = 2) -> Any:
+    """Of the user's own size, where the data cannot be had at another."""
+    with registry.random_state_kept(data.source):
+        if data.fixed or not data.batch_size:
+            return data.batch((data.fixed and data.batch_size) or wanted)
+        try:
+            return data.batch(wanted)
+        except Exception:  # its collate function has the size built in, which the trials will find too
+            return data.batch(data.batch_size)
+
+
+def scanned(source: Any, scan: Scan, sample: Any = None) -> Data:
+    if sample is not None and any(map(batches.is_array, batches.leaves(sample))):
+        batches.count_rows(sample, "sample")
+    return for_fit(Data().with_sample(sample) if source is None else registry.scanned(source, scan, sample))
 
 
 class KerasWorkload(Workload):
@@ -49,8 +62,7 @@ class KerasWorkload(Workload):
         self.trains = options.training
         self._optimizers = internals.optimizers_of(self._model) if self.trains else []
         self._ballast: list[Any] = []
-        self._train_rows = backend.tensors(run.data.longest)
-        self._val_rows = backend.tensors(run.validation.longest) if run.validation else None
+        self._layer_inputs: dict[int, LayerInputs] = {}
         self.device = steps.device_of([self._model], self._ballast)
         first = self._optimizers[0] if self._optimizers else None
         self.run = dataclasses.replace(
@@ -101,9 +113,9 @@ class KerasWorkload(Workload):
 
     def _batch_to_build_on(self) -> Any:
         """A model that has its batch size built in must get as far as the trials, which say so."""
-        template, inputs = self._train_rows, getattr(self._model, "inputs", None)
-        fixed = inputs[0].shape[0] if inputs else None
-        return self._backend.repeat(template, fixed) if fixed and self._backend.replicas == 1 else template
+        declared = getattr(self._model, "inputs", None)
+        fixed = declared[0].shape[0] if declared and self._backend.replicas == 1 else None
+        return self._backend.tensors(smallest_batch(self.run.data, fixed or 2))
 
     def save(self) -> Snapshot:
         return Snapshot(registry.savers(), [self._model], for_trials=True)
@@ -112,16 +124,27 @@ class KerasWorkload(Workload):
         for optimizer in self._optimizers:
             if accumulation := optimizer.gradient_accumulation_steps:  # so that this batch is one that updates
                 internals.step_counter(optimizer).assign(accumulation - 1)
-        return self._step("train" if self.trains else "predict", self.run.data, self._train_rows, size)
+        step = self._step("train" if self.trains else "predict", self.run.data, size)
+        if keras.backend.backend() == "torch" and self._model.jit_compile:  # it would compile the note-taking too
+            return step
+
+        def noting_step() -> object:
+            with inputs.noted_in(self._layer_inputs.setdefault(size, set())):
+                return step()
+
+        return noting_step
 
     def val_step(self, size: int) -> Step:
         assert self.run.validation
-        return self._step("test", self.run.validation, self._val_rows, size)
+        return self._step("test", self.run.validation, size)
 
-    def _step(self, kind: str, data: Data, rows: Any, size: int) -> Step:
-        if data.collate:
-            rows = self._backend.tensors(batches.map_leaves(batches.as_numpy, data.collate(size)))
+    def _step(self, kind: str, data: Data, size: int) -> Step:
+        rows = data.batch(size, self.turn)
         return self._backend.step(kind, rows, size, static=data.drop_last)
+
+    def layer_inputs(self, sizes: Sequence[int]) -> list[LayerInputs]:
+        # A compiled step calls its layers only as it is traced, so these were noted on the way.
+        return [seen for size in sizes if (seen := self._layer_inputs.get(size))][:2]
 
     def order_varies(self) -> bool:
         # Without a count from the allocator, one order cannot be told from another.
@@ -156,13 +179,12 @@ def for_call(model: Any, data: Any, sample: Any, val_data: Any, options: Options
     if options.training and not model.compiled:
         raise InputError("The Keras model is not compiled. Call model.compile() first, or pass training=False.")
     backend = steps.backend_for(model)
-    if data is None or (sample is not None and inspect.isgenerator(data)):
-        train = for_fit(Data().with_sample(sample))
-    else:
-        refuse_generator(data, "training")
-        train = for_fit(registry.scanned(data, "training", progress, sample))
-    if options.training and model.loss and not isinstance(train.longest, tuple | list) and _is_plain(model):
+    if sample is not None and inspect.isgenerator(data):
+        data = None
+    refuse_generator(data, "training")
+    train = scanned(data, Scan(progress, "training"), sample)
+    if options.training and model.loss and not isinstance(smallest_batch(train), tuple) and _is_plain(model):
         raise InputError("The data has no targets, and the model was compiled with a loss. Pass it as (x, y).")
     refuse_generator(val_data, "validation")
-    val = None if val_data is None else for_fit(registry.scanned(val_data, "validation", progress, needs_length=False))
+    val = None if val_data is None else scanned(val_data, Scan(progress, "validation", needs_length=False))
     return KerasWorkload(backend, Run(train, val), options, [val and val.arrays, train.arrays])

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from batchfit._core.errors import InputError
 from batchfit._data.batches import rows_in
+from batchfit._data.data import Harm, Mismatch, other_rows
 
 
 def _map(step: Any, data: Any) -> Any:
@@ -93,25 +94,39 @@ def _shapes(dataset: Any) -> list[Any]:
     return [spec.shape for spec in specs if isinstance(spec, tf.TensorSpec) and spec.shape.rank is not None]
 
 
+def first_batches(dataset: Any) -> Iterator[Any]:
+    first_axes = {shape[0] if shape.rank else -1 for shape in _shapes(dataset)} - {None}
+    is_batched = any(_kind(step) in (*_BATCHING, "GroupByWindowDataset") for step in _upstream(dataset))
+    if (-1 in first_axes or len(first_axes) > 1) and not is_batched:
+        raise InputError("The tf.data.Dataset yields single rows. Add .batch(32), or any size, to it.")
+    return iter(for_peeking(dataset))
+
+
+def _nearest_batchings(dataset: Any) -> Iterator[Any]:
+    """The last batching step of each stream that goes into `dataset`."""
+    if _kind(dataset) in _BATCHING:
+        yield dataset
+    elif _kind(dataset) != "UnbatchDataset":
+        for source in dataset._inputs():
+            yield from _nearest_batchings(source)
+
+
 class Pipeline:
     """Where it can, it redoes the batching step and those after it, which gives what the user would have typed.
 
     Any other pipeline is split into rows and batched again.
     """
 
-    def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
-        first_axes = {shape[0] if shape.rank else -1 for shape in _shapes(dataset)} - {None}
-        is_batched = any(_kind(step) in _BATCHING for step in _upstream(dataset))
-        if (-1 in first_axes or len(first_axes) > 1) and not is_batched:
-            raise InputError("The tf.data.Dataset yields single rows. Add .batch(32), or any size, to it.")
-        self.twin = for_peeking(dataset)
-        self.first_batch = next(iter(self.twin), None)
-        if self.first_batch is None:
+    def __init__(self, dataset: Any, first_batch: Any) -> None:
+        if first_batch is None:
             raise InputError("The tf.data.Dataset yields no batch. Is it shorter than one, with drop_remainder=True?")
-        self.batch_size = rows_in(self.first_batch)
+        self._dataset, self.batch_size = dataset, rows_in(first_batch)
         #: Every batch has the full size, and models may rely on that.
-        self.drops_remainder = bool(first_axes)
+        self.drops_remainder = any(shape.rank and shape[0] is not None for shape in _shapes(dataset))
+        #: `from_generator` may be given a generator that is running already, and what is drawn from that is lost.
+        self.may_not_start_over = any(_kind(step) == "FlatMapDataset" for step in _upstream(dataset))
+        #: Why it cannot be resized, if so.
+        self.fixed: str | None = None
         step = dataset
         self._after: list[Any] = []
         while _kind(step) in (*_REPEATABLE, *_CUTS):
@@ -122,12 +137,35 @@ class Pipeline:
             self.batch_size = int(step._batch_size)
             return
         self._batching = None
+        sizes = sorted({int(batching._batch_size) for batching in _nearest_batchings(dataset)})
         if not all(shape[1:].is_fully_defined() for shape in _shapes(dataset)):
-            raise InputError(
-                "This tf.data.Dataset cannot be resized: its batches may differ in shape, and how they are padded "
-                f"cannot be redone from {_kind(step)} on. Make it end in .padded_batch(), followed only by take, "
-                "skip, shuffle, repeat, cache, prefetch and maps that work at any batch size."
-            )
+            self.fixed = f"its batches may differ in shape, and their padding cannot be redone from {_kind(step)} on"
+        elif sizes and sizes != [self.batch_size] and not (len(sizes) == 1 and _count(dataset) == 1):
+            self.fixed = f"its batches are put together from batches of {' and '.join(map(str, sizes))} rows"
+
+    @property
+    def is_regrouped(self) -> bool:
+        return self._batching is None
+
+    def mismatch(self, size: int, exact: bool) -> Mismatch | None:
+        """Steps that are redone mean the same at any size, but for maps, which are tried."""
+        drops = self.drops_remainder if self.is_regrouped else bool(self._batching._drop_remainder)
+        try:
+            resized = self.rebatch(size)
+            if exact and drops and (self.rows is None or self.rows != size * (_count(resized) or 0)):
+                return other_rows(size)
+            if not any("Map" in _kind(step) for step in self._after) or self.is_regrouped:
+                return None
+            first = next(iter(for_peeking(resized)), None)
+        except (ValueError, TypeError, tf.errors.OpError) as error:
+            return Mismatch(f"at {size:,} a map after the batching fails ({type(error).__name__})", Harm.FAILURE)
+        count = 0 if first is None else rows_in(first)
+        is_all_there_is = (
+            not drops and count < size and count == sum(1 for _ in for_peeking(self._single_rows()).take(size))
+        )
+        if count != size and not is_all_there_is:
+            return Mismatch(f"asked for {size:,} rows, the pipeline yields {count:,}", Harm.FAILURE)
+        return None
 
     def _follows_the_size(self) -> bool:
         kinds = [_kind(step) for step in self._after]

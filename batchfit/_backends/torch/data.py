@@ -2,20 +2,24 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence, Sized
+from collections.abc import Iterator, Sized
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from batchfit._backends import registry
-from batchfit._backends.torch import allocations, loaders, longest
+from batchfit._backends.torch import checks, collating, loaders, longest, orders
 from batchfit._core.errors import InputError
 from batchfit._core.progress import Progress
-from batchfit._data import batches
-from batchfit._data.data import FIXED_SHAPE_ROWS, Data
-from batchfit._data.scan import LongestRows, Scan, holds_prose
+from batchfit._data import batches, rows
+from batchfit._data.data import Data, Mismatch
+from batchfit._data.scan import Scan, holds_prose
+from batchfit._data.views import view_of
+
+#: The rows that are looked at for text.
+_FEW_ROWS = 8
 
 
 def as_tensor(leaf: Any) -> Any:
@@ -67,16 +71,23 @@ def for_call(source: Any, what: str, progress: Progress, sample: Any = None) -> 
     if source is None or (sample is not None and _is_stream(source)):
         return from_sample(sample)
     refuse_stream(source, what)
+    scan = Scan(progress, what, must_resize=False)
     is_rows = isinstance(source, list) and not batches.is_list_of_columns(source)
     if is_rows or isinstance(source, Dataset) or (hasattr(source, "column_names") and isinstance(source, Sized)):
-        # Rows in a list are as cheap to check as they are likely to be ragged.
-        loader = DataLoader(source, batch_size=2, collate_fn=_stack if is_rows else None)
-        data = dataclasses.replace(scanned(loader, what, progress, sample), batch_size=None)
+        # Rows in a list are as cheap to check as they are likely to be ragged. Most loops shuffle.
+        shuffles = isinstance(source, Sized) and len(source) > 0 and not isinstance(source, IterableDataset)
+        loader = DataLoader(source, 2, shuffles, collate_fn=collating.stack if is_rows else None)
+        data = scanned(loader, scan, sample)
+        if data.fixed:
+            raise _cannot_stack(what)
+        data = dataclasses.replace(data.unchecked(), batch_size=None)
     elif isinstance(source, DataLoader):
-        data = scanned(source, what, progress, sample)
+        data = scanned(source, scan, sample)
+        if source.batch_sampler is not None and (reason := loaders.why_fixed(source)):
+            data = data.unchecked().with_notes(f"rebatch() cannot apply this size to the {what} data: {reason}")
     else:
-        data = scanned(batches.as_arrays(source, f"the {what} data"), what, progress, sample)
-        if sample is None and holds_prose(batches.repeat_rows(data.arrays, FIXED_SHAPE_ROWS)):
+        data = scanned(batches.as_arrays(source, f"the {what} data"), scan, sample)
+        if data.arrays is not None and sample is None and holds_prose(batches.repeat_rows(data.arrays, _FEW_ROWS)):
             return for_call(Columns(data.arrays, f"the {what} data"), what, progress)
     if is_rows and _could_be_a_batch(source[0]):
         data = data.with_notes(f"each item of the {what} list was taken as one row; if they are batches, join them")
@@ -87,8 +98,9 @@ def for_call(source: Any, what: str, progress: Progress, sample: Any = None) -> 
     return data
 
 
-def scanned(source: Any, what: str, progress: Progress, sample: Any) -> Data:
-    return registry.scanned(source, what, progress, batches.as_arrays(sample, "sample")).converted(as_tensor)
+def scanned(source: Any, scan: Scan, sample: Any) -> Data:
+    data = registry.scanned(source, scan, batches.as_arrays(sample, "sample"))
+    return data.converted(as_tensor) if sample is not None or data.arrays is not None else data
 
 
 def _could_be_a_batch(row: Any) -> bool:
@@ -96,73 +108,98 @@ def _could_be_a_batch(row: Any) -> bool:
     return len(lengths) > 1 and min(lengths) == max(lengths) > 1
 
 
-def from_loader(loader: Any, scan: Scan | None) -> Data:
-    data = Data(
-        loaders.row_count(loader),
-        loaders.batch_size_of(loader),
-        loaders.drops_last(loader),
-        resized=functools.partial(loaders.rebatch, loader),
-        require_resizable=functools.partial(loaders.rebatch, loader, 2),
+def _cannot_stack(what: str) -> InputError:
+    return InputError(
+        f"The {what} rows differ in shape, and the default collate function cannot stack them. "
+        "Pass a DataLoader whose collate_fn pads them."
     )
+
+
+def ready_made(source: Any, scan: Scan, reason: str | None = None) -> Data:
+    """Its `replay` stands in for the whole of `source`."""
+    peeked = loaders.changed(source, persistent_workers=False) if isinstance(source, DataLoader) else source
+    data = registry.ready_made(peeked, scan, reason)
+    return dataclasses.replace(data, replay=data.replay and loaders.replay_of(source, data.replay, bool(data.rows)))
+
+
+def from_loader(loader: Any, scan: Scan | None) -> Data:
+    facts = (loaders.row_count(loader), loaders.batch_size_of(loader), loaders.drops_last(loader))
+    data = Data(*facts, fixed=loaders.why_fixed(loader), source=loader)
     if scan and data.rows == 0:
         raise InputError(f"There are no rows in the {scan.what} data. Pass at least one.")
-    if scan and loader.batch_sampler is None:
-        data.require_resizable()
-    return _with_longest_rows(data, loader, scan) if scan and scan.needs_longest else data
+    if scan and data.fixed and (scan.must_resize or loader.batch_sampler is None):
+        return ready_made(loader, scan, data.fixed)
+    if not (scan and scan.needs_longest):
+        return _resizable(data, loader, None)
+    with registry.random_state_kept(loader):
+        return _with_real_rows(data, loader, scan)
 
 
-def _with_longest_rows(data: Data, loader: Any, scan: Scan) -> Data:
-    found, replay = _read(loader, scan)
-    if replay is not None:
-        whole = loaders.changed(loader, dataset=replay)
-        data = dataclasses.replace(data, replay=replay, resized=functools.partial(loaders.rebatch, whole))
-    if loader.collate_fn in (default_collate, _stack) and holds_prose(found.items()[0]):
-        if isinstance(loader.dataset, IterableDataset):
+def _resizable(data: Data, loader: Any, read_before: checks.FirstBatches | None) -> Data:
+    whole = loader if data.replay is None else view_of(loader, dataset=data.replay)
+
+    def check(size: int, exact: bool) -> Mismatch | None:
+        return checks.mismatch(loader, loaders.rebatch(loader, size), size, exact, read_before)
+
+    return dataclasses.replace(data, resized=functools.partial(loaders.rebatch, whole), check=check)
+
+
+def _with_real_rows(data: Data, loader: Any, scan: Scan) -> Data:
+    found, collate = _read(loader, scan), loader.collate_fn
+    data = dataclasses.replace(data, replay=found.replay)
+    is_stream = isinstance(loader.dataset, IterableDataset)
+    if collating.stacks(collate) and holds_prose(found.longest.items()[0]):
+        if is_stream:
             data = data.with_notes(f"the {scan.what} texts were not compared; pass a batch of the longest as sample=")
         else:
-            loader, scan = loaders.changed(loader, collate_fn=_stack_beside_text), Scan(scan.progress, scan.what)
-            found, _ = _read(loader, scan)
-    stacks = loader.collate_fn in (default_collate, _stack)
-    if stacks and found.vary and (scan.what, data.batch_size) != ("validation", 1):
-        raise InputError(
-            f"The {scan.what} rows differ in shape, and the default collate function cannot stack them. "
-            "Pass a DataLoader whose collate_fn pads them."
-        )
-    if data.rows is None and isinstance(loader.dataset, IterableDataset):
+            collate, scan = collating.stack_beside_text, Scan(scan.progress, scan.what)
+            found = _read(loaders.changed(loader, collate_fn=collate), scan)
+    if data.rows is None and is_stream:
         data = dataclasses.replace(data, rows=scan.rows, rows_at_least=scan.rows_at_least)
-    if not longest.has_fixed_shapes(loader):
-        data = data.with_notes(*scan.notes(found.vary))
-    rows = found.items()[:1] if stacks else found.items()
-    return dataclasses.replace(data, collate=functools.partial(_collate, loader.collate_fn, rows))
+    if not longest.has_fixed_shapes(loaders.changed(loader, collate_fn=collate)):
+        data = data.with_notes(*scan.notes(found.longest.vary))
+    try:
+        put_together = (
+            None if found.longest.vary and collating.stacks(collate) else collating.from_places(collate, found.first)
+        )
+    except RuntimeError:
+        put_together = None
+    if put_together is None:
+        return _in_batches_of_one_shape(data, loader, found, scan)
+    count = len(found.first)
+
+    def read_before(size: int, most: int) -> list[Any]:
+        with registry.random_state_kept(loader):
+            starts = range(0, max(1, min(most * size, count - size + 1)), size)
+            return [put_together(np.arange(start, start + size) % count) for start in starts]
+
+    if found.longest.vary:
+        trial_rows = collating.of_differing_rows(found, collate, orders.keeps_order(loader) and scan.complete)
+    else:
+        trial_rows = rows.in_order(count, put_together)
+    return _resizable(dataclasses.replace(data, trial_rows=trial_rows), loader, read_before)
 
 
-def _read(loader: Any, scan: Scan) -> tuple[LongestRows, Any]:
-    found = LongestRows()
+def _in_batches_of_one_shape(data: Data, loader: Any, found: longest.Found, scan: Scan) -> Data:
+    """Rows that cannot be stacked still train one at a time, or where a sampler puts like with like."""
+    reason = "its rows differ in shape, and only its own batches can be stacked"
+    if data.batch_size == 1:
+        heaviest = [loader.collate_fn([row]) for row in found.longest.items()]
+        return _resizable(
+            dataclasses.replace(data, trial_rows=rows.as_they_are(heaviest, 1), fixed=reason), loader, None
+        )
+    if data.replay is not None:
+        raise _cannot_stack(scan.what)
+    try:
+        return ready_made(loader, Scan(scan.progress, scan.what), reason)
+    except RuntimeError as error:
+        raise _cannot_stack(scan.what) from error
+
+
+def _read(loader: Any, scan: Scan) -> longest.Found:
     with registry.random_state_kept(loader) as snapshot:
-        reader = longest.read_stream if isinstance(loader.dataset, IterableDataset) else longest.read_indexed
-        replay = reader(loader, scan, found, snapshot)
-    if not found.items():
+        is_stream = isinstance(loader.dataset, IterableDataset)
+        found = longest.read_stream(loader, scan, snapshot) if is_stream else longest.read_indexed(loader, scan)
+    if not found.longest.items():
         raise InputError(f"There are no rows in the {scan.what} data. Pass at least one.")
-    return found, replay
-
-
-def _stack_beside_text(rows: Sequence[Any]) -> Any:
-    """The default collate function passes strings on as they are, so with them rows may differ."""
-    return _stack(rows)
-
-
-def _stack(rows: Sequence[Any]) -> Any:
-    """The default collate function, under a name that does not vouch for the rows' shapes."""
-    return default_collate([np.asarray(row) if _is_numbers(row) else row for row in rows])
-
-
-def _is_numbers(row: Any) -> bool:
-    return isinstance(row, list) and all(isinstance(item, int | float) for item in row)
-
-
-def _collate(collate: Callable[[Any], Any], rows: Sequence[Any], size: int) -> Any:
-    if collate in (default_collate, _stack):  # repeating a stacked batch is much quicker than stacking every row
-        return batches.repeat_rows(collate(list(rows)), size)
-    # Collate functions often take rows apart, so each gets its own containers.
-    with allocations.operators_unrecorded():
-        return collate([longest.copy_of_row(rows[index % len(rows)]) for index in range(size)])
+    return found

@@ -1,5 +1,6 @@
 """The same `DataLoader` at another batch size."""
 
+import contextlib
 import copy
 import itertools
 from collections.abc import Iterator
@@ -7,9 +8,8 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, IterableDataset
 
-from batchfit._backends.torch.state import TorchSaver
-from batchfit._core.errors import InputError
-from batchfit._trial.snapshot import Snapshot
+from batchfit._backends import registry
+from batchfit._data.views import view_of
 
 
 def batch_size_of(loader: Any) -> int | None:
@@ -37,40 +37,44 @@ def changed(loader: Any, **attributes: Any) -> Any:
     return clone
 
 
+def why_fixed(loader: Any) -> str | None:
+    """Why the loader cannot be had at another size, if so."""
+    if (sampler := loader.batch_sampler) is None:
+        return "it has batch_size=None, so its data set makes the batches"
+    if type(sampler) is BatchSampler or (batch_size_of(sampler) and _follows_its_size(sampler, row_count(loader))):
+        return None
+    return (
+        f"the batch sampler {type(sampler).__name__} cannot be resized, as it does not follow a `batch_size` attribute"
+    )
+
+
 def rebatch(loader: Any, size: int) -> Any:
-    sampler = loader.batch_sampler
-    if sampler is None:
-        raise InputError(
-            "This DataLoader has batch_size=None: its data set makes the batches, so they cannot be resized. "
-            "Let the data set yield single rows, and give the loader a batch_size."
-        )
-    resized = copy.copy(sampler)
-    if batch_size_of(sampler):
-        resized.batch_size = size
-    if type(sampler) is not BatchSampler and not _follows_its_size(resized, size, row_count(loader)):
-        raise InputError(
-            f"The batch sampler {type(sampler).__name__} cannot be resized, because its batches do not follow a "
-            "`batch_size` attribute. Make it read `self.batch_size` as it iterates, or use sampler= and batch_size=."
-        )
-    return changed(loader, batch_sampler=resized, batch_size=loader.batch_size and size)
+    """A view, so that what the user changes in the loader or its sampler between epochs reaches training."""
+    sampler = view_of(loader.batch_sampler, batch_size=size)
+    return view_of(loader, batch_sampler=sampler, batch_size=loader.batch_size and size, _iterator=None)
 
 
-def _follows_its_size(sampler: Any, size: int, rows: int | None) -> bool:
-    if getattr(sampler, "batch_size", None) != size:
-        return False
-    probe = copy.copy(sampler)
-    with Snapshot([TorchSaver()], [probe, getattr(probe, "sampler", None)]):
-        for probe.batch_size in (2, 3):
-            if max(map(len, itertools.islice(probe, 8)), default=0) != min(probe.batch_size, rows or 3):
-                return False
-    return True
+def _follows_its_size(sampler: Any, rows: int | None) -> bool:
+    """Tried at a multiple of its own size too, since one that lays out groups may not go below a group."""
+    own = sampler.batch_size
+    for sizes in ((2, 3), (2 * own,)):
+        probe = copy.copy(sampler)
+        with registry.random_state_kept(probe), contextlib.suppress(Exception):
+            if all(_largest_batch(probe, size) == min(size, rows or size) for size in sizes):
+                return True
+    return False
+
+
+def _largest_batch(sampler: Any, size: int) -> int:
+    sampler.batch_size = size
+    return max(map(len, itertools.islice(sampler, 8)), default=0)
 
 
 class Replay(IterableDataset):
     """A stream that cannot start over, with the rows that were already drawn put back in front."""
 
-    def __init__(self, dataset: Any, drawn: list[Any], rest: Iterator[Any]) -> None:
-        self.dataset, self._pending = dataset, [itertools.chain(drawn, rest)]
+    def __init__(self, dataset: Any, whole_stream: Iterator[Any]) -> None:
+        self.dataset, self._pending = dataset, [whole_stream]
 
     @property
     def has_rows(self) -> bool:
@@ -89,3 +93,7 @@ class Replay(IterableDataset):
 class SizedReplay(Replay):
     def __len__(self) -> int:
         return len(self.dataset)
+
+
+def replay_of(dataset: Any, whole_stream: Iterator[Any], has_length: bool) -> Replay:
+    return (SizedReplay if has_length else Replay)(dataset, whole_stream)

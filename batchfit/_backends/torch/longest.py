@@ -1,20 +1,21 @@
-"""Scans a `DataLoader` for its longest rows, and counts them where it has no length."""
+"""Reads a `DataLoader`'s rows: its longest, some as they come, and how many there are where it has no length."""
 
 import copy
 import dataclasses
+import io
 import itertools
 import pickle
-from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
 
-from batchfit._backends.torch import loaders
+from batchfit._backends.pool import MOST_ROWS, Pool
+from batchfit._backends.torch import loaders, orders
 from batchfit._data import batches
-from batchfit._data.data import FIXED_SHAPE_ROWS
-from batchfit._data.scan import LongestRows, Scan, row_extents, spread_over
+from batchfit._data.scan import LongestRows, Scan, row_extents
 from batchfit._trial.snapshot import Snapshot
 
 #: Few enough that large rows do not fill the host, or outlast the time for a scan.
@@ -37,68 +38,114 @@ def has_fixed_shapes(loader: Any) -> bool:
     return stacks or isinstance(loader.dataset, TensorDataset)
 
 
+def lengths_of(rows: Sequence[Any], collate: Callable[[Any], Any]) -> list[int]:
+    """What rows turn into counts: one may be a text to tokenise, or the path of a file."""
+    if collate is default_collate:
+        return row_extents(batches.map_leaves(lambda leaf: leaf if batches.is_array(leaf) else None, rows[0]))
+    return row_extents(collate(list(map(copy_of_row, rows))))
+
+
+@dataclasses.dataclass
+class Found:
+    longest: LongestRows = dataclasses.field(default_factory=LongestRows)
+    #: The first rows of an epoch.
+    first: list[Any] = dataclasses.field(default_factory=list)
+    #: Some of the heaviest, where rows differ.
+    heavy: list[Any] = dataclasses.field(default_factory=list)
+    #: The sum of the lengths of each row that was scanned, in the epoch's order where that is known.
+    weights: list[int] = dataclasses.field(default_factory=list)
+    #: A data set to train on instead, if this one cannot start over.
+    replay: Any = None
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """A row that is a view would take its whole data set along."""
+        is_view = type(value) is torch.Tensor and value._base is not None
+        return value.detach().clone().__reduce_ex__(pickle.DEFAULT_PROTOCOL) if is_view else NotImplemented
+
+
+@dataclasses.dataclass
+class _Pickled:
+    """Tensors that cross processes live in the worker's shared memory, and that goes with the worker."""
+
+    collate: Callable[[Any], Any]
+
+    def __call__(self, rows: Sequence[Any]) -> bytes:
+        _Pickler(file := io.BytesIO()).dump(self.collate(rows))
+        return file.getvalue()
+
+
 @dataclasses.dataclass
 class _PickLongest:
-    """Stands in for the collate function, and passes on only the largest rows of each chunk."""
+    """Stands in for the collate function, and passes on only the largest rows of each chunk, and all weights."""
 
     collate: Callable[[Any], Any]
     fixed_shapes: bool
-    pickled: bool = False
 
     def __call__(self, rows: Sequence[Any]) -> Any:
-        found = LongestRows()
-        for row in rows[:2] if self.fixed_shapes else rows:
+        found, weights = LongestRows(), [0] * len(rows)
+        for place, row in enumerate(rows[:2] if self.fixed_shapes else rows):
             if row is not None:  # a corrupt row, which the collate function leaves out
-                lengths = self.lengths(row)
+                lengths = lengths_of([row, row], self.collate)
                 found.offer((row, lengths), lengths)
-        picked = (found.items(), found.vary, len(rows))
-        # Tensors that cross processes live in the worker's shared memory, and that goes with the worker.
-        return pickle.dumps(picked) if self.pickled else picked
-
-    def lengths(self, row: Any) -> list[int]:
-        # What the row turns into counts: it may be a text to tokenise, or the path of a file.
-        if self.collate is default_collate:
-            return row_extents(batches.map_leaves(lambda leaf: leaf if batches.is_array(leaf) else None, row))
-        return row_extents(self.collate([copy_of_row(row), copy_of_row(row)]))
+                weights[place] = sum(lengths)
+        return found.items(), found.vary, weights
 
 
-def _offer_chunks(chunks: Iterable[Any], scan: Scan, found: LongestRows) -> None:
-    unpacked = (pickle.loads(chunk) if isinstance(chunk, bytes) else chunk for chunk in chunks)
-    for rows, vary, _ in scan.over((chunk, chunk[2]) for chunk in unpacked):
-        found.vary |= vary
+def _offer_chunks(chunks: Iterable[Any], scan: Scan, found: Found) -> None:
+    for rows, vary, weights in scan.over((chunk, len(chunk[2])) for chunk in chunks):
+        found.longest.vary |= vary
+        found.weights += weights
         for row, lengths in rows:
-            found.offer(row, lengths)
+            found.longest.offer(row, lengths)
 
 
-def _picking_loader(loader: Any, **batching: Any) -> Any:
+def _read(loader: Any, collate: Callable[[Any], Any], keys: Iterable[Any] | None, workers: int) -> Iterator[Any]:
     """Reads in workers if the user's loader does: files that a data set opens must not be opened here."""
-    few_rows = has_fixed_shapes(loader) and not isinstance(loader.dataset, IterableDataset)
-    workers = min(loader.num_workers, 1) if few_rows else loader.num_workers
-    return DataLoader(
+    batching: dict[str, Any] = {"batch_size": _ROWS_PER_CHUNK}
+    if keys is not None:
+        stream = iter(keys)
+        batching = {"batch_sampler": iter(lambda: list(itertools.islice(stream, _ROWS_PER_CHUNK)), [])}
+    reader = DataLoader(
         loader.dataset,
-        collate_fn=_PickLongest(loader.collate_fn, has_fixed_shapes(loader), pickled=workers > 0),
+        collate_fn=_Pickled(collate) if workers else collate,
         num_workers=workers,
         worker_init_fn=loader.worker_init_fn,
         multiprocessing_context=loader.multiprocessing_context if workers else None,
         **batching,
     )
+    return map(pickle.loads, reader) if workers else iter(reader)
 
 
-def read_indexed(loader: Any, scan: Scan, found: LongestRows, snapshot: Snapshot) -> None:
-    sampler = getattr(loader.batch_sampler, "sampler", None)
-    is_torchs = type(sampler).__module__.startswith("torch.")
-    draws_from_all = sampler is None or (is_torchs and not hasattr(sampler, "indices"))
-    if isinstance(loader.dataset, Sized) and (draws_from_all or isinstance(sampler, Iterator)):
-        scan.total = len(loader.dataset)
-        indices: Iterator[Any] = spread_over(scan.total)
-    else:
-        snapshot.add(sampler, is_root=True)
-        scan.total = loaders.row_count(loader)
-        indices = iter(sampler or itertools.chain.from_iterable(loader.batch_sampler))
+def _rows_of(chunks: Iterable[Sequence[Any]]) -> list[Any]:
+    return [row for chunk in chunks for row in chunk if row is not None]
+
+
+def _pooled(loader: Any, keys: Iterable[Any] | None) -> list[Any]:
+    chunks = _read(loader, _as_list, keys, min(loader.num_workers, 1))
+    return _rows_of(Pool().fill((chunk, len(chunk)) for chunk in chunks))
+
+
+def _as_list(rows: Any) -> list[Any]:
+    return list(rows)
+
+
+def read_indexed(loader: Any, scan: Scan) -> Found:
+    found, pick = Found(), _PickLongest(loader.collate_fn, has_fixed_shapes(loader))
+    found.first = _pooled(loader, orders.first_of_an_epoch(loader, MOST_ROWS))
     if has_fixed_shapes(loader):
-        indices = itertools.islice(indices, FIXED_SHAPE_ROWS)
-    chunks = iter(lambda: list(itertools.islice(indices, _ROWS_PER_CHUNK)), [])
-    _offer_chunks(_picking_loader(loader, batch_sampler=chunks), scan, found)
+        _offer_chunks([pick(found.first)], scan, found)
+        return found
+    keys, scan.total = orders.to_scan(loader)
+    to_read, read = itertools.tee(keys)
+    _offer_chunks(_read(loader, pick, to_read, loader.num_workers), scan, found)
+    if found.longest.vary:
+        scanned, weights = list(itertools.islice(read, len(found.weights))), np.array(found.weights)
+        found.heavy = _pooled(loader, [scanned[place] for place in np.argsort(-weights)[:MOST_ROWS]])
+        if orders.keeps_order(loader):
+            found.weights = weights[np.argsort(scanned)].tolist()
+    return found
 
 
 def wraps_a_stream(dataset: Any) -> bool:
@@ -107,42 +154,38 @@ def wraps_a_stream(dataset: Any) -> bool:
     return any(isinstance(value, Iterator) for value in (dataset, *vars(dataset).values()))
 
 
-def read_stream(loader: Any, scan: Scan, found: LongestRows, snapshot: Snapshot) -> Any:
-    """Returns a data set to train on instead, if this one cannot start over."""
-    dataset = loader.dataset
+def read_stream(loader: Any, scan: Scan, snapshot: Snapshot) -> Found:
+    dataset, found, pick = loader.dataset, Found(), _PickLongest(loader.collate_fn, has_fixed_shapes(loader))
     scan.total = loaders.row_count(loader)
-    most_chunks = 1 if has_fixed_shapes(loader) and scan.total else None  # without a length, rows are counted
+    needs_all = not (has_fixed_shapes(loader) and scan.total)  # without a length, rows are counted
     if loader.num_workers:  # each has its own copy of the stream
-        _offer_chunks(itertools.islice(_picking_loader(loader, batch_size=_ROWS_PER_CHUNK), most_chunks), scan, found)
-        return None
+        found.first = _pooled(loader, None)
+        _offer_chunks(_read(loader, pick, None, loader.num_workers) if needs_all else [pick(found.first)], scan, found)
+        return found
     snapshot.add(dataset, is_root=True)
     stream = iter(dataset)
     drawn = list(itertools.islice(stream, 2))
-    one_shot, first_try = wraps_a_stream(dataset), []
+    one_shot, first_try, pool = wraps_a_stream(dataset), [], Pool()
     if not one_shot:
         snapshot.restore()
         stream = iter(dataset)
         first_try, drawn = drawn, list(itertools.islice(stream, 2))
-        one_shot = not _same(first_try, drawn)
+        one_shot = not batches.are_equal(first_try, drawn)
     if one_shot and drawn:
         scan.kept_bytes_per_row = batches.nbytes(drawn[0])
 
     def chunks() -> Iterator[Any]:
         rows = list(drawn)
         while rows:
-            yield _PickLongest(loader.collate_fn, has_fixed_shapes(loader))(rows)
-            rows = list(itertools.islice(stream, _ROWS_PER_CHUNK))
+            pool.offer(rows, len(rows))
+            yield pick(rows)
+            rows = list(itertools.islice(stream, _ROWS_PER_CHUNK)) if needs_all or not pool.is_full else []
             drawn.extend(rows if one_shot else ())
 
-    _offer_chunks(itertools.islice(chunks(), most_chunks), scan, found)
+    _offer_chunks(chunks(), scan, found)
+    found.first = _rows_of(pool.items)
     # Rows that come round again show a data set that does start over, in an order of its own choosing.
-    if not one_shot or (first_try and all(any(_same(row, later) for later in drawn) for row in first_try)):
-        return None
-    return (loaders.SizedReplay if scan.total else loaders.Replay)(dataset, first_try + drawn, stream)
-
-
-def _same(first: Any, second: Any) -> bool:
-    pairs = itertools.zip_longest(batches.leaves(first), batches.leaves(second))
-    comparable = (torch.Tensor, np.ndarray, list, tuple, str, bytes, int, float)
-    compared = ((one, other) for one, other in pairs if isinstance(one, comparable) or other is None)
-    return all(np.array_equal(one, other) or one is other for one, other in compared)
+    comes_round = first_try and all(any(batches.are_equal(row, later) for later in drawn) for row in first_try)
+    if one_shot and not comes_round:
+        found.replay = loaders.replay_of(dataset, itertools.chain(first_try, drawn, stream), bool(scan.total))
+    return found

@@ -12,12 +12,13 @@ from batchfit._backends import registry
 from batchfit._backends.torch import averages, optimizers
 from batchfit._backends.torch.anatomy import anatomy_of
 from batchfit._backends.torch.devices import device_for, main_device
+from batchfit._backends.torch.inputs import layer_inputs_of
 from batchfit._core.errors import InputError
 from batchfit._data.batches import map_leaves
 from batchfit._plan.run import Run
 from batchfit._trial.device import Step
 from batchfit._trial.snapshot import Snapshot
-from batchfit._trial.workload import Anatomy, Workload
+from batchfit._trial.workload import Anatomy, LayerInputs, Workload
 
 _TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 
@@ -85,17 +86,24 @@ class ModuleWorkload(Workload):
     def anatomy(self) -> Anatomy:
         return anatomy_of([self._model, self._optimizer])
 
+    def layer_inputs(self, sizes: Sequence[int]) -> list[LayerInputs]:
+        return [layer_inputs_of(self._model, self.train_step(size)) for size in sizes[:2]]
+
     def train_step(self, size: int) -> Step:
-        batch = self.run.data.batch(size)
+        batch = self.run.data.batch(size, self.turn)
         return (lambda: self._update(batch, {})) if self.trains else (lambda: self._evaluate(batch))
 
     def train_loop(self, size: int) -> Step:
         names: dict[str, Any] = {}
-        return (lambda: self._update(self.run.data.batch(size), names)) if self.trains else super().train_loop(size)
+        return (
+            (lambda: self._update(self.run.data.batch(size, self.turn), names))
+            if self.trains
+            else super().train_loop(size)
+        )
 
     def val_step(self, size: int) -> Step:
         assert self.run.validation
-        batch = self.run.validation.batch(size)
+        batch = self.run.validation.batch(size, self.turn)
         return lambda: self._evaluate(batch)
 
     def _update(self, host_batch: Any, names: dict[str, Any]) -> None:

@@ -11,11 +11,13 @@ import numpy as np
 
 from batchfit._backends import registry
 from batchfit._backends.keras import internals, rates, steps
-from batchfit._backends.keras.workload import KerasWorkload, for_fit
+from batchfit._backends.keras.workload import KerasWorkload, for_fit, scanned
 from batchfit._core.errors import InputError, warn
 from batchfit._core.options import Options
 from batchfit._core.progress import Progress
-from batchfit._data.data import Data
+from batchfit._data.batches import rows_in
+from batchfit._data.data import Data, Mismatch, from_arrays, other_rows
+from batchfit._data.scan import Scan
 from batchfit._hosts.driver import Host
 from batchfit._hosts.keras import live_rate
 from batchfit._hosts.keras.internals import Fit
@@ -38,10 +40,44 @@ def _epoch_of(data: Data, steps: int | None) -> Data:
     return dataclasses.replace(data, rows=steps * data.batch_size, rows_at_least=None)
 
 
+def _validated_by(data: Data, steps: int | None) -> Data:
+    """With a number of steps that stops short of the data's end, another size must come to the same row."""
+    own_batches = data.batches_per_epoch(data.batch_size or 1)
+    if not steps or (own_batches and steps >= own_batches and not data.is_endless):
+        return data
+    rows = steps * (data.batch_size or 1)
+
+    def check(size: int, exact: bool) -> Mismatch | None:
+        # A pipeline that repeats may have a short batch at the end of each round.
+        if rows % size or rows > (data.rows or rows):
+            return other_rows(size)
+        return data.check(size, exact)
+
+    return dataclasses.replace(data, check=check)
+
+
 def _resized(data: Data, size: int, steps: int | None) -> tuple[Any, int, int | None]:
     """What `fit` is to batch (None: the same arrays), the size, and the steps that cover the same rows."""
+    if _keeps_its_batches(data, size):
+        own = data.batch_size or size
+        return data.resized(own) if data.resized else (batch for batch in data.replay), own, steps
     epoch = Data(_epoch_of(data, steps).rows, drop_last=data.drop_last and data.rows is not None)
     return data.resized(size) if data.resized else None, size, epoch.batches_per_epoch(size) if steps else None
+
+
+def _keeps_its_batches(data: Data, size: int) -> bool:
+    return bool(data.fixed) or size == data.batch_size
+
+
+def _is_left_alone(data: Data, size: int) -> bool:
+    """What was drawn from a stream has to be put back in front of it, even at the user's own size."""
+    return _keeps_its_batches(data, size) and data.replay is None
+
+
+def _with_weights(batch: Any) -> Any:
+    """As `class_weight` adds them."""
+    is_pair = isinstance(batch, tuple) and len(batch) == 2
+    return (*batch, np.ones(rows_in(batch[1]), keras.config.floatx())) if is_pair else batch
 
 
 class KerasHost(Host):
@@ -65,21 +101,24 @@ class KerasHost(Host):
         self._has_new_rate = self._rate_differs_from_record()
 
     def _training_data(self, sample: Any, progress: Progress) -> Data:
-        needs_length = not self._given["steps_per_epoch"]
-        data = for_fit(registry.scanned(self._fit.training_data(), "training", progress, sample, needs_length))
-        rows = data.longest
-        if self._given["class_weight"] and isinstance(rows, tuple) and len(rows) == 2:
-            rows = (*rows, np.ones(len(rows[1]), keras.config.floatx()))
-        return dataclasses.replace(data, longest=rows, batch_size=data.batch_size or self._fit.array_batch_size)
+        steps = self._given["steps_per_epoch"]
+        scan = Scan(progress, "training", needs_length=not steps, epoch_batches=steps)
+        data = scanned(self._fit.training_data(), scan, sample)
+        if data.arrays is not None and sample is None and not self._given["shuffle"]:
+            data = for_fit(from_arrays(data.arrays, "the training data", shuffles=False))
+        if self._given["class_weight"]:
+            data = data.with_batches_changed(_with_weights)
+        return dataclasses.replace(data, batch_size=data.batch_size or self._fit.array_batch_size)
 
     def _validation_data(self, progress: Progress) -> Data | None:
         if self._given["validation_data"] is None:
             return None
         x, y, weights = keras.utils.unpack_x_y_sample_weight(self._given["validation_data"])
         source = x if y is None else keras.utils.pack_x_y_sample_weight(x, y, weights)
-        data = for_fit(registry.scanned(source, "validation", progress, needs_length=False))
+        steps = self._given["validation_steps"]
+        data = scanned(source, Scan(progress, "validation", needs_length=False, epoch_batches=steps))
         size = data.batch_size or self._given["validation_batch_size"] or self._given["batch_size"] or 32
-        return dataclasses.replace(data, batch_size=size)
+        return _validated_by(dataclasses.replace(data, batch_size=size), steps)
 
     def _batches_per_epoch(self, size: int) -> int | None:
         """`size` is the one that the fit's data has now."""
@@ -101,11 +140,14 @@ class KerasHost(Host):
         return History(restores_rate=self._backup.will_restore)  # a backup from a run without batchfit
 
     def resize(self, plan: Plan, val_batch_size: int | None) -> None:
-        # Keras peeks at the data as it builds an iterator, and a plain run would have had one peek only.
-        with contextlib.nullcontext() if inspect.isgenerator(self._given["x"]) else registry.random_state_kept():
-            self._fit.train_on(*_resized(self._train, plan.global_batch_size, self._given["steps_per_epoch"]))
-        if self._val and val_batch_size:
-            size = val_batch_size * self.workload.run.devices
+        run, size = self.workload.run, plan.global_batch_size
+        train = dataclasses.replace(self._train, fixed=run.data.fixed)
+        if not _is_left_alone(train, size):
+            # Keras peeks at the data as it builds an iterator, and a plain run would have had one peek only.
+            is_generator = inspect.isgenerator(self._given["x"])
+            with contextlib.nullcontext() if is_generator else registry.random_state_kept(train.source):
+                self._fit.train_on(*_resized(train, size, self._given["steps_per_epoch"]))
+        if self._val and val_batch_size and not _is_left_alone(self._val, size := val_batch_size * run.devices):
             self._fit.validate_on(*_resized(self._val, size, self._given["validation_steps"]))
 
     def rate_was_set_by_user(self, plan: Plan) -> bool:

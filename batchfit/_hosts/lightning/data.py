@@ -1,76 +1,27 @@
 """A loop's loaders: trial batches like theirs, and themselves at another size."""
 
-import contextlib
 import dataclasses
 import math
-import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import optree
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from batchfit._backends import registry
+from batchfit._backends.ready_made import size_of
+from batchfit._backends.torch import checks
 from batchfit._backends.torch import data as torch_data
 from batchfit._backends.torch import loaders as resizing
 from batchfit._core.errors import InputError
 from batchfit._core.progress import Progress
 from batchfit._data import batches
-from batchfit._data.data import Data
+from batchfit._data.data import Data, Harm, Mismatch, other_rows
+from batchfit._data.rows import Rows
+from batchfit._data.scan import Scan
+from batchfit._data.views import detached, view_of
 from batchfit._hosts.lightning import internals
-
-#: For each object whose attribute batchfit has set: the user's own value, and the one that was set.
-_own_values: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
-
-
-class Attribute:
-    """`batch_size` on the module, on the datamodule, or in the hparams of either."""
-
-    def __init__(self, trainer: Any, name: str) -> None:
-        self.name = name
-        candidates = [owner for owner in (trainer.datamodule, trainer.lightning_module) if owner is not None]
-        self._owners = [owner for owner in candidates if isinstance(self._read(owner), int)]
-
-    def _read(self, owner: Any) -> Any:
-        return getattr(owner, self.name, None) or owner.hparams.get(self.name)
-
-    @property
-    def value(self) -> int | None:
-        return self._read(self._owners[0]) if self._owners else None
-
-    @property
-    def users_value(self) -> int | None:
-        """What the rate was tuned for: a second fit must not take the first one's answer for that."""
-        own, written = _own_values.get(self._owners[0], (None, None)) if self._owners else (None, None)
-        return own if written == self.value else self.value
-
-    def _write(self, value: int) -> None:
-        for owner in self._owners:
-            if self.name in owner.hparams:
-                owner.hparams[self.name] = value
-            if hasattr(owner, self.name) and getattr(owner, self.name) != value:
-                try:
-                    setattr(owner, self.name, value)
-                except AttributeError:
-                    raise InputError(f"{type(owner).__name__}.{self.name} cannot be set. Give it a setter.") from None
-
-    def set(self, value: int) -> None:
-        if self._owners:
-            _own_values[self._owners[0]] = (self.users_value or value, value)
-        self._write(value)
-        for owner in self._owners:
-            internals.set_initial_hparam(owner, self.name, value)
-
-    @contextlib.contextmanager
-    def at(self, value: int | None) -> Iterator[None]:
-        before = self.value
-        try:
-            if value and before:
-                self._write(value)
-            yield
-        finally:
-            if value and before:
-                self._write(before)
+from batchfit._hosts.lightning.attribute import Attribute, others_with
 
 
 def _holds_loaders(value: Any) -> bool:
@@ -93,70 +44,81 @@ def _collates(loader: Any) -> bool:
     return isinstance(loader, DataLoader) and loader.batch_sampler is not None
 
 
-def _first_batch(loader: Any) -> Any:
-    if isinstance(loader, Iterator):
-        raise InputError(
-            f"The data is a {type(loader).__name__} of ready-made batches, which cannot be resized. "
-            "Yield single rows from an IterableDataset, and put a DataLoader around it."
-        )
-    with registry.random_state_kept():
-        return next(iter(loader))
-
-
 def _size_of(loader: Any) -> int:
-    if not _collates(loader):
-        return batches.rows_in(_first_batch(loader))
-    return resizing.batch_size_of(loader) or len(_first_batch(loader.batch_sampler))
+    if _collates(loader) and (size := resizing.batch_size_of(loader)):
+        return size
+    with registry.random_state_kept(loader):
+        return len(next(iter(loader.batch_sampler))) if _collates(loader) else size_of(next(iter(loader)))
+
+
+def limited(batches: float, limit: float) -> float:
+    """What `limit_*_batches` leaves."""
+    if isinstance(limit, int):
+        return min(batches, limit)
+    return batches if batches == math.inf else max(1, int(batches * limit))
 
 
 class Loaders:
     """Sizes count the rows of the first loader. Any others keep their proportion to it."""
 
     def __init__(self, trainer: Any, stage: str, attribute: Attribute, progress: Progress, sample: Any = None) -> None:
-        self._stage, self._attribute, source = stage, attribute, internals.DataSource(trainer, stage)
-        self._is_hook = source.is_hook
-        with registry.random_state_kept(), attribute.at(attribute.users_value):
-            self.loaded = source.load()
-            self._flat, self._structure, self._mode = _flatten(self.loaded)
-            self._sizes = [_size_of(loader) for loader in self._flat]
-            self.own_size, self._own_value = self._sizes[0], attribute.value
-            self.follows_attribute = False
-            if source.is_hook and self._own_value:
-                probe = self._own_value // 2 if self._own_value >= 4 else 2 * self._own_value
-                with attribute.at(probe):
-                    self.follows_attribute = _size_of(_flatten(source.load())[0][0]) != self.own_size
+        """`attribute` is the one that the user named. The loaders may turn out to be built from another."""
+        self._stage, self.attribute, self.source = stage, attribute, internals.DataSource(trainer, stage)
+        self.is_hook, self.follows_attribute = self.source.is_hook, False
+        with registry.random_state_kept(self.source.owner):
+            self._load()
+            if self.is_hook and not any(isinstance(loader, Iterator) for loader in self._flat):
+                self._find_attribute(trainer)
         what = "training" if stage == "fit" else "validation"
         sample = sample if len(self._flat) == 1 else None
-        self._sources = [
-            torch_data.scanned(loader, what, progress, sample)
-            if _collates(loader)
-            else torch_data.from_sample(_first_batch(loader) if sample is None else sample)
-            for loader in self._flat
+        self._sources = [self._read(loader, Scan(progress, what), sample) for loader in self._flat]
+        self._sizes = [
+            source.batch_size or _size_of(loader) for source, loader in zip(self._sources, self._flat, strict=True)
         ]
+        self.own_size = self._sizes[0]
+        #: Why they keep their own batches, if they must.
+        self.fixed = (
+            None if self.follows_attribute else next((data.fixed for data in self._sources if data.fixed), None)
+        )
         self._shares = [_share_of(trainer, loader) for loader in self._flat]
         self.has_drawn_rows = any(source.replay is not None for source in self._sources)
         #: The rows of an epoch on one device, where a limit in batches is to mean the same rows at any size.
         self.row_limit: int | None = None
 
-    def require_resizable(self) -> None:
-        if self.follows_attribute:
-            return
-        for loader in self._flat:
-            if not isinstance(loader, DataLoader):
-                raise InputError(
-                    f"The data is a {type(loader).__name__} of ready-made batches, which cannot be resized. Pass a "
-                    f"DataLoader, or build it in a dataloader hook from a `{self._attribute.name}` attribute."
-                )
-            resizing.rebatch(loader, 2)
+    def _load(self) -> None:
+        with self.attribute.at(self.attribute.users_value):
+            self.loaded, self._own_value = self.source.load(), self.attribute.value
+        self._flat, self._structure, self._mode = _flatten(self.loaded)
 
-    def require_attribute_to_work(self) -> None:
-        if self._is_hook and self._own_value and not self.follows_attribute:
-            name = self._attribute.name
-            raise InputError(
-                f"`{name}` is {self._own_value}, but the loader ignores it: its batches have {self.own_size} rows "
-                f"whatever it is set to. "
-                f"Build the loader in the dataloader hook, with batch_size=self.{name}, or remove the attribute."
-            )
+    def _find_attribute(self, trainer: Any) -> None:
+        with self.attribute.at(self._own_value):
+            size = _size_of(self._flat[0])
+        if self._own_value and self._size_at_another(self.attribute, self._own_value) not in (None, size):
+            self.follows_attribute = True
+            return
+        for other in others_with(trainer, size):
+            if other.name != self.attribute.name and self._size_at_another(other, size) not in (None, size):
+                self.attribute, self.follows_attribute = other, True
+                self._load()
+                return
+
+    def _size_at_another(self, attribute: Attribute, value: int) -> int | None:
+        """None if the hook cannot work with another value."""
+        with attribute.at(value // 2 if value >= 4 else 2 * value):
+            try:
+                return _size_of(_flatten(self.source.load())[0][0])
+            except Exception:
+                return None
+
+    def _read(self, loader: Any, scan: Scan, sample: Any) -> Data:
+        scan.must_resize = not self.follows_attribute
+        if isinstance(loader, DataLoader):
+            return torch_data.scanned(loader, scan, sample)
+        scan.needs_longest = sample is None
+        data = torch_data.ready_made(loader, scan)
+        return (
+            data if sample is None else dataclasses.replace(data, trial_rows=torch_data.from_sample(sample).trial_rows)
+        )
 
     def attribute_value(self, size: int) -> int | None:
         """What the attribute is when batches have `size` rows; None if it has nothing to do with them."""
@@ -180,7 +142,48 @@ class Loaders:
         first, notes = self._sources[0], tuple(note for source in self._sources for note in source.notes)
         counted = first.rows_at_least and first.rows_at_least * devices
         facts = Data(self.rows(devices), self.own_size * devices, first.drop_last, counted, notes=notes)
-        return dataclasses.replace(facts, collate=self.batch, sample_rows=first.sample_rows)
+        rows = [source.trial_rows for source in self._sources]
+        trial_rows = Rows(
+            self.batch,
+            max((part.heavy_turns for part in rows), key=len),
+            any(part.has_other_batches for part in rows),
+            rows[0].unpadded if len(rows) == 1 else None,
+        )
+        return dataclasses.replace(
+            facts,
+            trial_rows=trial_rows,
+            sample_rows=first.sample_rows,
+            fixed=self.fixed,
+            check=lambda size, exact: self._mismatch(size // devices, exact),
+            source=[*self._flat, self.source.owner],
+        )
+
+    def _mismatch(self, size: int, exact: bool) -> Mismatch | None:
+        sizes = self._sizes_at(size)
+        for source, share, own, new in zip(self._sources, self._shares, self._sizes, sizes, strict=True):
+            rows = math.ceil((source.rows or 0) * share)
+            if exact and source.drop_last and rows % own != rows % new:
+                return other_rows(size)
+        if self.row_limit and exact and (len(sizes) > 1 or self.row_limit % size):
+            return other_rows(size)
+        if not self.follows_attribute:
+            return next(
+                filter(None, (data.check(new, exact) for data, new in zip(self._sources, sizes, strict=True))), None
+            )
+        with registry.random_state_kept(self.source.owner), self.attribute.at(self.attribute_value(size)):
+            try:
+                rebuilt = _flatten(self.source.load())[0]
+            except Exception as error:
+                return Mismatch(f"at {size:,} the dataloader hook fails ({type(error).__name__})", Harm.FAILURE)
+            found = map(self._mismatch_of_rebuilt, self._flat, rebuilt, self._sources, sizes, [exact] * len(sizes))
+            return next(filter(None, found), None)
+
+    def _mismatch_of_rebuilt(self, own: Any, rebuilt: Any, source: Data, size: int, exact: bool) -> Mismatch | None:
+        if not _collates(rebuilt):
+            return None
+        if source.fixed or checks.chooses_its_rows(own):
+            return checks.mismatch(own, self._at_size(rebuilt, size), size, exact, None)
+        return source.check(size, exact)
 
     def batches(self, size: int) -> list[float]:
         """For each loader, on one device."""
@@ -206,34 +209,53 @@ class Loaders:
             loaders.append(loader)
         return self._structure.unflatten(loaders)
 
-    def parts(self, size: int) -> list[Any]:
-        return [source.batch(rows) for source, rows in zip(self._sources, self._sizes_at(size), strict=True)]
+    def parts(self, size: int, turn: int) -> list[Any]:
+        return [source.batch(rows, turn) for source, rows in zip(self._sources, self._sizes_at(size), strict=True)]
 
-    def batch(self, size: int) -> Any:
-        return self._structure.unflatten(self.parts(size))
+    def batch(self, size: int, turn: int) -> Any:
+        return self._structure.unflatten(self.parts(size, turn))
+
+    def loaded_at(self, trainer: Any, size: int, load: Callable[[], Any] | None = None) -> Any:
+        """`load` gives the user's loaders as they are now."""
+        value = self.attribute_value(size) if self.follows_attribute else None
+        with self.attribute.at(value):
+            flat, structure, mode = _flatten((load or self.source.load)())
+        if len(flat) != len(self._flat) and size != self.own_size:
+            raise InputError(f"The size was found for {len(self._flat)} loader(s), and now there are {len(flat)}.")
+        for place, (seen, source, rows) in enumerate(
+            zip(self._flat[: len(flat)], self._sources, self._sizes_at(size), strict=False)
+        ):
+            loader = self._with_drawn_rows(flat[place], seen, source)
+            if size != self.own_size or self.follows_attribute:
+                loader = self._at_size(loader, rows)
+            flat[place] = _for_trainer(trainer, loader, flat[place])
+        return internals.combine(trainer, structure.unflatten(flat), mode)
 
     def resize(self, trainer: Any, size: int) -> internals.Override:
         """From now on the loop gets its loaders at `size`, each time that it asks for them."""
+        return internals.DataSource(trainer, self._stage).pass_through(lambda load: self.loaded_at(trainer, size, load))
 
-        def resized(loaded: Any) -> Any:
-            flat, structure, mode = _flatten(loaded)
-            if len(flat) != len(self._flat):
-                raise InputError(f"The size was found for {len(self._flat)} loader(s), and now there are {len(flat)}.")
-            loaders = map(self._resized, flat, self._flat, self._sources, self._sizes_at(size))
-            return internals.combine(trainer, structure.unflatten(list(loaders)), mode)
+    def _with_drawn_rows(self, loader: Any, seen: Any, source: Data) -> Any:
+        is_same = getattr(loader, "dataset", loader) is getattr(seen, "dataset", seen)
+        if source.replay is None or not source.replay.has_rows or not (self.is_hook or is_same):
+            return loader
+        stands_for_the_loader = source.replay.dataset is seen
+        return source.replay if stands_for_the_loader else view_of(loader, dataset=source.replay)
 
-        return internals.DataSource(trainer, self._stage).pass_through(resized)
+    def _at_size(self, loader: Any, size: int) -> Any:
+        is_built_at_size = self.follows_attribute and len(self._flat) == 1 and self._stage == "fit"
+        if is_built_at_size or not _collates(loader) or _size_of(loader) == size or resizing.why_fixed(loader):
+            return loader
+        return resizing.rebatch(loader, size)
 
-    def _resized(self, loader: Any, seen: Any, source: Data, size: int) -> Any:
-        original = loader
-        if source.replay is not None and source.replay.has_rows and (self._is_hook or loader.dataset is seen.dataset):
-            loader = resizing.changed(loader, dataset=source.replay)
-        built_at_size = self.follows_attribute and self.attribute_value(size) == self._attribute.value
-        if not (built_at_size and len(self._flat) == 1) and _size_of(loader) != size:
-            loader = resizing.rebatch(loader, size)
-        if loader is not original:
-            internals.update_saved_arguments(loader, original)
+
+def _for_trainer(trainer: Any, loader: Any, original: Any) -> Any:
+    """A loader that Lightning will build again is handed over as a plain copy."""
+    if loader is original or not isinstance(loader, DataLoader) or not internals.rebuilds(trainer, loader):
         return loader
+    plain = detached(loader)
+    internals.update_saved_arguments(plain, original)
+    return plain
 
 
 def _share_of(trainer: Any, loader: Any) -> float:

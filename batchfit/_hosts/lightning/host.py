@@ -65,9 +65,21 @@ class LightningHost(driver.Host):
         self._make_optimizers, self._until_teardown = make_optimizers, until_teardown
         return driver.apply(self.decision, self)
 
-    def set_attribute(self, size: int) -> None:
+    def set_attributes(self, size: int, val_size: int | None) -> None:
         if value := self._train.attribute_value(size):
             self._workload.attribute.set(value)
+        if (val := self._val_with_own_attribute) and val_size and (value := val.attribute_value(val_size)):
+            val.attribute.set(value)
+
+    @property
+    def _val_with_own_attribute(self) -> Loaders | None:
+        val = self._workload.val
+        return val if val and val.follows_attribute and val.attribute.name != self._workload.attribute.name else None
+
+    def loaders_at(self, result: Result) -> list[tuple[internals.DataSource, Any]]:
+        """Each loop's source of data, and the loaders that it would get."""
+        sized = ((self._train, result.batch_size), (self._workload.val, result.val_batch_size))
+        return [(loaders.source, loaders.loaded_at(self._trainer, size)) for loaders, size in sized if loaders and size]
 
     def size_set_by_user(self, plan: Plan) -> int | None:
         value, written = self._workload.attribute.value, self._train.attribute_value(plan.batch_size)
@@ -77,11 +89,17 @@ class LightningHost(driver.Host):
 
     def resize(self, plan: Plan, val_batch_size: int | None) -> None:
         trainer, val = self._trainer, self._workload.val
-        self.set_attribute(plan.batch_size)
+        if self.searched_earlier and (own := self._val_with_own_attribute) and val_batch_size:
+            value, written = own.attribute.value or 1, own.attribute_value(val_batch_size) or 1
+            val_batch_size = max(1, val_batch_size * value // written)  # the user may have set it since
+        self.set_attributes(plan.batch_size, val_batch_size)
         trainer.accumulate_grad_batches = plan.accumulation_steps
-        self._resize(self._train, plan.batch_size, "limit_train_batches", "val_check_interval")
+        self._resize_training(plan.batch_size)
         if val and val_batch_size and internals.DataSource(trainer, "validate").exists:
-            self._resize(val, val_batch_size, "limit_val_batches")
+            self._until_teardown.callback(val.resize(trainer, val_batch_size).undo)
+            if val.row_limit and val_batch_size != val.own_size:
+                self._until_teardown.callback(setattr, trainer, "limit_val_batches", trainer.limit_val_batches)
+                trainer.limit_val_batches = math.ceil(val.row_limit / val_batch_size)
         if isinstance(trainer.val_check_interval, int) and trainer.check_val_every_n_epoch is not None:
             batches = length.batches_per_epoch(trainer, self._train, plan.batch_size)
             trainer.val_check_interval = int(min(trainer.val_check_interval, batches))
@@ -90,18 +108,17 @@ class LightningHost(driver.Host):
             internals.recount_batches(self._checkpoint, plan.accumulation_steps / before)
         self._checkpoint = None
 
-    def _resize(self, loaders: Loaders, size: int, limit: str, *other_counts: str) -> None:
-        """`limit` and `other_counts` name the trainer's settings that count these batches."""
-        trainer = self._trainer
+    def _resize_training(self, size: int) -> None:
+        trainer, loaders = self._trainer, self._train
         self._until_teardown.callback(loaders.resize(trainer, size).undo)
-        for name in (limit, *other_counts):
+        for name in ("limit_train_batches", "val_check_interval"):
             # The user's own recipe counts its own batches.
             if self._options.effective_batch_size == "keep" and isinstance(count := getattr(trainer, name), int):
                 setattr(trainer, name, math.ceil(count * loaders.own_size / size))
                 self._until_teardown.callback(setattr, trainer, name, count)
         # Lightning refuses a share that comes to less than one batch.
-        if isinstance(share := getattr(trainer, limit), float) and 0 < share * min(loaders.batches(size)) < 1:
-            setattr(trainer, limit, 1)
+        if isinstance(share := trainer.limit_train_batches, float) and 0 < share * min(loaders.batches(size)) < 1:
+            trainer.limit_train_batches = 1
 
     def rate_was_set_by_user(self, plan: Plan) -> bool:
         if not self.searched_earlier:

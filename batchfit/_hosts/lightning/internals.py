@@ -91,6 +91,23 @@ def adds_distributed_sampler(trainer: Any, loader: Any) -> bool:
     return trainer._data_connector._requires_distributed_sampler(loader)
 
 
+def rebuilds(trainer: Any, loader: Any) -> bool:
+    """Whether Lightning will make another loader from this one's attributes."""
+    return adds_distributed_sampler(trainer, loader) or bool(trainer.overfit_batches) or stage_of(trainer) == "predict"
+
+
+@contextlib.contextmanager
+def refusals_as_lightnings(trainer: Any) -> Iterator[None]:
+    """Code that was written for Lightning's Tuner catches its `MisconfigurationException`."""
+    try:
+        yield
+    except InputError as error:
+        misconfigured = part(trainer, "utilities.exceptions").MisconfigurationException
+        members = {"__module__": InputError.__module__, "__reduce__": lambda error: (InputError, error.args)}
+        both = type(InputError.__name__, (InputError, misconfigured), members)
+        raise both(*error.args).with_traceback(error.__traceback__) from error.__cause__
+
+
 def updates_done(trainer: Any) -> int:
     """Unlike `global_step`, one for each batch however many optimizers there are."""
     return trainer.fit_loop.epoch_loop._batches_that_stepped
@@ -121,9 +138,16 @@ class DataSource:
     def load(self) -> Any:
         return part(self._trainer, "trainer.connectors.data_connector")._request_dataloader(self._source)
 
-    def pass_through(self, change: Callable[[Any], Any]) -> Override:
+    def show(self, loaders: Any) -> None:
+        """Answers `trainer.train_dataloader` and its like until the next run, which loads its own."""
+        collection, mode = split_combined(loaders)
+        usual = "max_size_cycle" if self._loop is self._trainer.fit_loop else "sequential"
+        self._loop._combined_loader = combine(self._trainer, collection, mode or usual)
+
+    def pass_through(self, change: Callable[[Callable[[], Any]], Any]) -> Override:
+        """`change` gets the function that loads the user's loaders."""
         self._loop._combined_loader = None  # from an earlier fit, or from `lr_find`
-        return Override(self._source, "dataloader", lambda original: change(original()))
+        return Override(self._source, "dataloader", change)
 
 
 def split_combined(loaders: Any) -> tuple[Any, str | None]:

@@ -4,19 +4,12 @@ import math
 from typing import Any
 
 from batchfit._hosts.lightning import internals
-from batchfit._hosts.lightning.data import Loaders
+from batchfit._hosts.lightning.data import Loaders, limited
 from batchfit._plan.pace import Pace
 from batchfit._plan.run import Length, Sizes
 
 #: What Lightning sets when it is given no bound. By the time of any hook, it cannot be told from a choice.
 _DEFAULT_EPOCHS = 1000
-
-
-def limited(batches: float, limit: float) -> float:
-    """What `limit_*_batches` leaves."""
-    if isinstance(limit, int):
-        return min(batches, limit)
-    return batches if batches == math.inf else max(1, int(batches * limit))
 
 
 def batches_per_epoch(trainer: Any, train: Loaders, size: int) -> float:

@@ -12,7 +12,8 @@ import torch
 
 from batchfit._backends.torch import optimizers, schedules, steering
 from batchfit._hosts.lightning import internals, length
-from batchfit._hosts.lightning.data import Attribute, Loaders
+from batchfit._hosts.lightning.attribute import Attribute
+from batchfit._hosts.lightning.data import Loaders
 from batchfit._plan.curve import RateCurve
 from batchfit._plan.pace import Pace
 from batchfit._plan.run import Sizes

@@ -120,7 +120,7 @@ def with_module(
         if workload.train.has_drawn_rows:
             run = run.with_note("the data did not start over: if it is a stream, the rows read here are gone from it")
         if loader is not rows:  # the size is that of our own loader, and a sample's length is not the data's
-            facts = dataclasses.replace(run.data, batch_size=None, rows=None if data is None else run.rows)
+            facts = dataclasses.replace(run.data.unchecked(), batch_size=None, rows=None if data is None else run.rows)
             run = dataclasses.replace(run, data=facts)
         workload.run = run
         return use(workload)

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from batchfit._backends import registry
 from batchfit._backends.torch import averages, optimizers
 from batchfit._backends.torch.anatomy import anatomy_of
 from batchfit._backends.torch.devices import device_for
+from batchfit._backends.torch.inputs import layer_inputs_of
 from batchfit._backends.torch.module import in_eval_mode
 from batchfit._backends.torch.ranks import TorchRanks
 from batchfit._backends.torch.state import reachable, storage_bytes
@@ -19,13 +20,14 @@ from batchfit._core.options import Options
 from batchfit._core.progress import Progress
 from batchfit._core.units import format_bytes
 from batchfit._hosts.lightning import holders, internals, length
+from batchfit._hosts.lightning.attribute import Attribute
 from batchfit._hosts.lightning.base import Callback
-from batchfit._hosts.lightning.data import Attribute, Loaders
+from batchfit._hosts.lightning.data import Loaders, limited
 from batchfit._hosts.lightning.schedules import Schedules
 from batchfit._plan.run import Run
 from batchfit._trial.device import Step
 from batchfit._trial.snapshot import Snapshot
-from batchfit._trial.workload import Anatomy, Workload
+from batchfit._trial.workload import Anatomy, LayerInputs, Workload
 
 
 class LightningWorkload(Workload):
@@ -57,8 +59,7 @@ class LightningWorkload(Workload):
                 "There is no data. Pass a loader or a datamodule, or give the module its dataloader hooks."
             )
         self.train = Loaders(trainer, self._stage, self.attribute, progress, sample)
-        self.train.require_attribute_to_work()
-        self.train.require_resizable()
+        named, self.attribute = self.attribute, self.train.attribute
         self.val: Loaders | None = None
         data, limit = self.train.as_data(devices), trainer.limit_train_batches
         if data.rows and isinstance(limit, float) and self.trains:
@@ -75,14 +76,16 @@ class LightningWorkload(Workload):
         validates = trainer.limit_val_batches and internals.is_overridden("validation_step", self._module)
         if not (validates and internals.DataSource(trainer, "validate").exists):
             return run
-        self.val = val = Loaders(trainer, "validate", self.attribute, progress)
-        shares_attribute = val.follows_attribute and val.own_size == self.train.own_size
-        run = dataclasses.replace(run, validation=val.as_data(devices), one_size_for_both=shares_attribute)
-        try:
-            val.require_resizable()
-        except InputError:
-            return dataclasses.replace(run, val_size_is_chosen=True)
-        return run
+        self.val = val = Loaders(trainer, "validate", named if named.value else self.attribute, progress)
+        own_batches = max(val.batches(val.own_size))
+        if (allowed := limited(own_batches, trainer.limit_val_batches)) < own_batches:
+            val.row_limit = int(allowed) * val.own_size
+        validation = val.as_data(devices)
+        if val.row_limit:
+            validation = dataclasses.replace(validation, rows=val.row_limit * devices)
+        shares_attribute = val.follows_attribute and val.attribute.name == self.attribute.name
+        is_one_size = shares_attribute and val.own_size == self.train.own_size
+        return dataclasses.replace(run, validation=validation, one_size_for_both=is_one_size)
 
     @contextlib.contextmanager
     def staged(self) -> Iterator[None]:
@@ -144,8 +147,9 @@ class LightningWorkload(Workload):
 
     def train_step(self, size: int) -> Step:
         if not self.trains:
-            return self._evaluation(self._stage, self.train, size, self.train.attribute_value(size))
-        batch = self.run.data.batch(size)
+            self.start_validation(size)
+            return self._evaluation(self._stage, self.train, size)
+        batch = self.run.data.batch(size, self.turn)
 
         def step() -> None:
             with (
@@ -159,25 +163,35 @@ class LightningWorkload(Workload):
 
         return step
 
+    def layer_inputs(self, sizes: Sequence[int]) -> list[LayerInputs]:
+        return [layer_inputs_of(self._module, self.train_step(size)) for size in sizes[:2]]
+
+    def start_validation(self, size: int) -> None:
+        if self._stage not in ("fit", "validate"):
+            return
+        with self._evaluating(self.val or self.train, size):
+            for hook in ("on_validation_start", "on_validation_epoch_start"):
+                if holders.prepares_the_step(self._module, hook):
+                    self._steps.hook(hook)
+
     def val_step(self, size: int) -> Step:
         assert self.val
-        return self._evaluation("validate", self.val, size, size if self.run.one_size_for_both else None)
+        return self._evaluation("validate", self.val, size)
 
-    def _evaluation(self, stage: str, loaders: Loaders, size: int, attribute: int | None) -> Step:
+    @contextlib.contextmanager
+    def _evaluating(self, loaders: Loaders, size: int) -> Iterator[None]:
+        is_trainings = loaders is self.val and loaders.attribute.name == self.attribute.name
+        value = None if is_trainings and not self.run.one_size_for_both else loaders.attribute_value(size)
+        with self.ranks.local_collectives(), loaders.attribute.at(value), in_eval_mode(self._module), torch.no_grad():
+            yield
+
+    def _evaluation(self, stage: str, loaders: Loaders, size: int) -> Step:
         def step() -> None:
-            with (
-                self.ranks.local_collectives(),
-                self.attribute.at(attribute),
-                in_eval_mode(self._module),
-                torch.no_grad(),
-            ):
-                for hook in ("on_validation_start", "on_validation_epoch_start") if stage == "validate" else ():
-                    if holders.prepares_the_step(self._module, hook):
-                        self._steps.hook(hook)
+            with self._evaluating(loaders, size):
                 for index, batch in enumerate(parts):
                     self._steps.evaluate(stage, batch, index if len(parts) > 1 else None)
 
-        parts = loaders.parts(size)
+        parts = loaders.parts(size, self.turn)
         return step
 
     def anatomy(self) -> Anatomy:

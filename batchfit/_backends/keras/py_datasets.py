@@ -1,0 +1,114 @@
+"""A `PyDataset` at another batch size: by its `batch_size` where that is seen to work, or else regrouped."""
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+from batchfit._backends import registry
+from batchfit._backends.keras import regrouping
+from batchfit._backends.ready_made import Survey, regrouping_check, size_of
+from batchfit._core.errors import InputError
+from batchfit._data import batches, layout
+from batchfit._data.data import Data, Harm, Mismatch, other_rows
+from batchfit._data.scan import Scan, extents, spread_over
+from batchfit._data.views import view_of
+from batchfit._trial.objects import reads_a_stream, shallow_restorer
+
+#: Where each batch is taken off a stream for good.
+_BATCHES_OF_A_STREAM = 4
+
+
+@contextlib.contextmanager
+def _left_as_it_was(dataset: Any) -> Iterator[None]:
+    with registry.random_state_kept(dataset) as snapshot:
+        snapshot.on_restore(shallow_restorer(vars(dataset)))  # cursors, and orders that are drawn on first use
+        yield
+
+
+def from_py_dataset(dataset: Any, scan: Scan | None) -> Data:
+    if (count := dataset.num_batches) == 0:
+        raise InputError(f"{type(dataset).__name__} has no batches. Give it at least one.")
+    with _left_as_it_was(dataset):
+        survey = Survey(_BATCHES_OF_A_STREAM if reads_a_stream(dataset) else None)
+        survey.see_enough_for_trials(dataset[index] for index in (range(count) if count else itertools.count()))
+        first = survey.pool.items[0]
+        data = Data(regrouping.rows_of(dataset, size_of(first)), size_of(first), is_endless=not count, source=dataset)
+        # Nothing in a PyDataset declares its shapes, so only a scan can tell that no late batch is longer.
+        if scan and scan.needs_longest and any(extents(first)):
+            scan.total, scan.seen = data.rows, survey.count * size_of(first)
+            indices = spread_over(count) if count else itertools.count()
+            unseen = (index for index in indices if index >= len(survey.pool.items))
+            survey.see(scan.over((dataset[index], size_of(first)) for index in unseen))
+            scan.seen = min(scan.seen, data.rows or scan.seen)
+            scan.complete = survey.count == count
+            data = data.with_notes(*scan.notes(survey.longest.vary))
+    resizer = _Resizer(dataset, data, survey)
+    if not resizer.follows_attribute and resizer.why_not_cut:
+        return survey.as_fixed(data, resizer.why_not_cut)
+    data = dataclasses.replace(data, resized=resizer.resized, check=resizer.check, trial_rows=survey.rows())
+    return dataclasses.replace(data, is_regrouped=not resizer.follows_attribute)
+
+
+class _Resizer:
+    def __init__(self, dataset: Any, data: Data, survey: Survey) -> None:
+        assert data.batch_size
+        self._dataset, self._rows, self._own_size = dataset, data.rows, data.batch_size
+        self._layout = layout.layout_of([batch for batch in survey.pool.items if size_of(batch) == data.batch_size])
+        self._check_regrouped = regrouping_check(survey, data.batch_size)
+        self._by_attribute = functools.cache(self._mismatch_by_attribute)
+        self.why_not_cut = survey.why_not_cut()
+        self.follows_attribute = isinstance(vars(dataset).get("batch_size"), int)
+        if self.follows_attribute:
+            mismatch = self._by_attribute(3 if self._own_size == 2 else 2)
+            self.follows_attribute = mismatch is None or mismatch.harm is not Harm.FAILURE
+
+    def _mismatch_by_attribute(self, size: int) -> Mismatch | None:
+        failure = Mismatch(f"its batches do not follow its batch_size to {size:,}", Harm.FAILURE)
+        with _left_as_it_was(self._dataset):
+            probe = copy.copy(self._dataset)
+            probe.batch_size = size
+            if probe.num_batches == 0:
+                return failure
+            try:
+                first, rows = probe[0], regrouping.rows_of(probe, size)
+            except Exception:  # it ran at its own size
+                return failure
+            if (
+                size_of(first) != min(size, rows or size)
+                or abs((rows or 0) - (self._rows or 0)) >= size + self._own_size
+            ):
+                return failure
+            if rows != self._rows:
+                return other_rows(size)
+            if rows and not self._ends_alike(probe):
+                return failure
+        return layout.broken_layout(self._layout, [first], size, laid_out_anew=True)
+
+    def _ends_alike(self, probe: Any) -> bool:
+        """A batch may start where the old size would put it. Columns that are drawn at random tell nothing."""
+
+        def last_row(dataset: Any) -> list[Any]:
+            batch = dataset[dataset.num_batches - 1]
+            return [leaf[-1:] for leaf in batches.leaves(batch) if batches.is_array(leaf) and len(leaf.shape) <= 2]
+
+        own, again, new = last_row(self._dataset), last_row(self._dataset), last_row(probe)
+        if not batches.are_equal(own, again):
+            return True
+        return all(
+            one.shape != other.shape or batches.are_equal(one, other) for one, other in zip(own, new, strict=False)
+        )
+
+    def _uses_attribute(self, size: int) -> bool:
+        return self.follows_attribute and (bool(self.why_not_cut) or self._by_attribute(size) is None)
+
+    def check(self, size: int, exact: bool) -> Mismatch | None:
+        return self._by_attribute(size) if self._uses_attribute(size) else self._check_regrouped(size, exact)
+
+    def resized(self, size: int) -> Any:
+        if self._uses_attribute(size):
+            return view_of(self._dataset, batch_size=size)
+        return regrouping.Regrouped(self._dataset, self._own_size, self._rows, size)

@@ -1,0 +1,93 @@
+"""Compares a `DataLoader` with itself at another size, by what both yield."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+
+from batchfit._backends import registry
+from batchfit._backends.torch import loaders
+from batchfit._data import layout
+from batchfit._data.data import Harm, Mismatch, other_rows
+
+#: A batch sampler is followed through an epoch of up to this many rows.
+_MOST_ROWS = 1_000_000
+#: `batches(size, count)` gives the first batches at a size, from rows that were read before.
+FirstBatches = Callable[[int, int], list[Any]]
+
+
+def _makes_its_own_batches(loader: Any) -> bool:
+    """Then only drawing from it can tell what it yields."""
+    is_plain_sampler = type(loader.batch_sampler).__iter__ is BatchSampler.__iter__
+    return not (is_plain_sampler and type(loader).__iter__ is DataLoader.__iter__)
+
+
+def has_own_sampler(loader: Any) -> bool:
+    return not type(getattr(loader.batch_sampler, "sampler", None)).__module__.startswith("torch.")
+
+
+def chooses_its_rows(loader: Any) -> bool:
+    """In a way of the user's own, which may follow the batch size."""
+    return _makes_its_own_batches(loader) or has_own_sampler(loader)
+
+
+def _drawn(loader: Any, count: int) -> list[Any]:
+    light = loaders.changed(loader, num_workers=min(loader.num_workers, 1), persistent_workers=False, pin_memory=False)
+    with registry.random_state_kept(loader):
+        return list(itertools.islice(light, count))
+
+
+def _epoch(loader: Any) -> tuple[int | None, int | None]:
+    """The rows that it yields, and those of its largest batch. None for what is not known."""
+    size, rows = loaders.batch_size_of(loader), loaders.row_count(loader)
+    if type(loader.batch_sampler).__iter__ is BatchSampler.__iter__:
+        return rows and size and (rows - rows % size if loaders.drops_last(loader) else rows), None
+    total = largest = 0
+    with registry.random_state_kept(loader):
+        for count in map(len, loader.batch_sampler):
+            total, largest = total + count, max(largest, count)
+            if total > _MOST_ROWS:
+                return None, largest
+    return total, largest
+
+
+def mismatch(own: Any, new: Any, size: int, exact: bool, read_before: FirstBatches | None) -> Mismatch | None:
+    """`new` is a view of `own`, or what the user's own code builds at `size`."""
+    try:
+        return _other_rows(own, new, size, exact) or _other_batches(own, new, size, exact, read_before)
+    except Exception as error:  # it runs at its own size
+        return Mismatch(f"at {size:,} the loader fails ({type(error).__name__}: {error!s:.100})", Harm.FAILURE)
+
+
+def _other_rows(own: Any, new: Any, size: int, exact: bool) -> Mismatch | None:
+    (own_rows, own_largest), (rows, largest) = _epoch(own), _epoch(new)
+    if largest is not None and (largest > size or largest == 0 or largest == own_largest):
+        return Mismatch(f"asked for {size:,} rows, the batch sampler gives {largest:,}", Harm.FAILURE)
+    drops_last = loaders.drops_last(own)
+    if rows is None or own_rows is None:
+        return other_rows(size) if exact and drops_last else None
+    is_remainder = abs(rows - own_rows) < max(size, loaders.batch_size_of(own) or 0)
+    if rows == own_rows or (is_remainder and drops_last and not exact):
+        return None
+    return other_rows(size) if is_remainder else Mismatch(f"at {size:,} an epoch has {rows:,} of its {own_rows:,} rows")
+
+
+def _other_batches(own: Any, new: Any, size: int, exact: bool, read_before: FirstBatches | None) -> Mismatch | None:
+    own_size = loaders.batch_size_of(own) or size
+    sampler, new_sampler = (getattr(loader.batch_sampler, "sampler", None) for loader in (own, new))
+    if not _makes_its_own_batches(own) and getattr(new_sampler, "batch_size", None) not in (None, size):
+        return Mismatch(f"the sampler {type(sampler).__name__} lays out batches of {new_sampler.batch_size:,}")
+    is_laid_out_anew = _makes_its_own_batches(own) or (has_own_sampler(own) and new_sampler is not sampler)
+    can_draw = not isinstance(own.dataset, IterableDataset) and not hasattr(sampler, "__next__")
+    wanted = layout.batches_to_see(own_size)
+    if can_draw and (is_laid_out_anew or (has_own_sampler(own) and not read_before)):
+        own_batches, new_batches = _drawn(own, wanted), _drawn(new, 1)
+    elif read_before:
+        own_batches, new_batches = read_before(own_size, wanted), read_before(size, 2)
+    else:
+        return None
+    if min(size, own_size) < (loaders.row_count(own) or _MOST_ROWS) and own_batches and new_batches:
+        if ignored := layout.ignored_size(own_batches[0], new_batches[0], size):
+            return ignored
+    return None if exact else layout.broken_layout(layout.layout_of(own_batches), new_batches, size, is_laid_out_anew)

@@ -1,0 +1,129 @@
+"""Makes the batches of trials out of real rows."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import optree
+
+from batchfit._data import batches
+from batchfit._data.heaviest import Heaviest
+from batchfit._data.scan import is_text
+
+#: Turns from 0 up to this one start at different places in the rows.
+TURNS = 8
+#: These turns give the heaviest batches that a run is likely to draw, and not the heaviest that it could.
+LIKELY_TURNS = (-2, -1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    #: `batch(size, turn)` has exactly `size` rows. They are distinct while there are enough.
+    batch: Callable[[int, int], Any]
+    #: The turns that every trial runs: several where no one batch is the heaviest in every way.
+    heavy_turns: tuple[int, ...] = (0,)
+    #: Other turns give batches of the same shape with other content.
+    has_other_batches: bool = False
+    #: Set where batches are not padded, so that one long row does not make its whole batch heavy.
+    unpadded: Heaviest | None = None
+
+
+def _no_rows(size: int, turn: int) -> Any:
+    raise NotImplementedError("only data that was scanned is asked for a batch")
+
+
+NONE = Rows(_no_rows)
+
+
+def window(count: int, size: int, turn: int) -> Any:
+    """Places among `count` rows. A turn starts at the same row at every size."""
+    return (max(0, turn) * count // TURNS + np.arange(size)) % count
+
+
+def in_order(count: int, put_together: Callable[[Any], Any]) -> Rows:
+    """For rows of one shape. `put_together` makes a batch of the rows at some places."""
+    return Rows(lambda size, turn: put_together(window(count, size, turn)), has_other_batches=count > 1)
+
+
+def by_weight(heaviest: Heaviest, put_together: Callable[[Any], Any]) -> Rows:
+    def batch(size: int, turn: int) -> Any:
+        return put_together(heaviest.likely(size)[turn] if turn in LIKELY_TURNS else heaviest.batch(size))
+
+    return Rows(batch, unpadded=heaviest)
+
+
+def _text_length(value: object) -> int:
+    return len(value) if isinstance(value, str | bytes) else 0  # a column may have missing values
+
+
+def row_lengths(batch: Any) -> list[Any]:
+    """For each column whose rows differ in length, which within one batch are ragged tensors and text."""
+    count, lengths = batches.rows_in(batch), []
+    for leaf in batches.leaves(batch):
+        if hasattr(leaf, "row_lengths") and leaf.shape[0] == count:
+            lengths.append(np.asarray(leaf.merge_dims(1, -1).row_lengths()))
+        elif batches.is_array(leaf) and leaf.shape[0] == count and is_text(leaf):
+            lengths.append(np.vectorize(_text_length)(np.asarray(leaf)).reshape(count, -1).sum(1))
+    return lengths
+
+
+def _longest_places(lengths: Sequence[Any]) -> Any:
+    return np.unique([column.argmax() for column in lengths])
+
+
+def longest_of(batch: Any) -> Any:
+    """The whole batch, where its rows do not differ."""
+    return batches.take_rows(batch, _longest_places(lengths)) if (lengths := row_lengths(batch)) else batch
+
+
+def repeating(batch: Any) -> Rows:
+    longest = longest_of(batch)
+    return Rows(lambda size, turn: batches.repeat_rows(longest, size))
+
+
+def of_ragged(columns: Any, epoch: Sequence[int] | None = None, keeps_order: bool = False) -> Rows:
+    """`epoch` has the weights of all rows, where `columns` has only some."""
+    lengths = row_lengths(columns)
+    weights = np.sum(lengths, axis=0)
+    heaviest = Heaviest(weights, _longest_places(lengths), weights if epoch is None else epoch, keeps_order)
+    return by_weight(heaviest, functools.partial(batches.take_rows, columns))
+
+
+def of_arrays(columns: Any, shuffles: bool) -> Rows:
+    if any(np.ptp(column) for column in row_lengths(columns)):
+        return of_ragged(columns, keeps_order=not shuffles)
+    count = batches.rows_in(columns)
+
+    def batch(size: int, turn: int) -> Any:
+        distinct = min(size, count)
+        drawn = np.random.default_rng(abs(turn)).choice(count, distinct, replace=False)
+        # Arrays on disk can be read only in rising order.
+        taken = batches.take_rows(columns, np.sort(drawn if shuffles else window(count, distinct, turn)))
+        return taken if distinct == size else batches.repeat_rows(taken, size)
+
+    return Rows(batch, has_other_batches=count > 1)
+
+
+def padded_to_the_longest(longest: Sequence[Any]) -> Rows:
+    """A larger batch can hold the longest of every axis at once, though none of these batches did."""
+
+    def widen(leaf: Any, *others: Any) -> Any:
+        if isinstance(leaf, np.ndarray):
+            for axis in range(1, leaf.ndim):
+                leaf = leaf.take(range(max(array.shape[axis] for array in (leaf, *others))), axis, mode="wrap")
+        return leaf
+
+    as_arrays = (batches.map_leaves(batches.as_numpy, longest_of(batch)) for batch in longest)
+    return repeating(optree.tree_map(widen, *as_arrays))
+
+
+def as_they_are(heaviest: Sequence[Any], own_size: int) -> Rows:
+    """For ready-made batches."""
+
+    def batch(size: int, turn: int) -> Any:
+        chosen = heaviest[turn % len(heaviest)]
+        return batches.map_leaves(lambda leaf: leaf, chosen) if size == own_size else batches.repeat_rows(chosen, size)
+
+    return Rows(batch, heavy_turns=tuple(range(len(heaviest))))

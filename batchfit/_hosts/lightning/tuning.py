@@ -1,0 +1,39 @@
+"""The Tuner's search, and what it leaves on the trainer for the run that follows."""
+
+from collections.abc import Callable
+from typing import Any
+
+from batchfit._core.options import Options
+from batchfit._core.progress import Progress
+from batchfit._core.result import Result
+from batchfit._hosts.lightning import standalone
+from batchfit._hosts.lightning.callback import FromTuner, Sizing
+from batchfit._hosts.lightning.host import LightningHost
+from batchfit._hosts.lightning.workload import LightningWorkload
+
+
+def tune(
+    trainer: Any, module: Any, start: Callable[[], object], options: Options, attribute: str, sample: Any
+) -> Result:
+    """`start` calls `fit` or its like."""
+
+    def search() -> tuple[LightningWorkload, LightningHost, Result, list[Any]]:
+        workload = LightningWorkload(trainer, options, progress, sample, attribute)
+        host = LightningHost(trainer, workload, options)
+        host.search(progress)
+        result = host.foreseen()
+        return workload, host, result, host.loaders_at(result)
+
+    with Progress(options.verbose and trainer.is_global_zero) as progress:
+        workload, host, result, loaded = standalone.run_started(trainer, start, search)
+        reminder = "the next fit of this same trainer scales the rate"
+        progress.say(str(result if result.lr_factor == 1 else result.with_notes(reminder)))
+    host.set_attributes(result.batch_size, result.val_batch_size)
+    if workload.train.is_hook and workload.train.attribute_value(result.batch_size) is None:
+        workload.attribute.set(result.batch_size)  # a hyperparameter that is only logged
+    for source, loaders in loaded:
+        source.show(loaders)
+    if options.training:
+        others = [callback for callback in trainer.callbacks if not isinstance(callback, Sizing)]
+        trainer.callbacks[:] = [FromTuner(options, host, result, module), *others]
+    return result

@@ -1,0 +1,63 @@
+"""Sizes for batches that are heavier than others of their shape, as mining, routing and masks make them."""
+
+import dataclasses
+import statistics
+
+from batchfit._core.options import Options
+from batchfit._data.rows import TURNS
+from batchfit._plan.space import Space
+from batchfit._search.bracket import Found, search, surveying
+from batchfit._trial.forecast import Forecast
+from batchfit._trial.reading import DEVICE, Reading
+from batchfit._trial.runner import Runner
+
+#: Where memory would allow this many times the answer, no batch is heavy enough to matter.
+_ROOM_TO_SPARE = 4
+#: Readings that differ by less are alike. Whole peaks vary more from step to step than those by op.
+_ALIKE_BY_OP, _ALIKE = 1.02, 1.1
+_HEAVY_TURNS = 3
+_NOTE = "batches of one shape differ in the memory that they take, so the size is for the heavier ones"
+
+
+def for_heavier_batches(runner: Runner, space: Space, found: Found, options: Options) -> Found | None:
+    """Other batches are compared at a small size. None if the heavier ones fit at no size."""
+    if not (runner.workload.run.data.trial_rows.has_other_batches and runner.device.sees_content):
+        return found
+    if found.limited_by != "memory" and Forecast(runner.training, found.max_fit).limit > _ROOM_TO_SPARE * found.size:
+        return found
+    if not (turns := _heavier_turns(runner, found)):
+        return found
+    runner.turns = turns
+    runner.training[:] = [
+        dataclasses.replace(trial, is_warm=True) for trial in runner.training
+    ]  # they confirm nothing now
+    lower = dataclasses.replace(space, maximum=found.size, capped_by=found.limited_by)
+    again = search(surveying(runner.train, options), lower, options)
+    if again is None:
+        return None
+    return dataclasses.replace(found if again.size == found.size else again, notes=(*found.notes, _NOTE))
+
+
+def _weight(reading: Reading) -> float:
+    """At a small size the peak is often the optimizer's, so every op counts."""
+    return statistics.fmean(reading.peak_by_op.values() or [reading.peak]) - reading.resident
+
+
+def _heavier_turns(runner: Runner, found: Found) -> tuple[int, ...]:
+    tried = sorted({trial.batch_size for trial in runner.training if trial.fits and trial.batch_size <= found.size})
+    size = next((size for size in tried if size >= min(TURNS, found.size)), found.size)
+    if not any(DEVICE in trial.readings for trial in runner.training):
+        return ()
+    readings = []
+    for turn in (0, *range(TURNS)):  # the first may still free what another size left
+        reading = runner.look_at(size, turn).readings.get(DEVICE)
+        if reading is None:
+            return (turn, 0)  # it ran out of memory, where the usual batch did not
+        if reading.noise > (reading.peak - reading.resident) * (_ALIKE - 1):
+            return ()
+        readings.append(reading)
+    weights = list(map(_weight, readings[1:]))
+    alike = _ALIKE_BY_OP if readings[-1].peak_by_op else _ALIKE
+    if max(weights) - min(weights) <= (alike - 1) * abs(max(weights)):
+        return ()
+    return tuple(sorted(range(TURNS), key=weights.__getitem__)[-_HEAVY_TURNS:])
