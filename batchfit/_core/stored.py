@@ -28,7 +28,7 @@ def as_fields(stored: object) -> dict[str, Any]:
 
 def require_counts(fields: Mapping[str, Any], *names: str, least: int = 1, may_be_none: bool = False) -> None:
     for name in names:
-        value = fields.get(name) if may_be_none else fields[name]
+        value: Any = fields.get(name) if may_be_none else fields[name]
         is_count = hasattr(value, "__index__") and not isinstance(value, bool) and value >= least
         if not (is_count or (may_be_none and value is None)):
             raise ValueError(f"{name} is {value!r}, not a whole number of {least} or more")

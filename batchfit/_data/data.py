@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from batchfit._core.errors import InputError
-from batchfit._data import batches, rows
-from batchfit._data.rows import Rows
+from batchfit._data import batches
+from batchfit._data.rows import NO_ROWS, Rows, of_arrays, repeating
 
 
 class Harm(enum.Enum):
@@ -51,7 +51,7 @@ class Data:
     #: It repeats for ever, and `rows` counts one round.
     is_endless: bool = False
     #: What trials are made of. They are read beforehand, so a trial is never short and waits for nothing.
-    trial_rows: Rows = rows.NONE
+    trial_rows: Rows = NO_ROWS
     #: The same data at another batch size. None for what has no batches of its own.
     resized: Callable[[int], Any] | None = None
     #: Why it keeps its own batches, if it must.
@@ -82,7 +82,7 @@ class Data:
         """`sample` is the worst batch, where the user knows it."""
         batch = _as_columns(sample, "sample")
         count = batches.rows_in(batch, "sample")
-        return dataclasses.replace(self, trial_rows=rows.repeating(batch), sample_rows=count)
+        return dataclasses.replace(self, trial_rows=repeating(batch), sample_rows=count)
 
     def with_batches_changed(self, change: Callable[[Any], Any]) -> Data:
         make = self.trial_rows.batch
@@ -114,4 +114,4 @@ def from_arrays(source: Any, name: str, shuffles: bool = True) -> Data:
             "tf.data.Dataset, a PyDataset, a DataLoader, a Dataset in torch, or a generator in Keras."
         )
     count = batches.count_rows(columns, name)
-    return Data(count, trial_rows=rows.of_arrays(columns, shuffles), arrays=columns)
+    return Data(count, trial_rows=of_arrays(columns, shuffles), arrays=columns)

@@ -34,7 +34,7 @@ def _no_rows(size: int, turn: int) -> Any:
     raise NotImplementedError("only data that was scanned is asked for a batch")
 
 
-NONE = Rows(_no_rows)
+NO_ROWS = Rows(_no_rows)
 
 
 def window(count: int, size: int, turn: int) -> Any:

@@ -62,7 +62,9 @@ def report_on(workload: Workload, batch_size: int, options: Options, progress: P
         report = _with_validation(report_after(runner, batch_size), runner.validation)
         leak = _leak(runner, report) if workload.device.is_real and report.curve else None
         kept = kept_by_validation(runner, LARGEST_BATCH)
-    return dataclasses.replace(report, findings=(*report.findings, *filter(None, (leak, kept and kept.finding))))
+    return dataclasses.replace(
+        report, findings=(*report.findings, *filter(None, (leak, kept.finding if kept else None)))
+    )
 
 
 def _survey(run: Callable[..., MeasuredTrial], log: Sequence[MeasuredTrial], data: Data) -> None:

@@ -1,6 +1,7 @@
 """Sizes for batches that are heavier than others of their shape, as mining, routing and masks make them."""
 
 import dataclasses
+import math
 import statistics
 
 from batchfit._core.options import Options
@@ -27,15 +28,31 @@ def for_heavier_batches(runner: Runner, space: Space, found: Found, options: Opt
         return found
     if not (turns := _heavier_turns(runner, found)):
         return found
+    again = _search_on(turns, runner, space, found, options)
+    # The heaviest few rows need not be the start of the heaviest batch.
+    if again and (turns := _heavier_still(runner, again.size)):
+        again = _search_on(turns, runner, space, again, options)
+    return again and dataclasses.replace(again, notes=(*found.notes, _NOTE))
+
+
+def _search_on(turns: tuple[int, ...], runner: Runner, space: Space, found: Found, options: Options) -> Found | None:
     runner.turns = turns
-    runner.training[:] = [
-        dataclasses.replace(trial, is_warm=True) for trial in runner.training
-    ]  # they confirm nothing now
+    runner.on_lighter_batches += runner.training
+    runner.training.clear()
     lower = dataclasses.replace(space, maximum=found.size, capped_by=found.limited_by)
-    again = search(surveying(runner.train, options), lower, options)
-    if again is None:
-        return None
-    return dataclasses.replace(found if again.size == found.size else again, notes=(*found.notes, _NOTE))
+    return search(surveying(runner.train, options), lower, options)
+
+
+def _heavier_still(runner: Runner, size: int) -> tuple[int, ...]:
+    """The heaviest turns at `size`, if those that the search ran are not among them."""
+    growth = {}
+    for turn in range(TURNS):
+        trial = runner.look_at(size, turn)
+        reading = trial.readings.get(DEVICE)
+        growth[turn] = (reading.peak - reading.resident if reading else 0) if trial.fits else math.inf
+    if max(growth.values()) <= _ALIKE_BY_OP * max(growth[turn] for turn in runner.turns):
+        return ()
+    return tuple(sorted(growth, key=growth.__getitem__)[-_HEAVY_TURNS:])
 
 
 def _weight(reading: Reading) -> float:
@@ -60,4 +77,6 @@ def _heavier_turns(runner: Runner, found: Found) -> tuple[int, ...]:
     alike = _ALIKE_BY_OP if readings[-1].peak_by_op else _ALIKE
     if max(weights) - min(weights) <= (alike - 1) * abs(max(weights)):
         return ()
-    return tuple(sorted(range(TURNS), key=weights.__getitem__)[-_HEAVY_TURNS:])
+    # A batch that leaves some ops with nothing to do can have the higher mean, so both ends are taken.
+    by_weight = sorted(range(TURNS), key=weights.__getitem__)
+    return (by_weight[0], *by_weight[1 - _HEAVY_TURNS :])

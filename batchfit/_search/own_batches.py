@@ -38,7 +38,8 @@ def mismatch_at(runner: Runner, size: int) -> Mismatch | None:
 
 def _constant_in_the_step(runner: Runner) -> Mismatch | None:
     run = runner.workload.run
-    sizes = sorted({trial.batch_size for trial in runner.training if trial.fits} - {run.batch_size})
+    passed = {trial.batch_size for trial in runner.training if trial.fits}
+    sizes = sorted(passed, key=lambda size: (size == run.batch_size, size))  # the own size tells least
     if len(sizes) < 2 or not runner.workload.trains or len(seen := runner.workload.layer_inputs(sizes)) < 2:
         return None
     unchanged = {(layer, shape) for layer, shape in seen[0] & seen[1] if shape and None not in shape}

@@ -85,7 +85,7 @@ def _search(workload: Workload, request: Request, progress: Progress) -> Limits:
         val_size,
         found.max_fit,
         "earlier_run" if is_imposed and is_capped else found.limited_by,
-        tuple(trial.without_readings() for trial in runner.training),
+        tuple(trial.without_readings() for trial in (*runner.on_lighter_batches, *runner.training)),
         tuple(trial.without_readings() for trial in runner.validation),
         runner.device.name,
         None if other_bound else meter.budget_of(answer.readings, runner.device),

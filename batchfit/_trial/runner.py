@@ -25,6 +25,8 @@ class Runner:
         self.workload, self.device, self.snapshot, self.limit = workload, workload.device, snapshot, limit
         self.training: list[MeasuredTrial] = []
         self.validation: list[MeasuredTrial] = []
+        #: Training trials that say nothing any more, since heavier batches have been found.
+        self.on_lighter_batches: list[MeasuredTrial] = []
         #: The framework's error at the smallest size that raised one.
         self.error: BaseException | None = None
         self.last_size = 0

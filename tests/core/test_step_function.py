@@ -131,7 +131,7 @@ def test_a_failed_restore_does_not_hide_the_error_that_caused_it():
 
     with pytest.raises(RuntimeError, match="illegal memory access") as raised:
         find(step, state=[weights])
-    assert "could not put all state back" in raised.value.__notes__[0]
+    assert "could not put all state back" in raised.value.__notes__[-1]
 
 
 def test_a_failed_trials_activations_are_freed_before_the_next():

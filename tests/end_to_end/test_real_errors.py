@@ -49,6 +49,10 @@ def test_a_known_budget_is_reached_in_six_sizes_without_any_error(job):
     assert (facts["errors"], facts["trials"] <= 6) == (0, True)
 
 
+def test_the_instruments_do_not_abort_a_process_under_a_cap():
+    assert run("torch_job", "many_ops", "auto")["size"] > 500
+
+
 @pytest.mark.parametrize("job", ["records", "tuner"])
 def test_keras_fits_that_would_crash(job):
     assert run("keras_job", job, "auto", KERAS_BACKEND="tensorflow")["size"] > 16

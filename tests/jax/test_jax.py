@@ -66,3 +66,21 @@ def test_state_that_cannot_be_put_back_is_refused():
     module = type("Linear", (type("Module", (), {"__module__": "flax.nnx.module"}),), {})()
     with pytest.raises(batchfit.BatchFitError, match=r"nnx\.split"):
         batchfit.find_max_batch(lambda size: None, state=[module])
+
+
+def test_explain_says_the_same_after_a_search_of_the_same_step():
+    def report_on(searched):
+        compiled = jax.jit(lambda weights, x: jax.grad(lambda w: jnp.tanh(jnp.tanh(x @ w) @ w.T).sum())(weights))
+        weights, given = jnp.ones((8, 4096)), {"state": (), "memory_limit": "64MiB"}
+
+        def step(size):
+            return compiled(weights, jnp.ones((size, 8)))
+
+        if searched:
+            batchfit.find_max_batch(step, verbose=False, **given)
+        return batchfit.explain(step, batch_size=4096, **given)
+
+    alone, after = report_on(False), report_on(True)
+    assert not after.findings
+    assert after.peak_bytes == pytest.approx(alone.peak_bytes, rel=0.02)
+    assert after.peak_bytes > after.budget_bytes

@@ -192,15 +192,17 @@ def test_a_sample_stands_for_the_worst_case():
 
 
 @pytest.mark.parametrize(
-    ("data", "message"),
+    ("data", "reason"),
     [
-        (lambda: (batch for batch in Padded(np.arange(1, 211), Y, 4)), "training generator cannot be resized"),
+        (lambda: (batch for batch in Padded(np.arange(1, 211), Y, 4)), "its batches differ in shape"),
         (lambda: padded_pipeline().filter(lambda x, y: True), "cannot be redone from FilterDataset on"),
     ],
 )
-def test_what_cannot_be_resized_is_refused_by_name(data, message):
-    with pytest.raises(batchfit.BatchFitError, match=message):
-        sequence_model().fit(data(), callbacks=[sizer()], verbose=0)
+def test_what_cannot_be_resized_trains_as_it_is(data, reason):
+    model, callback = sequence_model(), sizer()
+    model.fit(data(), callbacks=[callback], verbose=0)
+    assert (callback.result.batch_size, int(model.optimizer.iterations.numpy())) == (4, 53)
+    assert reason in str(callback.result)
 
 
 def test_effective_batch_64_at_a_limit_of_20_makes_the_same_update():
@@ -246,4 +248,4 @@ def test_a_py_dataset_that_is_also_an_endless_iterator():
 
 def test_the_longest_text_in_an_object_array_is_found():
     texts = np.array(["a b"] * 50 + ["a b c d e"] + ["a"] * 9, object)
-    assert from_arrays((texts, Y[:60]), "data").longest[0].tolist() == ["a b c d e"]
+    assert from_arrays((texts, Y[:60]), "data").batch(1)[0].tolist() == ["a b c d e"]

@@ -70,18 +70,22 @@ class Ignoring(OwnLoaders):
         return loader(8)
 
 
-@pytest.mark.parametrize(
-    ("model", "data", "message"),
-    [
-        (Ignoring, None, "`batch_size` is 10, but the loader ignores it"),
-        (Net, DataLoader(dataset(), batch_sampler=[[0, 1], [2, 3]]), "batch sampler list cannot be resized"),
-        (Net, list(loader()), "list of ready-made batches"),
-        (Net, (each for each in loader()), "generator of ready-made batches"),
-    ],
-)
-def test_refusals(model, data, message):
-    with pytest.raises(batchfit.BatchFitError, match=message):
-        trainer(sizer()).fit(model(), data)
+def test_a_loader_that_ignores_the_attribute_is_resized_itself():
+    trainer(sizer(), max_epochs=1).fit(model := Ignoring())
+    assert (model.sizes, model.rates[0]) == ([40] * 5, pytest.approx(0.05))
+
+
+class ReadyMade:
+    def __iter__(self):
+        return iter(loader())
+
+
+@pytest.mark.parametrize("data", [ReadyMade, lambda: (batch for batch in loader())])
+def test_ready_made_batches_train_as_they_are(data):
+    trainer(callback := sizer(), max_epochs=1).fit(model := Net(), data())
+    trainer(max_epochs=1).fit(typed := Net(), loader())
+    assert callback.result.limited_by == "own_batches"
+    assert_same_weights(model, typed)
 
 
 def test_a_stream_with_a_generator_of_its_own_repeats_no_row():

@@ -59,7 +59,7 @@ def test_the_scan_is_bounded_on_endless_data_skipped_on_fixed_shapes_and_spared_
     search(DataLoader(Counted(), 2, collate_fn=pad), sample=(torch.ones(1, 99, 1), torch.ones(1)))
     assert read == []
     search(DataLoader(Counted(), 2))
-    assert 0 < len(read) <= 8
+    assert len(read) == len(set(read)) == 2048  # the rows that trials are made of
 
 
 def longest_seen(data, length_of):

@@ -70,8 +70,8 @@ class Regrouped(keras.utils.PyDataset):
         parts = [self.inner[inner_index] for inner_index in range(first, last)]
         if any(batches.rows_in(part) != self._inner_size for part in parts[:-1]):
             raise InputError(
-                f"A batch of {type(self.inner).__name__} has another number of rows than those that batchfit saw, so it "
-                "cannot be resized. Give it a `batch_size` attribute that its length and its batches follow."
+                f"A batch of {type(self.inner).__name__} has another number of rows than those that batchfit saw, "
+                "so it cannot be resized. Give it a `batch_size` attribute that its length and its batches follow."
             )
         return _join(parts, start - first * self._inner_size, int(stop) - first * self._inner_size)
 

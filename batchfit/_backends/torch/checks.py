@@ -76,8 +76,9 @@ def _other_rows(own: Any, new: Any, size: int, exact: bool) -> Mismatch | None:
 def _other_batches(own: Any, new: Any, size: int, exact: bool, read_before: FirstBatches | None) -> Mismatch | None:
     own_size = loaders.batch_size_of(own) or size
     sampler, new_sampler = (getattr(loader.batch_sampler, "sampler", None) for loader in (own, new))
-    if not _makes_its_own_batches(own) and getattr(new_sampler, "batch_size", None) not in (None, size):
-        return Mismatch(f"the sampler {type(sampler).__name__} lays out batches of {new_sampler.batch_size:,}")
+    laid_out_for = getattr(new_sampler, "batch_size", None)
+    if not _makes_its_own_batches(own) and laid_out_for not in (None, size):
+        return Mismatch(f"the sampler {type(sampler).__name__} lays out batches of {laid_out_for}")
     is_laid_out_anew = _makes_its_own_batches(own) or (has_own_sampler(own) and new_sampler is not sampler)
     can_draw = not isinstance(own.dataset, IterableDataset) and not hasattr(sampler, "__next__")
     wanted = layout.batches_to_see(own_size)
@@ -87,7 +88,7 @@ def _other_batches(own: Any, new: Any, size: int, exact: bool, read_before: Firs
         own_batches, new_batches = read_before(own_size, wanted), read_before(size, 2)
     else:
         return None
-    if min(size, own_size) < (loaders.row_count(own) or _MOST_ROWS) and own_batches and new_batches:
-        if ignored := layout.ignored_size(own_batches[0], new_batches[0], size):
-            return ignored
+    must_differ = min(size, own_size) < (loaders.row_count(own) or _MOST_ROWS) and own_batches and new_batches
+    if must_differ and (ignored := layout.ignored_size(own_batches[0], new_batches[0], size)):
+        return ignored
     return None if exact else layout.broken_layout(layout.layout_of(own_batches), new_batches, size, is_laid_out_anew)

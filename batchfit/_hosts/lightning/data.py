@@ -15,24 +15,20 @@ from batchfit._backends.torch import data as torch_data
 from batchfit._backends.torch import loaders as resizing
 from batchfit._core.errors import InputError
 from batchfit._core.progress import Progress
-from batchfit._data import batches
 from batchfit._data.data import Data, Harm, Mismatch, other_rows
 from batchfit._data.rows import Rows
 from batchfit._data.scan import Scan
 from batchfit._data.views import detached, view_of
 from batchfit._hosts.lightning import internals
 from batchfit._hosts.lightning.attribute import Attribute, others_with
-
-
-def _holds_loaders(value: Any) -> bool:
-    return any(isinstance(leaf, DataLoader) for leaf in batches.leaves(value))
+from batchfit._trial.objects import reads_a_stream
 
 
 def _is_loader(value: Any) -> bool:
-    """Lists and dicts hold loaders, unless they are lists of batches."""
-    if isinstance(value, list | tuple) and value:
-        return not all(map(_holds_loaders, value))
-    return not isinstance(value, dict)
+    """As for Lightning: lists and dicts hold loaders, unless they hold numbers or text."""
+    if not isinstance(value, list | tuple | dict):
+        return True
+    return all(isinstance(item, int | float | str) for item in (value.values() if isinstance(value, dict) else value))
 
 
 def _flatten(loaded: Any) -> tuple[list[Any], Any, str | None]:
@@ -42,6 +38,13 @@ def _flatten(loaded: Any) -> tuple[list[Any], Any, str | None]:
 
 def _collates(loader: Any) -> bool:
     return isinstance(loader, DataLoader) and loader.batch_sampler is not None
+
+
+def _loses_what_is_drawn(loader: Any) -> bool:
+    """To learn its size, a batch would have to be taken off a stream."""
+    return isinstance(loader, Iterator) or (
+        not _collates(loader) and reads_a_stream(getattr(loader, "dataset", loader))
+    )
 
 
 def _size_of(loader: Any) -> int:
@@ -67,7 +70,7 @@ class Loaders:
         self.is_hook, self.follows_attribute = self.source.is_hook, False
         with registry.random_state_kept(self.source.owner):
             self._load()
-            if self.is_hook and not any(isinstance(loader, Iterator) for loader in self._flat):
+            if self.is_hook and not any(map(_loses_what_is_drawn, self._flat)):
                 self._find_attribute(trainer)
         what = "training" if stage == "fit" else "validation"
         sample = sample if len(self._flat) == 1 else None

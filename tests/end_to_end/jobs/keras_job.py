@@ -134,8 +134,10 @@ def records():
         return model
 
     with pytest.raises(batchfit.BatchFitError, match=r"memory \(GRU\).* has the batch size 8 built in") as raised:
-        audio_model(8).fit(clips(8), callbacks=[BatchFit()], shuffle=False, verbose=0)
+        batchfit.find_max_batch(audio_model(8), sample=next(iter(clips(8))))
     assert [each.kind for each in raised.value.report.findings] == ["fixed_batch"]
+    audio_model(8).fit(clips(8).take(3), callbacks=[own := BatchFit()], shuffle=False, verbose=0)
+    assert (own.result.batch_size, own.result.limited_by) == (8, "own_batches")
     model, callback = audio_model(), BatchFit(**OPTIONS)
     explained = batchfit.explain(model, clips(128), batch_size=128)
     print(explained)

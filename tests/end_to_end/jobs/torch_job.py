@@ -129,6 +129,10 @@ elif job == "float16":
 elif job == "compiled":
     # On a CPU the cap would also bind the C++ compiler, so the graphs run without it there.
     search_and_train(torch.compile(cnn(), backend="inductor" if ON_CARD else "aot_eager"), images, classify, 200)
+elif job == "many_ops":
+    # The profiler's records of this step would by themselves be more than the cap leaves.
+    model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(500)))
+    search_and_train(model, lambda size: (torch.randn(size, 8), torch.zeros(size).long()), classify, 40, steps=2)
 elif job == "shared":
     beside_another_process()
 elif job == "distilgpt2":
