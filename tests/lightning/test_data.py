@@ -83,7 +83,7 @@ class ReadyMade:
 @pytest.mark.parametrize("data", [ReadyMade, lambda: (batch for batch in loader())])
 def test_ready_made_batches_train_as_they_are(data):
     trainer(callback := sizer(), max_epochs=1).fit(model := Net(), data())
-    trainer(max_epochs=1).fit(typed := Net(), loader())
+    trainer(max_epochs=1).fit(typed := Net(), data())
     assert callback.result.limited_by == "own_batches"
     assert_same_weights(model, typed)
 
