@@ -58,8 +58,6 @@ class Data:
     fixed: str | None = None
     #: Looks at the data at a size. Its second argument forbids even a larger remainder under `drop_last`.
     check: Callable[[int, bool], Mismatch | None] = passes
-    #: It is resized by cutting its batches along their first axis, which may not be that of the rows.
-    is_regrouped: bool = False
     #: The user's objects that making a batch may change.
     source: Any = None
     #: The data itself, if it came as whole arrays.

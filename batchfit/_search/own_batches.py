@@ -9,6 +9,7 @@ from batchfit._search.bracket import runs
 from batchfit._trial.forecast import Forecast
 from batchfit._trial.oom import Verdict, classify, poisons_the_device
 from batchfit._trial.runner import Runner
+from batchfit._trial.workload import LayerInputs
 
 
 def own_size_runs(runner: Runner, options: Options) -> bool:
@@ -42,12 +43,28 @@ def _constant_in_the_step(runner: Runner) -> Mismatch | None:
     sizes = sorted(passed, key=lambda size: (size == run.batch_size, size))  # the own size tells least
     if len(sizes) < 2 or not runner.workload.trains or len(seen := runner.workload.layer_inputs(sizes)) < 2:
         return None
-    unchanged = {(layer, shape) for layer, shape in seen[0] & seen[1] if shape and None not in shape}
-    if any(shape[0] == run.batch_size and len(shape) > 1 for _, shape in unchanged):
-        return Mismatch(f"the step gives a layer {run.batch_size:,} rows whatever the batch has")
-    if run.data.is_regrouped and unchanged and unchanged == seen[0] == seen[1]:
+    if seen[0] and seen[0] == seen[1] and all(None not in shape for _, shape in seen[0]):
         return Mismatch("the step does not use the first axis of a batch as its rows")
+    own = run.batch_size or 0
+    if _mixes_in_a_constant(seen[0], seen[1], own) or _joins_a_constant(seen[0], own, sizes):
+        return Mismatch(f"the step gives a layer {run.batch_size:,} rows whatever the batch has")
     return None
+
+
+def _mixes_in_a_constant(one: LayerInputs, other: LayerInputs, own_size: int) -> bool:
+    """Whether a layer gets `own_size` rows at both sizes, beside rows of the batch, as a GAN's critic does.
+
+    Learned queries or positions may happen to be as many, but those have layers of their own.
+    """
+    constant = {(layer, shape) for layer, shape in one.keys() & other.keys() if len(shape) > 1 and shape[0] == own_size}
+    sees_the_batch = {(layer, shape[1:]) for layer, shape in one.keys() ^ other.keys()}
+    return any((layer, shape[1:]) in sees_the_batch for layer, shape in constant)
+
+
+def _joins_a_constant(seen: LayerInputs, own_size: int, sizes: list[int]) -> bool:
+    """As above, where real and fake rows go through the critic in one array."""
+    rows = {shape[0] for _, shape in seen if len(shape) > 1}
+    return own_size in rows and any(own_size + size in rows for size in sizes if size != own_size)
 
 
 def reason_from(error: Exception, runner: Runner, options: Options) -> str | None:

@@ -22,6 +22,7 @@ def _wanted_size(run: Run, training_size: int, options: Options) -> int:
     own = run.val_batch_size
     # Validating one row at a time is usually a need: rows of their own shapes, or a metric for each.
     is_chosen = options.val_batch_size == "keep" or run.val_size_is_chosen or (own == 1 and run.batch_size != 1)
+    is_chosen = is_chosen or bool(run.data.fixed)  # what holds training to its size may hold validation too
     differs_from_training = run.batch_size and own != run.batch_size
     return own if own and (is_chosen or (options.keeps_own_size and differs_from_training)) else training_size
 

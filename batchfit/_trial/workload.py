@@ -1,6 +1,7 @@
 """What the search needs of a user's model, data and optimizer: a step at any size, and a way to undo it."""
 
 import abc
+import collections
 import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from batchfit._trial.ranks import Ranks
 from batchfit._trial.snapshot import Snapshot
 
 #: The id of each layer that has weights, with each shape of floating-point input that a step gave it.
-LayerInputs = set[tuple[int, tuple[int | None, ...]]]
+LayerInputs = collections.Counter[tuple[int, tuple[int | None, ...]]]
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """A pipeline is resized only where the run stays the user's own. Otherwise it keeps its batches."""
 
+import grain
 import keras
 import numpy as np
 import pytest
@@ -14,9 +15,28 @@ class WholeBatches(Batches):
         return len(self.x) // self.batch_size
 
 
+class TrimmedEachEpoch(Batches):
+    def __init__(self, x, y, batch_size):
+        super().__init__(x, y, batch_size)
+        self.all_rows = x
+        self.on_epoch_end()
+
+    def on_epoch_end(self):
+        self.x = self.all_rows[: len(self.all_rows) // self.batch_size * self.batch_size]
+        self.y = self.y[: len(self.x)]
+
+
+class WithCursor(WholeBatches):
+    cursor = 0
+
+    def __getitem__(self, index):
+        self.cursor = (self.cursor + 1) % len(self)
+        return super().__getitem__(self.cursor)
+
+
 def dropping(kind, x, y, size):
-    if kind == "PyDataset":
-        return WholeBatches(x, y, size)
+    if kind != "tf.data":
+        return kind(x, y, size)
     return tf.data.Dataset.from_tensor_slices((x, y)).batch(size, drop_remainder=True)
 
 
@@ -36,14 +56,24 @@ def assert_keeps_its_own(model, data, size, steps, reason, **arguments):
     assert reason in lines[0]
 
 
-@pytest.mark.parametrize("rows", [480, 128, 500])
-@pytest.mark.parametrize("kind", ["PyDataset", "tf.data"])
+@pytest.mark.parametrize(
+    ("kind", "rows"),
+    [
+        (WholeBatches, 480),
+        (WholeBatches, 128),
+        (TrimmedEachEpoch, 480),
+        (WithCursor, 480),
+        ("tf.data", 128),
+        ("tf.data", 500),
+    ],
+)
 def test_validation_evaluates_the_rows_that_it_would_have(kind, rows):
     model, callback = net(stateful=False), sizer(250)
     validation = dropping(kind, *arrays(rows), 32)
     history, _ = fit(model, Batches(*arrays(1000), 32), callback, validation_data=validation)
     assert callback.result.batch_size == 250
-    assert history["val_loss"] == [pytest.approx(model.evaluate(validation, verbose=0), rel=1e-5)]
+    own_rows = (column[: rows // 32 * 32] for column in arrays(rows))
+    assert history["val_loss"] == [pytest.approx(model.evaluate(*own_rows, verbose=0), rel=1e-5)]
 
 
 def test_validation_that_must_shrink_goes_to_a_size_with_the_same_rows():
@@ -139,6 +169,11 @@ def test_ready_made_batches_are_tried_and_kept(kind):
         batchfit.rebatch(READY_MADE[kind](), 16)
 
 
+def test_a_grain_data_set_keeps_its_batches():
+    data = grain.MapDataset.source(list(zip(*arrays(), strict=True))).batch(8)
+    assert_keeps_its_own(net(), data, 8, 25, "ready-made batches")
+
+
 def test_a_layout_of_labels_holds():
     labels = np.random.default_rng(0).permuted(np.tile(np.arange(3), (20, 1)), axis=1)[:, :2].repeat(4, axis=1)
     assert_keeps_its_own(net(), Batches(arrays(160)[0], labels.ravel(), 8), 8, 20, "4 rows for each of its labels")
@@ -162,6 +197,9 @@ def test_noise_drawn_for_a_constant_size():
 
 def test_a_step_that_fails_at_other_sizes():
     class Paired(keras.layers.Layer):
+        def compute_output_shape(self, shape):
+            return shape
+
         def call(self, x):
             return keras.ops.reshape(x, (20, 4))
 

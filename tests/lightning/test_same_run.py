@@ -5,9 +5,10 @@ import argparse
 import lightning.pytorch as pl
 import pytest
 import torch
+from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler, Subset
 
 import batchfit
 from batchfit.lightning import BatchFit, Tuner
@@ -75,6 +76,87 @@ def test_a_hook_that_lays_its_batches_out_anew_may_grow():
     model = LaidOut(nn.Linear(4, 2), summed)
     assert fit("callback", model, size=64).batch_size == 64
     assert all(len(labels) == 64 and rig.has_four_of_each_class(labels) for _, labels in model.batches)
+
+
+class Precut(Dataset):
+    def __init__(self, rows, size):
+        self.rows, self.size = dataset(rows), size
+
+    def __len__(self):
+        return len(self.rows) // self.size
+
+    def __getitem__(self, index):
+        return self.rows[index * self.size : (index + 1) * self.size]
+
+
+class Shared(IterableDataset):
+    def __len__(self):
+        return 480
+
+    def __iter__(self):
+        return iter(list(dataset(480))[torch.utils.data.get_worker_info().id :: 2])
+
+
+BUILT_FROM_THE_SIZE = {
+    "drop_last": lambda size: loader(size, 480, drop_last=True),
+    "whole batches": lambda size: DataLoader(Subset(dataset(480), range(480 // size * size)), size),
+    "precut": lambda size: DataLoader(Precut(480, size), batch_size=None),
+    "the second of two": lambda size: [loader(8, 160), loader(size, 320, drop_last=True)],
+}
+
+
+@both_ways
+@pytest.mark.parametrize("kind", BUILT_FROM_THE_SIZE)
+def test_evaluation_that_is_built_from_trainings_attribute_keeps_its_rows(way, kind):
+    class Sharing(OwnLoaders):
+        def val_dataloader(self):
+            return BUILT_FROM_THE_SIZE[kind](self.batch_size)
+
+        def validation_step(self, batch, batch_idx, dataloader_idx=0):
+            assert kind == "the second of two" or len(batch[0]) == self.batch_size
+            self.val_sizes.append(len(batch[0]))
+
+        test_dataloader, test_step = val_dataloader, validation_step
+
+    model = Sharing(32)
+    assert fit(way, model, size=100).batch_size == 100
+    assert sum(model.val_sizes) == 480
+    model.trainer.test(model, verbose=False)
+    assert (sum(model.val_sizes), model.batch_size) == (2 * 480, 100)
+
+
+def test_workers_that_each_drop_a_remainder():
+    model = Net()
+    fit("callback", model, loader(), DataLoader(Shared(), 10, num_workers=2, drop_last=True), size=160)
+    assert sum(model.val_sizes) == 480
+
+
+def test_an_epoch_whose_length_follows_the_attribute():
+    class TenSteps(OwnLoaders):
+        def train_dataloader(self):
+            rows = dataset()
+            return DataLoader(rows, self.batch_size, sampler=RandomSampler(rows, num_samples=10 * self.batch_size))
+
+    model = TenSteps()
+    assert "1,000 rows in place of 100" in str(fit("callback", model, size=100))
+    assert model.sizes == [10] * 10
+
+
+def test_two_streams_stay_in_proportion_or_keep_their_batches():
+    def loss(net, batch):
+        return sum(summed(net, part) for part in batch)
+
+    for size, expected in ((80, [80, 8]), (99, [40, 4])):
+        model = WithLoss(nn.Linear(4, 2), loss)
+        fit("callback", model, CombinedLoader([loader(40, 2000), loader(4, 200)], "min_size"), size=size)
+        assert [len(part[0]) for part in model.batches[0]] == expected
+
+
+@both_ways
+def test_a_step_that_takes_one_ready_made_batch_out_of_each(way):
+    model = WithLoss(nn.Linear(4, 2), lambda net, batch: net(batch[0][0]).sum())
+    result = fit(way, model, DataLoader(list(loader()), 1))
+    assert (result.batch_size, result.lr_factor, len(model.batches)) == (1, 1, 20)
 
 
 @both_ways
@@ -212,7 +294,7 @@ def tune(own, model, *loaders, **options):
 def test_the_trainers_loaders_can_be_read_after_tuning():
     own = trainer()
     assert tune(own, OwnLoaders(), max_val=40) == 40
-    assert (own.train_dataloader.batch_size, own.val_dataloaders.batch_size) == (40, 40)
+    assert (own.train_dataloader.batch_size, own.val_dataloaders.batch_size, own.num_training_batches) == (40, 40, 5)
 
 
 def test_a_hyperparameter_that_is_only_logged():

@@ -212,6 +212,45 @@ def test_generators_that_a_collator_or_a_list_of_transforms_owns():
     torch.testing.assert_close(list(searched), list(untouched), rtol=0, atol=0)
 
 
+def test_a_generator_that_a_librarys_collator_makes_on_first_use():
+    collator = types.SimpleNamespace(generator=None)
+
+    def collate(rows):
+        collator.generator = collator.generator or torch.Generator().manual_seed(0)
+        return (torch.stack(rows) * torch.rand(4, generator=collator.generator),)
+
+    find(nn.Linear(4, 4), DataLoader(torch.ones(64, 4), 8, collate_fn=collate))
+    assert collator.generator is None
+
+
+@pytest.mark.parametrize(
+    "make_rows",
+    [
+        lambda: torch.full((64, 4), 2.0),
+        lambda: np.full((64, 4), 2, "float32"),
+        lambda: np.full((2 << 20, 4), 2, "float32"),
+        lambda: [np.full(4, 2, "float32") for _ in range(30_000)],
+    ],
+)
+def test_a_data_set_is_put_back_whole_or_not_at_all(make_rows):
+    class HalvedOnFirstUse(Dataset):
+        def __init__(self):
+            self.rows, self.done = make_rows(), set()
+
+        def __len__(self):
+            return 64
+
+        def __getitem__(self, index):
+            if index not in self.done:
+                self.rows[index] /= 2
+                self.done.add(index)
+            return (self.rows[index] + 0,)
+
+    loader = DataLoader(HalvedOnFirstUse(), 8)
+    find(nn.Linear(4, 4), loader)
+    assert torch.cat([batch[0] for batch in loader]).unique().tolist() == [1]
+
+
 @pytest.mark.parametrize("large", [lambda: torch.zeros(17 << 20), lambda: np.zeros(9 << 20)])
 def test_a_write_beyond_the_bounds_is_named(large):
     class Bank(nn.Linear):

@@ -114,6 +114,8 @@ def test_a_loader_that_would_ignore_the_size_is_not_returned():
 
     with pytest.raises(batchfit.InputError, match="same shape as before"):
         batchfit.rebatch(Precut(rig.labelled(80), 8), 20)
+    with pytest.raises(batchfit.InputError, match="same shape as before"):
+        batchfit.rebatch(DataLoader(torch.ones(80, 4), 8, collate_fn=lambda rows: torch.stack(rows[:8])), 20)
 
 
 def test_a_step_that_works_only_at_the_own_size_keeps_it():
@@ -132,6 +134,38 @@ def test_noise_drawn_for_a_constant_size_keeps_that_size():
     result = find(model, DataLoader(rig.labelled(), 32), loss, max_batch_size=256)
     assert (result.batch_size, result.lr_factor) == (32, 1)
     assert "32 rows whatever the batch has" in str(result)
+
+
+def test_real_and_fake_rows_that_are_joined_keep_their_size():
+    model = nn.ModuleDict({"generator": nn.Linear(2, 4), "critic": nn.Linear(4, 1)})
+
+    def loss(model, batch):
+        return model["critic"](torch.cat([batch[0], model["generator"](torch.randn(32, 2))])).mean()
+
+    assert find(model, DataLoader(rig.labelled(), 32), loss, max_batch_size=256).batch_size == 32
+
+
+def test_queries_that_happen_to_be_as_many_and_a_loop_over_rows_may_grow():
+    model, loader = nn.ModuleList([nn.Linear(4, 2), nn.Linear(8, 2)]), DataLoader(rig.labelled(), 32)
+    for loss in (
+        lambda model, batch: (model[0](batch[0]) @ model[1](torch.ones(32, 8)).T).sum(),
+        lambda model, batch: sum(model[0](row[None]).sum() for row in batch[0]),
+    ):
+        assert find(model, loader, loss, max_batch_size=64).batch_size == 64
+
+
+def test_a_batch_sampler_whose_size_is_a_property_or_a_slot():
+    class Slotted:
+        __slots__ = ("size",)
+        batch_size = property(lambda self: self.size, lambda self, size: setattr(self, "size", size))
+
+        def __iter__(self):
+            return (list(range(start, start + self.size)) for start in range(0, 960, self.size))
+
+    sampler = Slotted()
+    sampler.size = 8
+    assert len(next(iter(batchfit.rebatch(DataLoader(rig.labelled(), batch_sampler=sampler), 20)))[0]) == 20
+    assert sampler.size == 8
 
 
 def test_an_error_from_a_trial_names_its_size():

@@ -47,7 +47,7 @@ def from_generator(stream: Iterator[Any], scan: Scan) -> Data:
         data = survey.as_fixed(dataclasses.replace(data, rows=data.rows and survey.count * size), reason)
     else:
         data = dataclasses.replace(data, trial_rows=survey.rows(), check=regrouping_check(survey, size))
-    return dataclasses.replace(data, resized=resized, is_regrouped=True, replay=stream)
+    return dataclasses.replace(data, resized=resized, replay=stream)
 
 
 def refuse_generator(source: Any, what: str) -> None:

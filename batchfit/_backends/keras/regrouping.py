@@ -13,7 +13,7 @@ from batchfit._data import batches
 from batchfit._data.layout import row_shapes
 
 
-def _join(parts: Sequence[Any], start: int, stop: int) -> Any:
+def _join(parts: Sequence[Any], start: int, stop: int | None) -> Any:
     def join(*leaves: Any) -> Any:
         return None if leaves[0] is None else np.concatenate(list(map(batches.as_numpy, leaves)))[start:stop]
 
@@ -67,7 +67,8 @@ class Regrouped(keras.utils.PyDataset):
         if start >= stop:
             raise IndexError(index)
         first, last = start // self._inner_size, math.ceil(stop / self._inner_size)
-        parts = [self.inner[inner_index] for inner_index in range(first, last)]
+        # Each is copied before the next is asked for, since a data set may fill the same buffers again.
+        parts = [_join([self.inner[inner_index]], 0, None) for inner_index in range(first, last)]
         if any(batches.rows_in(part) != self._inner_size for part in parts[:-1]):
             raise InputError(
                 f"A batch of {type(self.inner).__name__} has another number of rows than those that batchfit saw, "

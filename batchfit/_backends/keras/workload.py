@@ -129,7 +129,7 @@ class KerasWorkload(Workload):
             return step
 
         def noting_step() -> object:
-            with inputs.noted_in(self._layer_inputs.setdefault(size, set())):
+            with inputs.noted_in(self._layer_inputs.setdefault(size, LayerInputs())):
                 return step()
 
         return noting_step

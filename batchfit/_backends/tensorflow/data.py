@@ -57,5 +57,4 @@ def from_pipeline(dataset: Any, scan: Scan | None) -> Data:
         with registry.random_state_kept(dataset):
             return pipeline.mismatch(size, exact) or layout_check(size, exact)
 
-    data = dataclasses.replace(data, resized=pipeline.rebatch, check=check, is_regrouped=pipeline.is_regrouped)
-    return dataclasses.replace(data, trial_rows=survey.rows())
+    return dataclasses.replace(data, resized=pipeline.rebatch, check=check, trial_rows=survey.rows())

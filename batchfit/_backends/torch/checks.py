@@ -4,10 +4,11 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_collate
 
 from batchfit._backends import registry
-from batchfit._backends.torch import loaders
+from batchfit._backends.ready_made import size_of
+from batchfit._backends.torch import loaders, longest
 from batchfit._data import layout
 from batchfit._data.data import Harm, Mismatch, other_rows
 
@@ -52,38 +53,69 @@ def _epoch(loader: Any) -> tuple[int | None, int | None]:
     return total, largest
 
 
-def mismatch(own: Any, new: Any, size: int, exact: bool, read_before: FirstBatches | None) -> Mismatch | None:
-    """`new` is a view of `own`, or what the user's own code builds at `size`."""
+def mismatch(
+    own: Any, new: Any, size: int, exact: bool, read_before: FirstBatches | None, is_stream: bool = False
+) -> Mismatch | None:
+    """`new` is a view of `own`, or what the user's own code builds at `size`. Nothing is drawn from a stream."""
+    if size == loaders.batch_size_of(own):
+        return None
     try:
-        return _other_rows(own, new, size, exact) or _other_batches(own, new, size, exact, read_before)
+        return other_epoch(own, new, size, exact) or _other_batches(own, new, size, exact, read_before, is_stream)
     except Exception as error:  # it runs at its own size
         return Mismatch(f"at {size:,} the loader fails ({type(error).__name__}: {error!s:.100})", Harm.FAILURE)
 
 
-def _other_rows(own: Any, new: Any, size: int, exact: bool) -> Mismatch | None:
+def other_epoch(own: Any, new: Any, size: int, exact: bool) -> Mismatch | None:
     (own_rows, own_largest), (rows, largest) = _epoch(own), _epoch(new)
-    if largest is not None and (largest > size or largest == 0 or largest == own_largest):
+    if largest is not None and (largest > size or largest == 0 or largest == own_largest != size):
         return Mismatch(f"asked for {size:,} rows, the batch sampler gives {largest:,}", Harm.FAILURE)
-    drops_last = loaders.drops_last(own)
+    # Each worker drops the remainder of its own share of a stream.
+    has_shares = isinstance(own.dataset, IterableDataset) and own.num_workers > 1
+    if rows is None or own_rows is None or has_shares:
+        return other_rows(size) if exact and loaders.drops_last(own) else None
+    return _other_count(own_rows, rows, max(size, loaders.batch_size_of(own) or 0), size, exact)
+
+
+def other_ready_made_epoch(own: Any, new: Any, own_size: int, size: int, exact: bool) -> Mismatch | None:
+    """For loaders that the user's own code builds at both sizes, and that make their batches by themselves."""
+    own_rows, rows = _ready_made_rows(own, own_size), _ready_made_rows(new, size)
     if rows is None or own_rows is None:
-        return other_rows(size) if exact and drops_last else None
-    is_remainder = abs(rows - own_rows) < max(size, loaders.batch_size_of(own) or 0)
-    if rows == own_rows or (is_remainder and drops_last and not exact):
+        return other_rows(size) if exact else None
+    return _other_count(own_rows, rows, max(size, own_size), size, exact)
+
+
+def _ready_made_rows(loader: Any, size: int) -> int | None:
+    if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
         return None
-    return other_rows(size) if is_remainder else Mismatch(f"at {size:,} an epoch has {rows:,} of its {own_rows:,} rows")
+    with registry.random_state_kept(loader):
+        keys = list(itertools.islice(loader.sampler, _MOST_ROWS))
+        if keys and isinstance(keys[0], list):  # its sampler is a batch sampler
+            return sum(map(len, keys))
+        last = loaders.changed(loader, sampler=sorted(keys)[-1:])
+        return max(0, len(keys) - 1) * size + sum(map(size_of, _drawn(last, 1)))
 
 
-def _other_batches(own: Any, new: Any, size: int, exact: bool, read_before: FirstBatches | None) -> Mismatch | None:
+def _other_count(own_rows: int, rows: int, batch: int, size: int, exact: bool) -> Mismatch | None:
+    if abs(rows - own_rows) >= batch:
+        return Mismatch(f"at {size:,} an epoch would have {rows:,} rows in place of {own_rows:,}")
+    return other_rows(size) if exact and rows != own_rows else None
+
+
+def _other_batches(
+    own: Any, new: Any, size: int, exact: bool, read_before: FirstBatches | None, is_stream: bool
+) -> Mismatch | None:
     own_size = loaders.batch_size_of(own) or size
     sampler, new_sampler = (getattr(loader.batch_sampler, "sampler", None) for loader in (own, new))
     laid_out_for = getattr(new_sampler, "batch_size", None)
     if not _makes_its_own_batches(own) and laid_out_for not in (None, size):
         return Mismatch(f"the sampler {type(sampler).__name__} lays out batches of {laid_out_for}")
     is_laid_out_anew = _makes_its_own_batches(own) or (has_own_sampler(own) and new_sampler is not sampler)
-    can_draw = not isinstance(own.dataset, IterableDataset) and not hasattr(sampler, "__next__")
+    can_draw = not (is_stream or longest.wraps_a_stream(own.dataset) or hasattr(sampler, "__next__"))
     wanted = layout.batches_to_see(own_size)
-    if can_draw and (is_laid_out_anew or (has_own_sampler(own) and not read_before)):
-        own_batches, new_batches = _drawn(own, wanted), _drawn(new, 1)
+    is_indexed = not isinstance(own.dataset, IterableDataset)
+    has_own_ways = has_own_sampler(own) or (is_indexed and own.collate_fn is not default_collate)
+    if can_draw and (is_laid_out_anew or (has_own_ways and not read_before)):
+        own_batches, new_batches = _drawn(own, wanted if chooses_its_rows(own) else 1), _drawn(new, 1)
     elif read_before:
         own_batches, new_batches = read_before(own_size, wanted), read_before(size, 2)
     else:

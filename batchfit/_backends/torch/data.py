@@ -139,7 +139,7 @@ def _resizable(data: Data, loader: Any, read_before: checks.FirstBatches | None)
     whole = loader if data.replay is None else view_of(loader, dataset=data.replay)
 
     def check(size: int, exact: bool) -> Mismatch | None:
-        return checks.mismatch(loader, loaders.rebatch(loader, size), size, exact, read_before)
+        return checks.mismatch(loader, loaders.rebatch(loader, size), size, exact, read_before, data.replay is not None)
 
     return dataclasses.replace(data, resized=functools.partial(loaders.rebatch, whole), check=check)
 

@@ -11,12 +11,12 @@ from batchfit._trial.workload import LayerInputs
 
 
 def layer_inputs_of(model: Any, step: Step) -> LayerInputs:
-    seen: LayerInputs = set()
+    seen = LayerInputs()
 
     def note(layer: Any, arguments: Any) -> None:
         first = arguments[0] if arguments else None
         if isinstance(first, torch.Tensor) and first.is_floating_point() and not first.is_nested:
-            seen.add((id(layer), tuple(first.shape)))
+            seen[id(layer), tuple(first.shape)] += 1
 
     with contextlib.ExitStack() as hooks, compiling.compiled_apart(eagerly=True):
         for layer in model.modules():

@@ -10,6 +10,7 @@ from torch.utils.data import BatchSampler, IterableDataset
 
 from batchfit._backends import registry
 from batchfit._data.views import view_of
+from batchfit._trial.objects import slots_of
 
 
 def batch_size_of(loader: Any) -> int | None:
@@ -50,7 +51,12 @@ def why_fixed(loader: Any) -> str | None:
 
 def rebatch(loader: Any, size: int) -> Any:
     """A view, so that what the user changes in the loader or its sampler between epochs reaches training."""
-    sampler = view_of(loader.batch_sampler, batch_size=size)
+    sampler = loader.batch_sampler
+    if "batch_size" in getattr(sampler, "__dict__", ()) and not slots_of(sampler):
+        sampler = view_of(sampler, batch_size=size)
+    else:  # a property or a slot, which a view would pass by
+        sampler = copy.copy(sampler)
+        sampler.batch_size = size
     return view_of(loader, batch_sampler=sampler, batch_size=loader.batch_size and size, _iterator=None)
 
 

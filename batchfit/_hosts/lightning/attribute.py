@@ -66,6 +66,8 @@ class Attribute:
 def others_with(trainer: Any, size: int) -> Iterator[Attribute]:
     """Attributes such as `val_batch_size`, that a loader of this size may be built from."""
     owners = [owner for owner in (trainer.datamodule, trainer.lightning_module) if owner is not None]
-    names = {name for owner in owners for name in (*vars(owner), *owner.hparams) if isinstance(name, str)}
+    names = {
+        name for owner in owners for name in (*vars(owner), *vars(type(owner)), *owner.hparams) if isinstance(name, str)
+    }
     candidates = (Attribute(trainer, name) for name in sorted(names) if "batch" in name.lower())
     return (candidate for candidate in candidates if candidate.value == size)

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from batchfit._core.record import Record
 from batchfit._core.result import Result
 from batchfit._explain.leaks import Watcher
 from batchfit._hosts.lightning import checkpoints, internals
+from batchfit._hosts.lightning.attribute import Attribute
 from batchfit._hosts.lightning.base import Callback
 from batchfit._hosts.lightning.host import LightningHost
 from batchfit._hosts.lightning.live_rate import LiveRate
@@ -27,6 +28,10 @@ _MAILBOX_BYTES = 1 << 16
 class Sizing(Callback):
     #: Set on the one that the entry point adds, so that any other wins over it.
     gives_way = False
+    #: From the host of the latest fit. Callbacks that were pickled before a fit do not have them.
+    _raised_for_the_fit: Sequence[str] = ()
+    _attribute_in_validation: tuple[str, int] | None = None
+    _evaluation: contextlib.ExitStack | None = None
 
     def __init__(self, options: Options, attribute: str = "batch_size", sample: Any = None) -> None:
         self._options, self._attribute, self._sample = options, attribute, sample
@@ -52,7 +57,7 @@ class Sizing(Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         """A module that is pickled during a fit takes its trainer along, and with it this callback."""
-        return vars(self) | dict.fromkeys(("_cleanup", "_live_rate", "_watcher", "_checkpoint"))
+        return vars(self) | dict.fromkeys(("_cleanup", "_evaluation", "_live_rate", "_watcher", "_checkpoint"))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, _live_rate=None)
@@ -60,6 +65,9 @@ class Sizing(Callback):
             self._record = {"format_version": 1, **vars(state["_record"])}
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage != "fit":  # nothing was tried for it, and a larger batch could drop other rows
+            attributes = [Attribute(trainer, name) for name in self._raised_for_the_fit]
+            self._hold({found: min(found.value or 0, found.users_value or 0) for found in attributes})
         outranked = self.gives_way and any(
             isinstance(callback, Sizing) and not callback.gives_way for callback in trainer.callbacks
         )
@@ -68,6 +76,23 @@ class Sizing(Callback):
         internals.refuse_unsupported(trainer)
         self._checkpoint, self._cleanup = None, contextlib.ExitStack()
         self._cleanup.callback(internals.before_optimizers(trainer, lambda make: self._size(trainer, make)).undo)
+
+    def _hold(self, values: dict[Attribute, int]) -> None:
+        """Sets attributes until the next call."""
+        if self._evaluation:
+            self._evaluation.close()
+        self._evaluation = contextlib.ExitStack()
+        for attribute, value in values.items():
+            self._evaluation.enter_context(attribute.at(value))
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._attribute_in_validation:
+            name, value = self._attribute_in_validation
+            self._hold({Attribute(trainer, name): value})
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._attribute_in_validation:
+            self._hold({})
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         self._checkpoint = checkpoint if self._cleanup and self._watcher is None else None
@@ -90,6 +115,8 @@ class Sizing(Callback):
             result = host.apply(make_optimizers, self._cleanup)
             self._announce(result, progress)
         self._record, self._live_rate, self._checkpoint = host.record, host.live_rate, None
+        self._raised_for_the_fit = host.attributes_for_evaluation(result)
+        self._attribute_in_validation = host.attribute_in_validation(result)
         self._publish(result, trainer)
         device = device_for(trainer.strategy.root_device, list)
         self._watcher = Watcher(lambda: [device], quiet_steps=(result.steps_per_epoch or 0) * result.accumulation_steps)
@@ -108,8 +135,10 @@ class Sizing(Callback):
             checkpoint[checkpoints.KEY] = dict(self._record)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._hold({})
         if self._cleanup:
             self._cleanup.close()
+        self._attribute_in_validation = None
         self._cleanup = self._live_rate = self._watcher = self._checkpoint = None
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
@@ -123,6 +152,7 @@ class FromTuner(Sizing):
         super().__init__(options)
         self._tuned, self._answer, self._module = host, answer, weakref.ref(module)
         host.searched_earlier = True
+        self._raised_for_the_fit = host.attributes_for_evaluation(answer)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_tuned": None, "_module": type(None)}

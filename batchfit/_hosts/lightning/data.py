@@ -157,7 +157,7 @@ class Loaders:
             trial_rows=trial_rows,
             sample_rows=first.sample_rows,
             fixed=self.fixed,
-            check=lambda size, exact: self._mismatch(size // devices, exact),
+            check=lambda size, exact: self._mismatch(size // devices, exact or self._stage != "fit"),
             source=[*self._flat, self.source.owner],
         )
 
@@ -169,6 +169,8 @@ class Loaders:
                 return other_rows(size)
         if self.row_limit and exact and (len(sizes) > 1 or self.row_limit % size):
             return other_rows(size)
+        if self._mode == "min_size" and self._cuts_one_short(size):
+            return Mismatch(f"at {size:,} the loaders would not run out together")
         if not self.follows_attribute:
             return next(
                 filter(None, (data.check(new, exact) for data, new in zip(self._sources, sizes, strict=True))), None
@@ -178,15 +180,23 @@ class Loaders:
                 rebuilt = _flatten(self.source.load())[0]
             except Exception as error:
                 return Mismatch(f"at {size:,} the dataloader hook fails ({type(error).__name__})", Harm.FAILURE)
-            found = map(self._mismatch_of_rebuilt, self._flat, rebuilt, self._sources, sizes, [exact] * len(sizes))
+            found = (self._mismatch_of_rebuilt(place, new, sizes[place], exact) for place, new in enumerate(rebuilt))
             return next(filter(None, found), None)
 
-    def _mismatch_of_rebuilt(self, own: Any, rebuilt: Any, source: Data, size: int, exact: bool) -> Mismatch | None:
+    def _cuts_one_short(self, size: int) -> bool:
+        """Sizes are whole numbers, so a small loader's share of a batch may not be kept."""
+        own_steps, steps = min(self.batches(self.own_size)), min(self.batches(size))
+        sizes = zip(self._sizes, self._sizes_at(size), strict=True)
+        return any(own_steps * own - steps * new > max(own, new) for own, new in sizes)
+
+    def _mismatch_of_rebuilt(self, place: int, rebuilt: Any, size: int, exact: bool) -> Mismatch | None:
+        own, source = self._flat[place], self._sources[place]
         if not _collates(rebuilt):
-            return None
+            return checks.other_ready_made_epoch(own, rebuilt, self._sizes[place], size, exact)
+        new = self._at_size(rebuilt, size)
         if source.fixed or checks.chooses_its_rows(own):
-            return checks.mismatch(own, self._at_size(rebuilt, size), size, exact, None)
-        return source.check(size, exact)
+            return checks.mismatch(own, new, size, exact, None, source.replay is not None)
+        return checks.other_epoch(own, new, size, exact) or source.check(size, exact)
 
     def batches(self, size: int) -> list[float]:
         """For each loader, on one device."""
@@ -220,7 +230,7 @@ class Loaders:
 
     def loaded_at(self, trainer: Any, size: int, load: Callable[[], Any] | None = None) -> Any:
         """`load` gives the user's loaders as they are now."""
-        value = self.attribute_value(size) if self.follows_attribute else None
+        value = self.attribute_value(size) if self.follows_attribute else self._own_value
         with self.attribute.at(value):
             flat, structure, mode = _flatten((load or self.source.load)())
         if len(flat) != len(self._flat) and size != self.own_size:

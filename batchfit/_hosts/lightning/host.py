@@ -76,6 +76,21 @@ class LightningHost(driver.Host):
         val = self._workload.val
         return val if val and val.follows_attribute and val.attribute.name != self._workload.attribute.name else None
 
+    def attributes_for_evaluation(self, result: Result) -> list[str]:
+        """Those that were raised for the fit alone, and that `validate` and `test` get at the user's own value."""
+        names = [val.attribute.name] if (val := self._val_with_own_attribute) else []
+        # After Lightning's own Tuner every loop has the new size.
+        if not self.searched_earlier or result.val_batch_size not in (None, result.batch_size):
+            names.append(self._workload.attribute.name)
+        return names
+
+    def attribute_in_validation(self, result: Result) -> tuple[str, int] | None:
+        """Where validation's loader is built from training's attribute, and has another size."""
+        val, size = self._workload.val, result.val_batch_size
+        if not (val and size and self._workload.run.one_size_for_both and size != result.batch_size):
+            return None
+        return val.attribute.name, val.attribute_value(size) or size
+
     def loaders_at(self, result: Result) -> list[tuple[internals.DataSource, Any]]:
         """Each loop's source of data, and the loaders that it would get."""
         sized = ((self._train, result.batch_size), (self._workload.val, result.val_batch_size))

@@ -177,10 +177,15 @@ def update_saved_arguments(loader: Any, original: Any) -> None:
         }
 
 
+def show_epoch_length(trainer: Any, batches: float) -> None:
+    """Answers `trainer.num_training_batches`."""
+    trainer.fit_loop.max_batches = batches
+
+
 def _announce_training(trainer: Any, loaders: Any, batches: float) -> None:
     """Answers `estimated_stepping_batches` and `train_dataloader`, which would otherwise start reading data."""
     trainer.fit_loop._combined_loader = combine(trainer, split_combined(loaders)[0], "max_size_cycle")
-    trainer.fit_loop.max_batches = batches
+    show_epoch_length(trainer, batches)
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ from typing import Any
 from batchfit._core.options import Options
 from batchfit._core.progress import Progress
 from batchfit._core.result import Result
-from batchfit._hosts.lightning import standalone
+from batchfit._hosts.lightning import internals, length, standalone
 from batchfit._hosts.lightning.callback import FromTuner, Sizing
 from batchfit._hosts.lightning.host import LightningHost
 from batchfit._hosts.lightning.workload import LightningWorkload
@@ -34,6 +34,7 @@ def tune(
     for source, loaders in loaded:
         source.show(loaders)
     if options.training:
+        internals.show_epoch_length(trainer, length.batches_per_epoch(trainer, workload.train, result.batch_size))
         others = [callback for callback in trainer.callbacks if not isinstance(callback, Sizing)]
         trainer.callbacks[:] = [FromTuner(options, host, result, module), *others]
     return result
