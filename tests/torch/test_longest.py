@@ -57,7 +57,8 @@ def test_the_scan_is_bounded_on_endless_data_skipped_on_fixed_shapes_and_spared_
 
     assert "longest of 514 training rows" in str(search(DataLoader(Endless(), 2, collate_fn=pad)))
     search(DataLoader(Counted(), 2, collate_fn=pad), sample=(torch.ones(1, 99, 1), torch.ones(1)))
-    assert read == []
+    assert read == [*range(2), *range(8)]  # one batch at each size, for the check
+    read.clear()
     search(DataLoader(Counted(), 2))
     assert len(read) == len(set(read)) == 2048  # the rows that trials are made of
 
