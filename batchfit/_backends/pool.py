@@ -8,7 +8,7 @@ from batchfit._data import batches
 from batchfit._trial import host_memory
 
 MOST_ROWS = 2048
-_MOST_BYTES, _SHARE_OF_ROOM, _MOST_SECONDS = 64 << 20, 1 / 32, 2.0
+_MOST_BYTES, _SHARE_OF_ROOM, _MOST_SECONDS = 64 << 20, 1 / 128, 2.0
 
 
 class Pool:

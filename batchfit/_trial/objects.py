@@ -106,7 +106,8 @@ def refiller(container: Any, get_values: Callable[[], list[Any]]) -> Undo:
 
 def shallow_restorer(container: Any) -> Undo:
     """Undoes adding, removing and replacing items, but no change inside one."""
-    values = values_of(container)
+    if not (values := values_of(container)):  # as a dozen of each torch module are
+        return types.MethodType(_base_of(container).clear, container)
     return refiller(container, lambda: values)
 
 

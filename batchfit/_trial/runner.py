@@ -218,7 +218,7 @@ class Runner:
 @contextlib.contextmanager
 def trials_on(workload: Workload, limit: int | None, margin: float, progress: Progress) -> Iterator[Runner]:
     """Trials inside the block leave no trace, however it ends."""
-    workload.device.margin = margin
+    workload.device.margin, workload.device.has_limit = margin, limit is not None
     try:
         with workload.ranks.searching(), workload.staged(), workload.save() as snapshot:
             for data in filter(None, (workload.run.data, workload.run.validation)):

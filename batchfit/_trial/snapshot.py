@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 import random
 import traceback
@@ -210,7 +211,10 @@ class Snapshot:
         for name, value in list(attributes.items()):
             with self._spending(_Allowance(f"{type(owner).__name__}.{name}", math.inf if in_full else MOST_OBJECTS)):
                 kept.append(self.keep(value))
-        self.on_restore(objects.refiller(attributes, lambda: [get() for get in kept]))
+        self._refill_with(attributes, kept)
+
+    def _refill_with(self, container: Any, kept: list[Callable[[], Any]]) -> None:
+        self.on_restore(objects.refiller(container, lambda: [get() for get in kept]))
 
     def _add_slots(self, owner: object) -> None:
         for slot in objects.slots_of(owner):
@@ -247,18 +251,18 @@ class Snapshot:
                 if remake := saver.park(value, self):
                     return remake
             self.add(value)
-        return lambda: value
+        return itertools.repeat(value).__next__  # a third of a lambda's size, and there is one for every attribute
 
     def _add_container(self, container: Any, is_root: bool) -> None:
         # TensorFlow's tracked dicts are proxies, and its lists keep their items in several attributes.
         container = getattr(container, "__wrapped__", container)
         self.add(vars(container) if hasattr(container, "_storage") else None)
         length, is_tuple = len(container), isinstance(container, tuple)
-        if is_root or length <= self._allowance.objects:
+        if length and (is_root or length <= self._allowance.objects):
             self._allowance.objects -= length
             kept = list(map(self.keep, container if is_tuple else objects.values_of(container)))
             if not is_tuple:
-                self.on_restore(objects.refiller(container, lambda: [get() for get in kept]))
+                self._refill_with(container, kept)
         elif length > _MOST_ITEMS:
             self.leave_out(f"a {type(container).__name__} of {length:,} items", lambda: len(container) != length)
         elif not is_tuple:
@@ -267,9 +271,15 @@ class Snapshot:
     def restore(self) -> None:
         """Put everything back; may be called many times. One part that fails does not stop the others."""
         # An impatient second Ctrl-C must not leave the weights half restored.
-        with interrupts_deferred(), contextlib.ExitStack() as stack:
-            for undo in reversed(self._undo):
-                stack.callback(undo)
+        failure = None
+        with interrupts_deferred():
+            for undo in self._undo:
+                try:
+                    undo()
+                except Exception as error:
+                    failure = failure or error
+        if failure:
+            raise failure
 
     def __enter__(self) -> Snapshot:
         self.may_watch = False  # what is added from now on is copied

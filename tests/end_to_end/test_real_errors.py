@@ -50,7 +50,9 @@ def test_a_known_budget_is_reached_in_six_sizes_without_any_error(job):
 
 
 def test_the_instruments_do_not_abort_a_process_under_a_cap():
-    assert run("torch_job", "many_ops", "auto")["size"] > 500
+    printed = run_module("tests.end_to_end.jobs.torch_job", "many_ops", "cpu", "auto", **CAPS).stdout
+    facts = json.loads(printed.rpartition("RESULT")[2])
+    assert (facts["limited_by"], facts["trained"]) == ("memory", 2)
 
 
 @pytest.mark.parametrize("job", ["records", "tuner"])

@@ -47,7 +47,8 @@ class Footprint:
         # A pool that is split in two loses up to one block. In the other piece, a block that leaves less than its own
         # size is handed all that is free, after which small tensors fit only by luck.
         in_both_pieces = min(two_blocks, one_block + _ALWAYS_SPLIT_OFF)
-        split = min(in_both_pieces - margin * room, max(BLUR * room, _ALWAYS_SPLIT_OFF))
+        # The margin is a share of the step, not of the room.
+        split = min(room - (room - in_both_pieces) / (1 - margin), max(BLUR * room, _ALWAYS_SPLIT_OFF))
         if self.largest_block > 0.75 * self.needed:  # as under XLA, where even a trial should stay clear of that
             split = max(split, min(room / 2, _ALWAYS_SPLIT_OFF))
         return max(0, gaps, split)

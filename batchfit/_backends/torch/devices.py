@@ -104,7 +104,9 @@ class Cpu(TorchDevice):
         peak = max([resident, *peak_by_op.values()])
         return Reading(peak, resident, {} if self.needs_warm_up() else peak_by_op, overhead=known.profiled[size])
 
-    def _by_tracer(self, step: Step) -> Reading:
+    def _by_tracer(self, step: Step) -> Reading | None:
+        if not (self._survey or self.has_limit):  # near the host's own limit, it would take the step's room
+            return super().measure(step)
         self._is_tracing = True
         with compiling.compiled_apart(eagerly=True):
             return self._traced_reading(step)

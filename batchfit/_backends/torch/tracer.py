@@ -45,6 +45,10 @@ class Tracer(TorchDispatchMode):
             self._watch(tensor, None)
         self.live_at_start = self.live
 
+    def __exit__(self, *raised: Any) -> None:
+        super().__exit__(*raised)
+        self._watched.clear()  # each refers back to the tracer, and would wait for the collector
+
     def _watch(self, tensor: Any, index: int | None) -> bool:
         """Count a tensor's storage, unless it is counted already."""
         if not isinstance(tensor, torch.Tensor) or tensor.device != self._device or tensor.layout != torch.strided:

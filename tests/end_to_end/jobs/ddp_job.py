@@ -18,7 +18,8 @@ class Uneven(OwnLoaders):
             raise ZeroDivisionError("unrelated") if self.failure == "unrelated" else torch.OutOfMemoryError()
 
         too_many = len(batch[0]) > (32, 8)[self.global_rank]
-        if too_many and self.failure != "backward" and self.global_rank:
+        # An error that the own size escapes would only make the run keep that size.
+        if self.global_rank and (self.failure == "unrelated" or (too_many and self.failure != "backward")):
             fail()
         loss = super().training_step(batch, batch_idx)
         assert self.all_gather(loss).shape == (2,)
