@@ -12,6 +12,8 @@ OLDEST_KERAS_CALL := tests/keras/test_call.py -k "not names_the_layer_and_finds 
 # These tests compile the same small programs over and over, and run each only a few times.
 QUICK_JAX := XLA_FLAGS=--xla_backend_optimization_level=0 JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0 \
 	JAX_COMPILATION_CACHE_DIR=$(abspath $(VENV))/jax-cache
+# Whole fits, which `make test` runs on one backend and `make test-end-to-end` on the other two.
+KERAS_PIPELINES := tests/keras/test_same_run.py
 FASHION_MNIST ?= /usr/share/datasets/fashion-mnist
 
 .PHONY: demo test test-end-to-end test-oldest test-oldest-torch test-gpu notebooks lint stubs release
@@ -22,11 +24,13 @@ demo: $(VENV)/demo-installed
 
 test: $(VENV)/dev-installed
 	KERAS_BACKEND=tensorflow $(PYTEST) --ignore tests/end_to_end --ignore tests/gpu
-	KERAS_BACKEND=jax $(QUICK_JAX) $(PYTEST) tests/keras
-	KERAS_BACKEND=torch $(PYTEST) tests/keras
+	KERAS_BACKEND=jax $(QUICK_JAX) $(PYTEST) tests/keras --ignore $(KERAS_PIPELINES)
+	KERAS_BACKEND=torch $(PYTEST) tests/keras --ignore $(KERAS_PIPELINES)
 
 test-end-to-end: $(VENV)/dev-installed
 	KERAS_BACKEND=tensorflow $(PYTEST) -m "not gpu" tests/end_to_end tests/gpu
+	KERAS_BACKEND=jax $(QUICK_JAX) $(PYTEST) $(KERAS_PIPELINES)
+	KERAS_BACKEND=torch $(PYTEST) $(KERAS_PIPELINES)
 
 test-oldest: $(OLDEST)/installed
 	KERAS_BACKEND=tensorflow $(OLDEST)/bin/pytest $(PARALLEL) tests/tensorflow tests/jax tests/lightning \

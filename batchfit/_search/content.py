@@ -16,7 +16,7 @@ from batchfit._trial.runner import Runner
 _ROOM_TO_SPARE = 4
 #: Readings that differ by less are alike. Whole peaks vary more from step to step than those by op.
 _ALIKE_BY_OP, _ALIKE = 1.02, 1.1
-_HEAVY_TURNS = 3
+_HEAVY_TURNS, _TELLING_ROWS = 3, 8
 _NOTE = "batches of one shape differ in the memory that they take, so the size is for the heavier ones"
 
 
@@ -62,7 +62,8 @@ def _weight(reading: Reading) -> float:
 
 def _heavier_turns(runner: Runner, found: Found) -> tuple[int, ...]:
     tried = sorted({trial.batch_size for trial in runner.training if trial.fits and trial.batch_size <= found.size})
-    size = next((size for size in tried if size >= min(TURNS, found.size)), found.size)
+    # Enough rows for content to matter, but all turns together no more than about one batch of the answer.
+    size = next((size for size in tried if size >= min(_TELLING_ROWS, found.size // TURNS)), found.size)
     if not any(DEVICE in trial.readings for trial in runner.training):
         return ()
     readings = []

@@ -194,7 +194,7 @@ def test_a_sample_stands_for_the_worst_case():
 @pytest.mark.parametrize(
     ("data", "reason"),
     [
-        (lambda: (batch for batch in Padded(np.arange(1, 211), Y, 4)), "its batches differ in shape"),
+        (lambda: (batch for batch in Padded(np.arange(210) // 100 + 1, Y, 4)), "its batches differ in shape"),
         (lambda: padded_pipeline().filter(lambda x, y: True), "cannot be redone from FilterDataset on"),
     ],
 )
