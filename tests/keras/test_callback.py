@@ -194,14 +194,17 @@ def test_a_sample_stands_for_the_worst_case():
 @pytest.mark.parametrize(
     ("data", "reason"),
     [
-        (lambda: (batch for batch in Padded(np.arange(210) // 100 + 1, Y, 4)), "its batches differ in shape"),
+        (lambda: (batch for batch in Padded(1 + np.arange(210) // 4 % 2, Y, 4)), "its batches differ in shape"),
         (lambda: padded_pipeline().filter(lambda x, y: True), "cannot be redone from FilterDataset on"),
     ],
 )
 def test_what_cannot_be_resized_trains_as_it_is(data, reason):
-    model, callback = sequence_model(), sizer()
+    model, alone, callback = sequence_model(), sequence_model(), sizer()
+    alone.set_weights(model.get_weights())
     model.fit(data(), callbacks=[callback], verbose=0)
-    assert (callback.result.batch_size, int(model.optimizer.iterations.numpy())) == (4, 53)
+    alone.fit(data(), verbose=0)
+    assert callback.result.batch_size == 4
+    assert_same_weights(model, alone)
     assert reason in str(callback.result)
 
 
