@@ -55,6 +55,11 @@ def test_the_instruments_do_not_abort_a_process_under_a_cap():
     assert (facts["limited_by"], facts["trained"]) == ("memory", 2)
 
 
+@pytest.mark.xfail(strict=True, reason="the saved copy and the records take about half of so small a cap")
+def test_a_model_of_many_ops_gets_its_true_size_under_a_small_cap():
+    assert run("torch_job", "many_ops", "auto")["size"] > 500
+
+
 @pytest.mark.parametrize("job", ["records", "tuner"])
 def test_keras_fits_that_would_crash(job):
     assert run("keras_job", job, "auto", KERAS_BACKEND="tensorflow")["size"] > 16
