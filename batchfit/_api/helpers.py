@@ -6,7 +6,7 @@ from batchfit._backends import registry
 from batchfit._core.errors import InputError, warn
 from batchfit._core.options import Options, Scaling, as_count
 from batchfit._core.result import Result
-from batchfit._data.data import Data, Harm
+from batchfit._data.data import Data
 from batchfit._data.views import detached
 from batchfit._explain.leaks import Watcher
 from batchfit._plan.rates import RateRule, rule_for
@@ -84,7 +84,7 @@ def rebatch(data: Source, batch_size: int | Result) -> Source:
 def _checked_copy(known: Data, size: int, kind: str) -> Any:
     reason = known.fixed
     if not reason and size != known.batch_size and (mismatch := known.check(size, False)):
-        reason = None if mismatch.harm is Harm.REMAINDER else mismatch.reason
+        reason = mismatch.reason
     if reason or not known.resized:
         raise InputError(f"This {kind} cannot be resized: {reason}. Make it anew at batch size {size:,}.")
     return detached(known.resized(size))

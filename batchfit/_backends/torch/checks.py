@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_collate
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from batchfit._backends import registry
 from batchfit._backends.ready_made import size_of
@@ -20,8 +20,7 @@ FirstBatches = Callable[[int, int], list[Any]]
 
 def _makes_its_own_batches(loader: Any) -> bool:
     """Then only drawing from it can tell what it yields."""
-    is_plain_sampler = type(loader.batch_sampler).__iter__ is BatchSampler.__iter__
-    return not (is_plain_sampler and type(loader).__iter__ is DataLoader.__iter__)
+    return not (loaders.cuts_its_sampler_plainly(loader) and type(loader).__iter__ is DataLoader.__iter__)
 
 
 def has_own_sampler(loader: Any) -> bool:
@@ -42,7 +41,7 @@ def _drawn(loader: Any, count: int) -> list[Any]:
 def _epoch(loader: Any) -> tuple[int | None, int | None]:
     """The rows that it yields, and those of its largest batch. None for what is not known."""
     size, rows = loaders.batch_size_of(loader), loaders.row_count(loader)
-    if type(loader.batch_sampler).__iter__ is BatchSampler.__iter__:
+    if loaders.cuts_its_sampler_plainly(loader):
         return rows and size and (rows - rows % size if loaders.drops_last(loader) else rows), None
     total = largest = 0
     with registry.random_state_kept(loader):

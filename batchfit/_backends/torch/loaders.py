@@ -18,6 +18,11 @@ def batch_size_of(loader: Any) -> int | None:
     return size if isinstance(size, int) else None
 
 
+def cuts_its_sampler_plainly(loader: Any) -> bool:
+    """Its batches are its sampler's keys, so many at a time."""
+    return type(loader.batch_sampler).__iter__ is BatchSampler.__iter__
+
+
 def drops_last(loader: Any) -> bool:
     return bool(getattr(loader.batch_sampler, "drop_last", loader.drop_last))
 

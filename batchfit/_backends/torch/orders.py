@@ -18,8 +18,7 @@ _SHUFFLERS = (torch_data.RandomSampler, torch_data.SubsetRandomSampler, torch_da
 
 def _sampler_of(loader: Any) -> Any:
     """None where the batch sampler chooses the rows by itself."""
-    is_plain = type(loader.batch_sampler).__iter__ is torch_data.BatchSampler.__iter__
-    return loader.batch_sampler.sampler if is_plain else None
+    return loader.batch_sampler.sampler if loaders.cuts_its_sampler_plainly(loader) else None
 
 
 def _candidates(loader: Any) -> Sequence[Any] | None:
