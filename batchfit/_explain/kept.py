@@ -75,7 +75,7 @@ def _kept_per_step(runner: Runner, size: int, least: float) -> float:
         workload.start_validation(size)
         growth, before = math.inf, device.held() or 0
         for has_grown in (False, True, True, True):
-            device.wait(workload.val_step(size)())
+            device.wait(workload.val_step_with_hook(size)())
             if has_grown:
                 gc.collect()  # it takes a moment, so it waits for a suspicion
             now = device.held() or 0

@@ -58,6 +58,10 @@ class Workload(abc.ABC):
     def val_step(self, size: int) -> Step:
         raise NotImplementedError("only a workload whose run validates is asked for this")
 
+    def val_step_with_hook(self, size: int) -> Step:
+        """`val_step`, and then what the user's model does with its output, which may be to keep it."""
+        return self.val_step(size)
+
     def start_validation(self, size: int) -> None:  # noqa: B027 - optional
         """Called before each series of validation steps."""
 

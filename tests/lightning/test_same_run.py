@@ -239,6 +239,46 @@ def test_what_validation_keeps_is_reported_before_training(way):
     assert model.batches == []
 
 
+class Validating(WithLoss):
+    def validation_step(self, batch, batch_idx):
+        return self.net(batch[0])
+
+
+@both_ways
+@pytest.mark.filterwarnings("error::batchfit.MemoryLeakWarning")
+def test_what_the_hook_after_a_validation_step_keeps_is_reported_too(way):
+    class Keeping(Validating):
+        def on_validation_epoch_start(self):
+            self.logits = []
+
+        def on_validation_batch_end(self, outputs, batch, batch_idx):
+            self.logits.append(outputs)
+
+    model = Keeping(nn.Linear(4, 1000), summed)
+    with pytest.raises(batchfit.MemoryLeakWarning, match="over its 16,000 rows"):
+        fit(way, model, loader(32), loader(32, 16_000), memory_limit="16MiB")
+    assert (model.batches, hasattr(model, "logits")) == ([], False)
+
+
+@both_ways
+def test_a_hook_that_works_only_in_a_real_validation_does_not_stop_the_search(way):
+    first_batches = []
+
+    class Showing(Validating):
+        def on_validation_batch_end(self, outputs, batch, batch_idx):
+            if batch_idx == 0:
+                first_batches.append(len(outputs))
+            self.shown.append(batch_idx)
+
+    class Screen(pl.Callback):
+        def on_validation_start(self, trainer, module):
+            module.shown = []
+
+    model = Showing(nn.Linear(4, 2), summed)
+    fit(way, model, loader(), loader(), size=40, callbacks=[Screen()])
+    assert (first_batches, model.shown) == ([40], [0, 1, 2, 3, 4])
+
+
 @both_ways
 def test_no_trace_in_scripted_children_and_plain_holders(way):
     def loss(net, batch):

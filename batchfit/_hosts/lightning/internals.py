@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from batchfit._core.errors import InputError, needs_temporary_space
+from batchfit._trial.oom import is_oom
 
 _STAGES = {"fit": "TRAINING", "validate": "VALIDATING", "test": "TESTING", "predict": "PREDICTING"}
 _STEPS = {"validate": "validation", "test": "test", "predict": "predict"}
@@ -317,7 +318,7 @@ class Steps:
         self.hook("on_train_batch_end", output, batch, index)
         trainer._logger_connector.on_batch_end()
 
-    def evaluate(self, stage: str, host_batch: Any, index: int | None) -> None:
+    def evaluate(self, stage: str, host_batch: Any, index: int | None, with_hook: bool) -> None:
         """`index` is the loader's, where there are several."""
         trainer, name = self._trainer, f"{_STEPS[stage]}_step"
         batch = self._enter(stage, host_batch, index or 0)
@@ -328,7 +329,17 @@ class Steps:
         logs = stage != "predict"
         if logs:
             trainer._logger_connector.on_batch_start(batch, index)
-        self._call._call_strategy_hook(trainer, name, *arguments)
+        output = self._call._call_strategy_hook(trainer, name, *arguments)
+        if with_hook:
+            self._end_validation_batch(output, batch, index)
         if logs:
             trainer._logger_connector.on_batch_end()
             trainer._results.clear()
+
+    def _end_validation_batch(self, output: Any, batch: Any, index: int | None) -> None:
+        batch_index = 1  # the first batch is the one that hooks save pictures of
+        try:
+            self.hook("on_validation_batch_end", output, batch, batch_index, *([] if index is None else [index]))
+        except Exception as error:  # it may need a callback or a logger, and trials have neither
+            if is_oom(error):
+                raise

@@ -178,6 +178,10 @@ class LightningWorkload(Workload):
         assert self.val
         return self._evaluation("validate", self.val, size)
 
+    def val_step_with_hook(self, size: int) -> Step:
+        assert self.val
+        return self._evaluation("validate", self.val, size, with_hook=True)
+
     @contextlib.contextmanager
     def _evaluating(self, loaders: Loaders, size: int) -> Iterator[None]:
         is_trainings = loaders is self.val and loaders.attribute.name == self.attribute.name
@@ -185,11 +189,11 @@ class LightningWorkload(Workload):
         with self.ranks.local_collectives(), loaders.attribute.at(value), in_eval_mode(self._module), torch.no_grad():
             yield
 
-    def _evaluation(self, stage: str, loaders: Loaders, size: int) -> Step:
+    def _evaluation(self, stage: str, loaders: Loaders, size: int, with_hook: bool = False) -> Step:
         def step() -> None:
             with self._evaluating(loaders, size):
                 for index, batch in enumerate(parts):
-                    self._steps.evaluate(stage, batch, index if len(parts) > 1 else None)
+                    self._steps.evaluate(stage, batch, index if len(parts) > 1 else None, with_hook)
 
         parts = loaders.parts(size, self.turn)
         return step
