@@ -223,38 +223,31 @@ def test_one_large_graph_does_not_shrink_the_batch(way):
     assert fit(way, WithLoss(rig.node_net(), summed), data, size=None, memory_limit="10MiB").batch_size > 64
 
 
-@both_ways
-@pytest.mark.filterwarnings("error::batchfit.MemoryLeakWarning")
-def test_what_validation_keeps_is_reported_before_training(way):
-    class Keeping(WithLoss):
-        def on_validation_epoch_start(self):
-            self.logits = []
-
-        def validation_step(self, batch, batch_idx):
-            self.logits.append(self.net(batch[0]))
-
-    model = Keeping(nn.Linear(4, 1000), summed)
-    with pytest.raises(batchfit.MemoryLeakWarning, match="over its 16,000 rows"):
-        fit(way, model, loader(32), loader(32, 16_000), memory_limit="16MiB")
-    assert model.batches == []
-
-
 class Validating(WithLoss):
     def validation_step(self, batch, batch_idx):
         return self.net(batch[0])
 
 
+class Keeping(Validating):
+    def on_validation_epoch_start(self):
+        self.logits = []
+
+
+class KeepingInTheStep(Keeping):
+    def validation_step(self, batch, batch_idx):
+        self.logits.append(self.net(batch[0]))
+
+
+class KeepingInTheHook(Keeping):
+    def on_validation_batch_end(self, outputs, batch, batch_idx):
+        self.logits.append(outputs)
+
+
 @both_ways
+@pytest.mark.parametrize("kind", [KeepingInTheStep, KeepingInTheHook])
 @pytest.mark.filterwarnings("error::batchfit.MemoryLeakWarning")
-def test_what_the_hook_after_a_validation_step_keeps_is_reported_too(way):
-    class Keeping(Validating):
-        def on_validation_epoch_start(self):
-            self.logits = []
-
-        def on_validation_batch_end(self, outputs, batch, batch_idx):
-            self.logits.append(outputs)
-
-    model = Keeping(nn.Linear(4, 1000), summed)
+def test_what_validation_keeps_is_reported_before_training(way, kind):
+    model = kind(nn.Linear(4, 1000), summed)
     with pytest.raises(batchfit.MemoryLeakWarning, match="over its 16,000 rows"):
         fit(way, model, loader(32), loader(32, 16_000), memory_limit="16MiB")
     assert (model.batches, hasattr(model, "logits")) == ([], False)
