@@ -2,7 +2,10 @@
 
 import contextlib
 import importlib
+import itertools
+import sys
 import tempfile
+import traceback
 import warnings
 from collections.abc import Iterator
 
@@ -40,7 +43,10 @@ def __getattr__(name: str) -> object:
 
 
 def warn(message: str, kind: type[BatchFitWarning] = BatchFitWarning) -> None:
-    warnings.warn(printable(message), kind, stacklevel=3)
+    """It points at the code that called batchfit."""
+    names = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    ours = sum(1 for _ in itertools.takewhile(lambda name: name.startswith("batchfit."), names))
+    warnings.warn(printable(message), kind, stacklevel=ours + 1)
 
 
 def check_format(version: object, what: str, newest: int) -> None:
