@@ -43,6 +43,7 @@ _PATTERNS = {
     Verdict.MEMORY_IF_SMALLER_PASSES: _any_of(
         "CUDNN_STATUS_(NOT_SUPPORTED|INTERNAL_ERROR)",
         "Autotuning failed for HLO",
+        "YNNPACK operation failed",  # XLA on a CPU
         r"Triton Error \[\w+\]: invalid argument",  # a grid of more than 65,535 rows
         "Unable to find a valid cuDNN algorithm",
         "unable to find an engine",

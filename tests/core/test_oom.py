@@ -28,6 +28,7 @@ from batchfit._trial.oom import Verdict, classify
         (RuntimeError("only supports output tensors with less than INT_MAX elements"), Verdict.KERNEL_LIMIT),
         (RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR"), Verdict.MEMORY_IF_SMALLER_PASSES),
         (RuntimeError("INTERNAL: Autotuning failed for HLO: %fusion"), Verdict.MEMORY_IF_SMALLER_PASSES),
+        (RuntimeError("INTERNAL: YNNPACK operation failed: error"), Verdict.MEMORY_IF_SMALLER_PASSES),
         (RuntimeError("Triton Error [CUDA]: invalid argument"), Verdict.MEMORY_IF_SMALLER_PASSES),
         (RuntimeError("out of resource: shared memory, Required: 131072, Hardware limit: 65536"), Verdict.UNRELATED),
         (RuntimeError("Expected canUse32BitIndexMath(input) to be true"), Verdict.KERNEL_LIMIT),
