@@ -1,0 +1,54 @@
+"""Takes one level of a nested value apart, and puts it together again as the same kind of thing."""
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any, NamedTuple
+
+
+class Node(NamedTuple):
+    children: list[Any]
+    rebuilt: Callable[[list[Any]], Any]
+    #: None for a plain list or tuple, whose children have only their places.
+    names: list[Any] | None = None
+
+
+def node_of(value: Any) -> Node | None:
+    """None for what is no container."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        names = [field.name for field in dataclasses.fields(value) if field.init]
+        return _named(names, functools.partial(getattr, value), lambda new: dataclasses.replace(value, **new))
+    if isinstance(value, Mapping):
+        return _named(list(value), value.__getitem__, functools.partial(_like_mapping, value))
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return Node(list(value), lambda children: type(value)(*children), list(value._fields))
+    return Node(list(value), type(value)) if isinstance(value, list | tuple) else None
+
+
+def _named(names: list[Any], get: Callable[[Any], Any], make: Callable[[dict[Any, Any]], Any]) -> Node:
+    return Node(list(map(get, names)), lambda children: make(dict(zip(names, children, strict=True))), names)
+
+
+def _like_mapping(original: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
+    if not isinstance(original, MutableMapping):
+        return items
+    twin = copy.copy(original)  # a tokenizer's output has methods that the step may call
+    twin.update(items)
+    return twin
+
+
+@functools.singledispatch
+def shape_of(value: Any) -> tuple[int | None, ...] | None:
+    """None for what is no array, and for the length of a ragged axis. Frameworks register what has no `shape`."""
+    return tuple(value.shape) if hasattr(value, "shape") else None
+
+
+def arrays_in(value: Any) -> list[Any]:
+    """Those that have an axis, in an order that does not depend on a dict's."""
+    if (shape := shape_of(value)) is not None:
+        return [value] if shape else []
+    if (node := node_of(value)) is None:
+        return []
+    named = sorted(zip(map(str, node.names or ()), node.children, strict=False), key=lambda pair: pair[0])
+    return [array for child in [child for _, child in named] or node.children for array in arrays_in(child)]

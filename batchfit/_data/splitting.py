@@ -1,0 +1,105 @@
+"""Finds the rows of a batch as a step gets it, and cuts some of them out.
+
+Every array must have one entry for each row. A table of boxes or edges that points into the rows would be wrong in a
+part without any error, so a batch that has one is not cut.
+"""
+
+import functools
+import math
+import numbers
+import os
+from typing import Any
+
+from batchfit._core.errors import BatchFitError
+from batchfit._data.nodes import Node, arrays_in, node_of, shape_of
+
+#: A list this short is taken for columns, as in `[inputs, targets]`, and an axis this short for an image's channels.
+_FEW = 4
+_SINGLE_VALUES = (str, bytes, numbers.Number, os.PathLike, type(None))
+
+
+class CannotSplitError(BatchFitError):
+    """Its message is a clause that says why."""
+
+
+@functools.singledispatch
+def sliced(array: Any, start: int, stop: int) -> Any:
+    """Frameworks that slice another way register their types."""
+    return array[start:stop]
+
+
+@functools.singledispatch
+def values_in(array: Any) -> int:
+    """Frameworks register their ragged types."""
+    return math.prod(length or 1 for length in shape_of(array) or ())
+
+
+def rows_of(batch: Any) -> int:
+    counts = sorted(_possible_counts(batch, is_whole_batch=True) or ())
+    if len(counts) == 1 or (counts and counts[-2] <= _FEW):
+        return counts[-1]
+    if counts:
+        raise CannotSplitError(f"it may have {counts[-2]:,} rows or {counts[-1]:,}")
+    lengths = sorted({(shape_of(array) or (0,))[0] or 0 for array in arrays_in(batch)})
+    if len(lengths) > 1:
+        raise CannotSplitError(f"its arrays differ in their number of rows ({', '.join(map(str, lengths[:_FEW]))})")
+    raise CannotSplitError(f"the rows of this {type(batch).__name__} cannot be told")
+
+
+def _possible_counts(value: Any, is_whole_batch: bool = False) -> set[int] | None:
+    """None for a single value, which every part gets."""
+    shape = shape_of(value)
+    if shape == () or isinstance(value, _SINGLE_VALUES):
+        return None
+    if shape:
+        return {shape[0]} if shape[0] else set()
+    if (node := node_of(value)) is None:
+        return set()
+    as_columns = _counts_as_columns(node)
+    if not _may_be_rows(node) or (as_columns and is_whole_batch and len(node.children) <= _FEW):
+        return as_columns
+    holds_records = len(node.children) > _FEW and node_of(node.children[0]) is not None
+    return {len(node.children)} | (set() if holds_records else as_columns or set())
+
+
+def _counts_as_columns(node: Node) -> set[int] | None:
+    counts = [count for count in map(_possible_counts, node.children) if count is not None]
+    counts = [count for count in counts if count != {1}] or counts  # a single row is broadcast to all
+    return set.intersection(*counts) if counts else None
+
+
+def _may_be_rows(node: Node) -> bool:
+    return node.names is None and len({_kind_of(child) for child in node.children if child is not None}) == 1
+
+
+def _kind_of(value: Any) -> object:
+    if (shape := shape_of(value)) is not None:
+        return len(shape), str(getattr(value, "dtype", ""))
+    return numbers.Number if isinstance(value, numbers.Number) else type(value)
+
+
+def cut(batch: Any, rows: int, start: int, stop: int) -> Any:
+    """`rows` is what `rows_of` has found."""
+
+    def visit(value: Any, prefers_columns: bool) -> Any:
+        if shape := shape_of(value):
+            return sliced(value, start, stop) if shape[0] == rows else value
+        if (node := node_of(value)) is None:
+            return value
+        may_be_rows = len(node.children) == rows and _may_be_rows(node)
+        if may_be_rows and not (prefers_columns and rows <= _FEW and rows in (_counts_as_columns(node) or ())):
+            return node.rebuilt(node.children[start:stop])
+        has_array = any(map(shape_of, node.children))
+        return node.rebuilt([visit(child, has_array) for child in node.children])
+
+    return visit(batch, prefers_columns=True)
+
+
+def weight_of(batch: Any) -> int:
+    """The values in a batch: a stand-in for the memory that a step takes on it, which needs no look at the device."""
+    if isinstance(batch, str | bytes):
+        return max(1, len(batch))
+    if shape_of(batch) is not None:
+        return values_in(batch)
+    node = node_of(batch)
+    return sum(map(weight_of, node.children)) if node else 1
