@@ -6,7 +6,7 @@ import inspect
 import numbers
 import textwrap
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, TypeVar
 
 from batchfit._core.errors import ArgumentError, InputError
@@ -52,12 +52,19 @@ class Options:
     warmup_steps: int | Literal["auto"] = _option(
         "auto", 'Updates from the old rate to the new. "auto" is 5% of the run, unless your schedule warms up.'
     )
+    recover: bool = _option(True, "Run a batch that runs out of memory in parts, and go on. False raises the error.")
+    split_batch: Callable[[Any, int], Iterable[Any]] | None = _option(
+        None, "split_batch(batch, rows) returns parts of at most that many rows, where batchfit cannot split a batch."
+    )
     verbose: bool = _option(True, "Show progress and a short summary.")
 
     def __post_init__(self) -> None:
         self._check_choice("mode", typing.get_args(Mode))
         self._check_choice("objective", typing.get_args(Objective))
         self._check_choice("training", (True, False))
+        self._check_choice("recover", (True, False))
+        if not callable(self.split_batch):
+            self._check_choice("split_batch", (None,), " or a function split_batch(batch, rows)")
         if not callable(self.lr_scaling):
             self._check_choice("lr_scaling", ("auto", "linear", "sqrt", None), " or a function of the ratio")
         for name in ("min_batch_size", "multiple_of", "steps_per_trial", "min_steps_per_epoch"):
@@ -116,6 +123,7 @@ _OWN_BOUNDS = ("max_batch_size", "min_steps_per_epoch", "effective_batch_size")
 _ELSEWHERE = {
     "training": "it belongs to find_max_batch(), since a fit always trains",
     "warmup_steps": "the call changes nothing, so it cannot warm up; the callbacks can",
+    **dict.fromkeys(("recover", "split_batch"), "the call does not run your loop; batchfit.Guard and the callbacks do"),
 }
 
 
@@ -153,7 +161,7 @@ class OptionSet:
         return function
 
 
-CALL_OPTIONS = OptionSet(set(_FIELDS) - {"warmup_steps"}, min_steps_per_epoch=1)
+CALL_OPTIONS = OptionSet(set(_FIELDS) - {"warmup_steps", "recover", "split_batch"}, min_steps_per_epoch=1)
 EXPLAIN_OPTIONS = OptionSet({"memory_limit", "training"}, verbose=False)
 TUNER_OPTIONS = OptionSet(set(_FIELDS) - {"training"})
 # None rather than 16: config parsers pass every default back, and "auto" would take that for a choice.

@@ -67,6 +67,13 @@ class Device:
         """Bytes that tensors hold now. Must be cheap, and must not wait for the device."""
         return None
 
+    def reset_peak(self) -> None:
+        """Start a new reading of `peak`."""
+
+    def peak(self) -> int | None:
+        """The most that has been in use."""
+        return None
+
     def held(self) -> int | None:
         """The same, for when it may take time."""
         return self.in_use()

@@ -45,6 +45,10 @@ class JaxDevice(Device):
     def in_use(self) -> int | None:
         return self._stats().get("bytes_in_use")
 
+    def peak(self) -> int | None:
+        """Since the process began, as it cannot be reset."""
+        return self._stats().get("peak_bytes_in_use")
+
     def held(self) -> int:
         return self.in_use() or sum(array.nbytes for array in jax.live_arrays())
 

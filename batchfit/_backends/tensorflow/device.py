@@ -78,6 +78,12 @@ class TensorFlowDevice(Device):
     def in_use(self) -> int | None:
         return stats["current"] if (stats := self._stats()) else None
 
+    def reset_peak(self) -> None:
+        tf.config.experimental.reset_memory_stats(self.name)
+
+    def peak(self) -> int:
+        return tf.config.experimental.get_memory_info(self.name)["peak"]
+
     def held(self) -> int:
         eager = (value for value in gc.get_objects() if type(value) is tf.__internal__.EagerTensor)
         return self.in_use() or sum(nbytes(tensor) for tensor in eager if tensor.dtype.is_numpy_compatible)
@@ -90,7 +96,7 @@ class TensorFlowDevice(Device):
         protected = [variable.read_value() for variable in _components(self._frozen())]
         if (resident := self.in_use()) is None:
             return super().measure(step)
-        tf.config.experimental.reset_memory_stats(self.name)
+        self.reset_peak()
         seen = None
         if self.is_instrumented:
             seen = allocations.footprint_of(lambda: self.wait(step()), self.name)
@@ -98,7 +104,7 @@ class TensorFlowDevice(Device):
             self.wait(step())
         del protected
         budget = self._limit()
-        counted = tf.config.experimental.get_memory_info(self.name)["peak"] - resident
+        counted = self.peak() - resident
         if seen and not seen.touched and counted > _SMALL_STATE:
             raise allocations.NoAllocatorEventsError
         own = seen.needed if seen else counted

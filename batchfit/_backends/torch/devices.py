@@ -167,7 +167,7 @@ class Accelerator(TorchDevice):
 
     def measure(self, step: Step) -> Reading:
         resident = self.in_use()
-        self._reset_peak()
+        self.reset_peak()
         if not (self._survey and self.is_instrumented):
             self.wait(step())
             return self._reading(resident)
@@ -178,8 +178,11 @@ class Accelerator(TorchDevice):
     def may_have_caused(self, error: Exception) -> bool:
         return self._survey  # the tracer stands between the step and each of its ops
 
-    def _reset_peak(self) -> None:
+    def reset_peak(self) -> None:
         self._backend.reset_peak_memory_stats(self.device)
+
+    def peak(self) -> int:
+        return self._backend.max_memory_allocated(self.device)
 
     def _budget(self) -> int:
         backend, device = self._backend, self.device
@@ -193,7 +196,7 @@ class Accelerator(TorchDevice):
     def _reading(self, resident: int) -> Reading:
         # The context and library handles are outside the allocator and come late, so it is read again.
         budget = min(self._budget_at_start, self._budget())
-        peak = self._backend.max_memory_allocated(self.device)
+        peak = self.peak()
         # On Windows the driver raises nothing, but goes on in host memory at a fraction of the speed.
         if (reserved := self._backend.memory_reserved(self.device)) > budget:
             peak = reserved
@@ -227,16 +230,19 @@ class Mps(Accelerator):
     def wait(self, returned: object) -> None:
         self._backend.synchronize()
 
-    def _reset_peak(self) -> None:
+    def reset_peak(self) -> None:
         self.release()
+
+    def peak(self) -> int:
+        # The cache was emptied before the step, so what it holds now is the step's high-water mark.
+        return self._backend.driver_allocated_memory()
 
     def _budget(self) -> int:
         # The memory is the host's, and other programs have their part of it.
         return min(self.total(), self._backend.driver_allocated_memory() + host_memory.room().nbytes)
 
     def _reading(self, resident: int) -> Reading:
-        # The cache was emptied before the step, so what it holds now is the step's high-water mark.
-        peak = self._backend.driver_allocated_memory()
+        peak = self.peak()
         budget = max(1, self._budget_at_start)
         one_more_heap = min(0.25, self._HEAP_BYTES / budget)
         return Reading(peak, resident, budget=budget, slack=one_more_heap, noise=self._HEAP_BYTES, fatal=True)

@@ -1,0 +1,66 @@
+"""Measures a call that is no trial, without instruments, and says how much larger it could be."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from batchfit._core.units import parse_bytes
+from batchfit._recovery.parts import Part
+from batchfit._trial import host_memory
+from batchfit._trial.device import Device
+from batchfit._trial.oom import is_oom
+
+FindDevices = Callable[[], Sequence[Device]]
+MemoryLimit = int | float | str | None
+#: The share of the room that is aimed at. Past the host's there is no error to catch, so less of that.
+_SHARE, _FATAL_SHARE = 0.85, 0.5
+
+
+class Gauge:
+    def __init__(self, find_devices: FindDevices, memory_limit: MemoryLimit) -> None:
+        self._find_devices, self._limit = find_devices, memory_limit
+
+    def measure(self, call: Callable[[], Any]) -> tuple[Any, float]:
+        """What `call` returns, and how many times the memory that it took there is room for."""
+        devices = [(device, in_use) for device in self._find_devices() if (in_use := device.in_use()) is not None]
+        host_memory.trim()
+        room = host_memory.room()
+        on_host = room.nbytes * (_FATAL_SHARE if room.fatal else _SHARE)
+        if self._limit is not None and all(device.on_host for device, _ in devices):
+            on_host = min(on_host, _SHARE * parse_bytes(self._limit, host_memory.total()))
+        for device, _ in devices:
+            device.reset_peak()
+        with host_memory.Growth() as growth:
+            returned = call()
+        factors = [on_host / max(1, growth.nbytes)]
+        for device, before in devices:
+            if (peak := device.peak()) and (total := device.total()):
+                budget = total if self._limit is None else min(total, parse_bytes(self._limit, total))
+                factors.append(_SHARE * (budget - before) / max(1, peak - before))
+        return returned, min(factors)
+
+    def largest_part(self, batch: Part, run: Callable[[Part], object]) -> Part:
+        """Found by running larger and larger parts, none of which is expected to pass the limit."""
+        part = batch.split(max(1, batch.rows // 2))[0]
+        with contextlib.suppress(_OutOfMemoryError):
+            self._headroom(run, part)  # the first call loads and compiles
+            while part.rows < batch.rows:
+                allowed = int(part.rows * min(4, self._headroom(run, part)))
+                larger = batch.split(-(-batch.rows // max(1, allowed)))[0]
+                if larger.rows <= part.rows:
+                    return larger
+                part = larger
+        return part
+
+    def _headroom(self, run: Callable[[Part], object], part: Part) -> float:
+        try:
+            return self.measure(functools.partial(run, part))[1]
+        except Exception as error:
+            if not is_oom(error):
+                raise
+        raise _OutOfMemoryError
+
+
+class _OutOfMemoryError(Exception):
+    """The device had less room than the limit, which the rescue will find too."""

@@ -1,0 +1,100 @@
+"""Some rows of a batch, which can be split further."""
+
+from __future__ import annotations
+
+import abc
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from batchfit._core.errors import InputError
+from batchfit._data import splitting
+
+SplitBatch = Callable[[Any, int], Iterable[Any]]
+
+
+class Part(abc.ABC):
+    rows: int
+
+    @property
+    @abc.abstractmethod
+    def batch(self) -> Any:
+        """As a step takes it."""
+
+    @abc.abstractmethod
+    def split(self, count: int) -> list[Part]:
+        """About `count` parts of about one size, in order."""
+
+    @functools.cached_property
+    def weight(self) -> int:
+        return max(self.rows, splitting.weight_of(self.batch))
+
+
+#: Makes a part of a whole batch, or raises `CannotSplitError`.
+Splitter = Callable[[Any], Part]
+
+
+def splitter_for(split_batch: SplitBatch | None) -> Splitter:
+    return functools.partial(_SplitByUser, split_batch=split_batch) if split_batch else Slice.of
+
+
+class Slice(Part):
+    """It is cut only when it is needed, since some frameworks copy."""
+
+    def __init__(self, whole: Any, all_rows: int, start: int, stop: int) -> None:
+        self._whole, self._all_rows, self._start, self.rows = whole, all_rows, start, stop - start
+
+    @classmethod
+    def of(cls, batch: Any) -> Slice:
+        rows = splitting.rows_of(batch)
+        return cls(batch, rows, 0, rows)
+
+    @property
+    def batch(self) -> Any:
+        return splitting.cut(self._whole, self._all_rows, self._start, self._start + self.rows)
+
+    def split(self, count: int) -> list[Part]:
+        count = min(count, self.rows)
+        edges = [self._start + math.ceil(self.rows * place / count) for place in range(count + 1)]
+        return [Slice(self._whole, self._all_rows, start, stop) for start, stop in itertools.pairwise(edges)]
+
+
+class _SplitByUser(Part):
+    def __init__(self, batch: Any, split_batch: SplitBatch) -> None:
+        self._batch, self._split_batch = batch, split_batch
+        self.rows = sum(1 for _ in split_batch(batch, 1))
+        if not self.rows:
+            raise InputError("split_batch(batch, 1) gave no parts. It must return parts of at most that many rows.")
+
+    @property
+    def batch(self) -> Any:
+        return self._batch
+
+    def split(self, count: int) -> list[Part]:
+        rows = math.ceil(self.rows / count)
+        parts = [_SplitByUser(batch, self._split_batch) for batch in self._split_batch(self._batch, rows)]
+        sizes = [part.rows for part in parts]
+        if sum(sizes) != self.rows or max(sizes) > rows:
+            raise InputError(
+                f"split_batch(batch, {rows}) cut {self.rows:,} rows into parts of {sizes}. "
+                f"It must keep every row, in parts of at most {rows}."
+            )
+        return list(parts)
+
+
+class Together(Part):
+    """The batches of several loaders, which one step gets at once. They may differ in their number of rows."""
+
+    def __init__(self, members: list[Part], put_together: Callable[[list[Any]], Any]) -> None:
+        self._members, self._put_together = members, put_together
+        self.rows = min(member.rows for member in members)
+
+    @property
+    def batch(self) -> Any:
+        return self._put_together([member.batch for member in self._members])
+
+    def split(self, count: int) -> list[Part]:
+        columns = [member.split(min(count, self.rows)) for member in self._members]
+        return [Together(list(members), self._put_together) for members in zip(*columns, strict=True)]

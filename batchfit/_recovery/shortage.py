@@ -1,0 +1,87 @@
+"""Remembers what ran out of memory, and says which batches to split beforehand."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from batchfit._data.nodes import arrays_in, shape_of
+from batchfit._data.splitting import CannotSplitError, weight_of
+from batchfit._recovery.parts import Part, Splitter
+
+#: Heavy batches are tried whole again after so many were split. It doubles with each error.
+_FIRST_WAIT = 4
+#: After this many waits' worth of batches without an error, the next shortage is taken for a new one.
+_CALM = 4
+
+
+class Shortage:
+    def __init__(self) -> None:
+        self._lightest_failed = math.inf
+        self._part_weight = math.inf
+        self._wait, self._split_in_a_row, self._since_error = _FIRST_WAIT // 2, 0, 0
+
+    def parts_for(self, batch: Any) -> int:
+        """Called once for each batch. Until there has been an error, it does not look at it."""
+        self._since_error += 1
+        if self._lightest_failed == math.inf or (weight := weight_of(batch)) < self._lightest_failed:
+            return 1
+        self._split_in_a_row += 1
+        if self._split_in_a_row > self._wait:
+            self._lightest_failed = math.inf  # if this one fails, it is remembered anew
+            return 1
+        return max(2, math.ceil(weight / self._part_weight))
+
+    def note_error(self, batch: Any, parts: int, was_whole: bool) -> None:
+        """`parts` is how many it took in the end."""
+        weight = weight_of(batch)
+        self._lightest_failed, self._part_weight = min(self._lightest_failed, weight), math.ceil(weight / parts)
+        if was_whole:
+            is_new = self._split_in_a_row <= self._wait and self._since_error > _CALM * self._wait
+            self._wait = _FIRST_WAIT if is_new else 2 * self._wait
+            self._split_in_a_row = self._since_error = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Sized:
+    """The batches that trials have run, for where a larger one must not even be tried."""
+
+    #: For each batch, the shapes of its arrays.
+    batches: tuple[tuple[tuple[int, ...], ...], ...]
+
+    @classmethod
+    def of(cls, batches: Iterable[Any]) -> "Sized":
+        return cls(tuple(map(_shapes, batches)))
+
+    def parts_for(self, batch: Any) -> int:
+        shapes = _shapes(batch)
+        if shapes in self.batches:
+            return 1
+        loads = [max(map(_load, shapes, sized), default=1) for sized in self.batches]
+        return max(1, math.ceil(min(loads) - 1e-9))
+
+
+@dataclasses.dataclass(frozen=True)
+class Splitting:
+    """What a search has found out for the run's rescue."""
+
+    #: By stage.
+    sized: Mapping[str, Sized] = dataclasses.field(default_factory=dict)
+    #: Why a batch must not be cut along its first axis, though it could be.
+    refusal: str | None = None
+
+    def allowing(self, splitter: Splitter) -> Splitter:
+        def refuse(batch: Any) -> Part:
+            raise CannotSplitError(self.refusal)
+
+        return refuse if self.refusal else splitter
+
+
+def _shapes(batch: Any) -> tuple[tuple[int, ...], ...]:
+    return tuple(tuple(length or 1 for length in shape_of(array) or ()) for array in arrays_in(batch))
+
+
+def _load(shape: tuple[int, ...], sized: tuple[int, ...]) -> float:
+    """How many times the memory it may take. An axis that is longer counts twice, as under attention."""
+    rows, *others = (length / sized_length for length, sized_length in zip(shape, sized, strict=False))
+    return rows * max(math.prod(others), max(others, default=0) ** 2)
