@@ -1,7 +1,8 @@
 """Find the largest safe batch size, and the learning rate to go with it.
 
 `find_max_batch()` is the one call. `batchfit.keras`, `batchfit.keras_tuner` and `batchfit.lightning` hold the
-callbacks. `explain()` and `watch()` say where the memory goes.
+callbacks. `Guard` keeps a torch loop alive when memory runs out, and `map_batches()` does so for inference.
+`explain()` and `watch()` say where the memory goes.
 """
 
 import importlib
@@ -9,8 +10,11 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from batchfit._api.find import explain, find_max_batch
+    from batchfit._api.guard import Guard
     from batchfit._api.helpers import rebatch, scale_learning_rate, watch
+    from batchfit._api.mapping import map_batches
     from batchfit._core.errors import BatchFitError, BatchFitWarning, InputError, MemoryLeakWarning
+    from batchfit._core.recovery import Recovery
     from batchfit._core.report import Estimate, Finding, NothingFitsError, Report, TensorInfo
     from batchfit._core.result import Result
     from batchfit._core.trial import Trial
@@ -23,9 +27,11 @@ __all__ = [
     "BatchFitWarning",
     "Estimate",
     "Finding",
+    "Guard",
     "InputError",
     "MemoryLeakWarning",
     "NothingFitsError",
+    "Recovery",
     "Report",
     "Result",
     "TensorInfo",
@@ -34,11 +40,15 @@ __all__ = [
     "explain",
     "find_max_batch",
     "is_oom",
+    "map_batches",
     "rebatch",
     "scale_learning_rate",
     "watch",
 ]
-_HOMES = ("_core.errors", "_trial.oom", "_core.result", "_core.report", "_explain.leaks", "_api.helpers", "_api.find")
+_HOMES = (
+    *("_core.errors", "_trial.oom", "_core.result", "_core.report", "_core.recovery"),
+    *("_explain.leaks", "_api.helpers", "_api.mapping", "_api.find", "_api.guard"),
+)
 
 
 # Names load on first use, because every Lightning Trainer imports this package for its entry point.

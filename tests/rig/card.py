@@ -75,6 +75,8 @@ class _Allocating(TorchDispatchMode):
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         if operation.is_view:
             return operation(*args, **(kwargs or {}))
+        if operation is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
+            return 1  # a card would give some value
         output = _run(operation, args, kwargs or {})
         for tensor in tensors_in(output):
             if tensor.is_meta:

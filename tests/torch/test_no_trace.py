@@ -14,10 +14,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, Dataset, SubsetRandomSampler
 
 import batchfit
+from tests.rig.failing import FailingAt
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*")
 
@@ -92,18 +92,6 @@ class Writer(nn.Module):
         STATES[self.kind][1](self.innermost())
         self.last_rows = len(x)
         return x
-
-
-class FailingAt(TorchDispatchMode):
-    def __init__(self, op, error):
-        super().__init__()
-        self.ops_left, self.error = op, error
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        self.ops_left -= 1
-        if self.ops_left == 0:
-            raise self.error
-        return function(*args, **(kwargs or {}))
 
 
 def everything(model, optimizer):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from batchfit._backends.framework import Framework, State
-from batchfit._backends.torch import devices, optimizers, schedules, steering
+from batchfit._backends.torch import devices, optimizers, schedules, steering, tensors  # noqa: F401 - registers
 from batchfit._backends.torch.anatomy import anatomy_of
 from batchfit._backends.torch.data import from_loader
 from batchfit._backends.torch.state import TorchSaver, reachable, started_accelerators

@@ -166,7 +166,7 @@ class ModuleWorkload(Workload):
         else:
             output = names["output"] = self._call(_without_target(self._model, batch))
             loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
-        if not (torch.is_tensor(loss) and loss.numel() == 1):
+        if self.trains and not (torch.is_tensor(loss) and loss.numel() == 1):
             got = f"a tensor of shape {list(loss.shape)}" if torch.is_tensor(loss) else repr(type(loss).__name__)
             raise InputError(
                 f"A train step needs a scalar loss, and got {got}. Pass loss_fn(output, target) or "

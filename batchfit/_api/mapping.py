@@ -1,0 +1,188 @@
+"""`map_batches`: inference in batches that are as large as there is room for."""
+
+import collections
+import functools
+import gc
+import itertools
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from batchfit._backends import registry
+from batchfit._core.errors import InputError, warn
+from batchfit._core.options import Options
+from batchfit._data import splitting
+from batchfit._data.nodes import arrays_in, node_of, shape_of
+from batchfit._recovery.gauge import Gauge, MemoryLimit
+from batchfit._recovery.pacing import Pacing
+from batchfit._trial.oom import Verdict, classify, drop_tracebacks
+
+#: More rows are no faster, and pass the size limit of some kernels.
+_MOST_ROWS = 32_768
+#: Makes a batch of some rows, the first of which has that index.
+_MakeBatch = Callable[[int, list[Any]], Any]
+
+
+def map_batches(
+    function: Callable[[Any], Any],
+    data: Any,
+    *,
+    collate_fn: Callable[[list[Any]], Any] | None = None,
+    max_batch_size: int | None = None,
+    memory_limit: MemoryLimit = None,
+    verbose: bool = True,
+) -> Iterator[Any]:
+    """Call `function` on consecutive rows of `data`, in batches that fit, and yield what each call returns.
+
+        vectors = np.concatenate(list(batchfit.map_batches(model.encode, texts)))
+
+    Batches grow while there is room, and shrink for long rows and after an out-of-memory error. Every row is in
+    exactly one call that succeeded.
+
+    Args:
+        function: `function(batch)`, in any framework.
+        data: Arrays or tensors, alone or in tuples and dicts, which are sliced; a torch `Dataset`, whose rows are
+            collated as a `DataLoader` would; or a list or any other iterable of rows, which come in lists.
+        collate_fn: Makes a batch of a list of rows.
+        max_batch_size: No batch is larger.
+        memory_limit: What may be in use on the device, or on a CPU what one call may take: bytes, "24GiB" or "80%".
+        verbose: Warn at the first error that is survived.
+    """
+    options = Options(max_batch_size=max_batch_size, memory_limit=memory_limit)
+    for name, given in (("function", function), ("collate_fn", collate_fn or list)):
+        if not callable(given):
+            raise InputError(f"{name}={given!r:.80} cannot be called. Pass a function of one batch.")
+    rows, make_batch = _rows_of(data, collate_fn)
+    pacing, gauge = Pacing(options.max_batch_size or _MOST_ROWS), Gauge(registry.devices_in_use, memory_limit)
+    return _outputs(function, rows, make_batch, pacing, gauge, verbose)
+
+
+def _rows_of(data: Any, collate: Callable[[list[Any]], Any] | None) -> tuple[Iterator[tuple[Any, int]], _MakeBatch]:
+    """Each row with its weight."""
+    registry.loaded()  # frameworks say how their tensors are cut
+    if hasattr(data, "iloc") or _is_columns(data):
+        return _rows_of_columns(data, collate)
+    if registry.is_instance(data, "torch.utils.data", "DataLoader"):
+        raise InputError(
+            "A DataLoader yields batches, not rows. Pass loader.dataset, and collate_fn=loader.collate_fn."
+        )
+    if isinstance(data, str | bytes) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
+        raise InputError(f"data={data!r:.80} has no rows. Pass a list, arrays, a Dataset or any iterable of rows.")
+    if registry.is_instance(data, "torch.utils.data", "Dataset"):
+        collate = collate or sys.modules["torch.utils.data"].default_collate
+    rows = data if isinstance(data, Iterable) else map(data.__getitem__, range(len(data)))
+    return ((row, max(1, splitting.weight_of(row))) for row in rows), lambda _, rows: (collate or list)(rows)
+
+
+def _is_columns(data: Any) -> bool:
+    if shape_of(data) is not None:
+        return bool(shape_of(data)) and not hasattr(data, "column_names")
+    if isinstance(data, Mapping):
+        return True
+    return isinstance(data, tuple) and bool(data) and all(shape_of(part) or node_of(part) for part in data)
+
+
+def _rows_of_columns(
+    data: Any, collate: Callable[[list[Any]], Any] | None
+) -> tuple[Iterator[tuple[Any, int]], _MakeBatch]:
+    def apply(change: Callable[[Any], Any], value: Any = data, is_column: bool = False) -> Any:
+        node = None if is_column and isinstance(value, list) else node_of(value)
+        return node.rebuilt([apply(change, child, True) for child in node.children]) if node else change(value)
+
+    columns: list[Any] = []
+    apply(columns.append)
+    lengths = {len(column) if isinstance(column, list) else (shape_of(column) or [None])[0] for column in columns}
+    if len(lengths) != 1 or not isinstance(count := next(iter(lengths)), int):
+        raise InputError(
+            f"The columns of data have these numbers of rows: {sorted(lengths, key=str)}. Give each the same."
+        )
+
+    def row(index: int) -> Any:
+        return apply(lambda column: getattr(column, "iloc", column)[index])
+
+    def make_batch(start: int, rows: list[Any]) -> Any:
+        if collate:
+            return collate(list(map(row, range(start, start + len(rows)))))
+        return apply(lambda column: splitting.sliced(getattr(column, "iloc", column), start, start + len(rows)))
+
+    vary = any(
+        isinstance(column, list) or None in (shape_of(column) or ()) or _holds_objects(column) for column in columns
+    )
+    weights = (
+        (max(1, splitting.weight_of(row(index))) for index in range(count)) if vary else itertools.repeat(1, count)
+    )
+    return ((None, weight) for weight in weights), make_batch
+
+
+def _holds_objects(column: Any) -> bool:
+    return getattr(getattr(column, "dtype", None), "kind", "") in ("O", "U", "S", "T")
+
+
+def _outputs(
+    function: Callable[[Any], Any],
+    rows: Iterator[tuple[Any, int]],
+    make_batch: _MakeBatch,
+    pacing: Pacing,
+    gauge: Gauge,
+    may_warn: bool,
+) -> Iterator[Any]:
+    waiting: collections.deque[tuple[Any, int]] = collections.deque()
+    done = 0
+    while True:
+        chosen, heaviest = _next_rows(waiting, rows, pacing)
+        if not chosen:
+            return
+        callers_error = sys.exception()
+        try:
+            output, headroom = gauge.measure(functools.partial(_finished, function, make_batch, done, chosen))
+        except Exception as error:
+            verdict = classify(error, ignoring=callers_error)
+            if verdict is Verdict.MEMORY and len(chosen) == 1:
+                error.add_note(f"batchfit: row {done:,} runs out of memory by itself. All rows before it are done.")
+            if verdict is Verdict.UNRELATED or len(chosen) == 1:
+                raise
+            drop_tracebacks(error, ignoring=callers_error)
+        else:
+            pacing.note_success(len(chosen), heaviest, headroom)
+            for _ in chosen:
+                waiting.popleft()
+            done += len(chosen)
+            yield output
+            del output
+            continue
+        gc.collect()
+        pacing.note_failure(len(chosen), heaviest)
+        if may_warn:
+            may_warn = False
+            warn(f"{len(chosen):,} rows from row {done:,} on ran out of memory. batchfit goes on with fewer at a time.")
+
+
+def _next_rows(
+    waiting: collections.deque[tuple[Any, int]], rows: Iterator[tuple[Any, int]], pacing: Pacing
+) -> tuple[list[Any], int]:
+    """And the weight of the heaviest. They stay among the `waiting` until they are done."""
+
+    def drawn() -> Iterator[tuple[Any, int]]:
+        for found in rows:
+            waiting.append(found)
+            yield found
+
+    chosen: list[Any] = []
+    heaviest, most = 0, 1
+    for row, weight in itertools.chain(list(waiting), drawn()):
+        if weight > heaviest:
+            if len(chosen) >= (most := pacing.rows_for(weight)):
+                break
+            heaviest = weight
+        chosen.append(row)
+        if len(chosen) >= most:
+            break
+    return chosen, heaviest
+
+
+def _finished(function: Callable[[Any], Any], make_batch: _MakeBatch, start: int, rows: list[Any]) -> Any:
+    output = function(make_batch(start, rows))
+    for array in arrays_in(output):
+        if hasattr(array, "block_until_ready"):  # JAX raises only when a result is waited for
+            array.block_until_ready()
+    return output

@@ -1,0 +1,144 @@
+"""Lets one rank of DDP run a batch in parts while the others wait, and then take its part in their collectives.
+
+The others expect one broadcast of buffers for each call of the wrapper, and each bucket of gradients once. So parts go
+round the wrapper, which is called on a stand-in instead.
+"""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from batchfit._recovery.rescue import CannotRecoverError
+
+
+class Peers:
+    """This base is a model without DDP's wrapper."""
+
+    are_waiting = False
+    #: DDP has seen the forward pass end, and would reduce each gradient as soon as it came.
+    expects_gradients = False
+
+    def begin_batch(self) -> None:
+        """Called before each batch."""
+
+    def begin_part(self) -> None:
+        """Called before each part."""
+
+    def alone(self) -> contextlib.AbstractContextManager[object]:
+        """Surrounds the parts of a batch."""
+        return contextlib.nullcontext()
+
+    def stand_in(self, loss: Any, weights: Iterable[Any]) -> Any:
+        """Has the value of `loss`. Its backward pass adds nothing, and has the gradients of `weights` reduced."""
+        return _StandIn.apply(loss.detach().requires_grad_())
+
+    def rejoin(self, output: Any = None) -> Any:
+        """Completes the calls of the wrapper that the other ranks have made. `output` is what they return."""
+        return output
+
+    def close(self) -> None:
+        """Called when no more batches will come."""
+
+
+def peers_of(model: Any) -> Peers:
+    wrapper = next((module for module in model.modules() if isinstance(module, DistributedDataParallel)), None)
+    return Peers() if wrapper is None else _OtherRanks(wrapper)
+
+
+class _StandIn(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, loss: Any, *weights: Any) -> Any:
+        return loss.clone()
+
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> tuple[None, ...]:
+        return (None,) * len(context.needs_input_grad)
+
+
+class _Calls:
+    """A hook that counts. It can be pickled, as the wrapper that holds it may be."""
+
+    count = 0
+
+    def __call__(self, *_: object) -> None:
+        self.count += 1
+
+
+class _NoCollectives(TorchDispatchMode):
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in operation.namespace:
+            raise CannotRecoverError(
+                f"The step talks to the other ranks ({operation.__name__}), as SyncBatchNorm and all_gather do, "
+                "and they would wait for ever. Use a smaller batch, or a larger margin."
+            )
+        return operation(*args, **(kwargs or {}))
+
+
+class _OtherRanks(Peers):
+    are_waiting = True
+
+    def __init__(self, wrapper: Any) -> None:
+        self._wrapper, self._begun, self._ended = wrapper, _Calls(), _Calls()
+        self._hooks = [wrapper.register_forward_pre_hook(self._begun), wrapper.register_forward_hook(self._ended)]
+        self._broadcasts = 0
+
+    def begin_batch(self) -> None:
+        self._begun.count = self._ended.count = 0
+
+    def begin_part(self) -> None:
+        self._begun.count = 0
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        wrapper = self._wrapper
+        if wrapper.static_graph:
+            raise CannotRecoverError("With static_graph=True, DDP expects every step to be like the first.")
+        self.expects_gradients = bool(self._ended.count and wrapper.require_backward_grad_sync)
+        if not self._begun.count:  # now, so that the others can get on with their own batch
+            with wrapper.no_sync():
+                self._call(None)
+        self._broadcasts = self._begun.count
+        with _forward_replaced(wrapper, self._call_inner), _NoCollectives():
+            yield
+
+    def _call_inner(self, *inputs: Any, **keywords: Any) -> Any:
+        if devices := self._wrapper.device_ids:
+            (inputs,), (keywords,) = self._wrapper.to_kwargs(inputs, keywords, devices[0])
+        return self._wrapper.module(*inputs, **keywords)
+
+    def _call(self, output: Any) -> Any:
+        with _forward_replaced(self._wrapper.module, lambda _: output):
+            return self._wrapper(None)
+
+    def stand_in(self, loss: Any, weights: Iterable[Any]) -> Any:
+        return self.rejoin(_StandIn.apply(loss.detach().requires_grad_(), *weights))
+
+    def rejoin(self, output: Any = None) -> Any:
+        wrapper, missing = self._wrapper, self._begun.count - self._broadcasts
+        for _ in range(missing):  # a step may call the model several times
+            wrapper.require_forward_param_sync = torch.is_grad_enabled() and wrapper.require_backward_grad_sync
+            output = self._call(output)
+        if missing > 0 or self.expects_gradients:
+            return output
+        wrapper.require_forward_param_sync = False
+        return self._call(output)
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+
+@contextlib.contextmanager
+def _forward_replaced(module: Any, forward: Any) -> Iterator[None]:
+    own = vars(module).get("forward")
+    vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        del vars(module)["forward"]
+        if own is not None:
+            vars(module)["forward"] = own

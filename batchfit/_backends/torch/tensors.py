@@ -1,0 +1,44 @@
+"""How torch's tensors are measured, cut and joined, nested and sparse ones too."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from batchfit._data import nodes, splitting
+from batchfit._recovery import merging
+
+
+@nodes.shape_of.register(torch.Tensor)
+def _shape_of(tensor: Any) -> tuple[int | None, ...]:
+    return (tensor.size(0), *[None] * (tensor.dim() - 1)) if tensor.is_nested else tuple(tensor.shape)
+
+
+@splitting.values_in.register(torch.Tensor)
+def _values_in(tensor: Any) -> int:
+    return tensor.numel()
+
+
+@splitting.sliced.register(torch.Tensor)
+def _sliced(tensor: Any, start: int, stop: int) -> Any:
+    if tensor.is_nested:
+        return torch.nested.as_nested_tensor(tensor.unbind()[start:stop], layout=tensor.layout)
+    if tensor.layout != torch.strided:
+        return tensor.to_sparse_coo().narrow_copy(0, start, stop - start).to_sparse(layout=tensor.layout)
+    return tensor[start:stop]
+
+
+@merging.joined.register(torch.Tensor)
+def _joined(tensor: Any, others: Sequence[Any], axis: int) -> Any:
+    if tensor.is_nested:
+        rows = [row for part in (tensor, *others) for row in part.unbind()]
+        return torch.nested.as_nested_tensor(rows, layout=tensor.layout)
+    return torch.cat([tensor, *others], axis)
+
+
+def detached(value: Any) -> Any:
+    """So that what a part returns does not keep its graph."""
+    if isinstance(value, torch.Tensor):
+        return value.detach()
+    node = nodes.node_of(value)
+    return node.rebuilt(list(map(detached, node.children))) if node else value
