@@ -96,7 +96,10 @@ def explain(
     size = as_count("batch_size", batch_size)
     inputs = Inputs(target, data, sample, val_data, optimizer, loss_fn, compute_loss, autocast, state, trainer)
     with Progress(settings.verbose) as progress:
-        work = functools.partial(report_on, batch_size=size, options=settings, progress=progress)
+
+        def work(workload: Workload) -> Report:
+            return workload.with_what_it_needs(functools.partial(report_on, workload, size, settings, progress))
+
         report = with_workload(inputs, settings, progress, work)
         progress.say(str(report))
     return report

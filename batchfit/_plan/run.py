@@ -75,6 +75,8 @@ class Run:
     val_size_is_chosen: bool = False
     #: One setting sizes the batches of both training and validation.
     one_size_for_both: bool = False
+    #: The rows that fit at a time, where validation keeps batches that do not.
+    val_part_size: int | None = None
     own_notes: tuple[str, ...] = ()
 
     @property

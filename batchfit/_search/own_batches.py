@@ -11,6 +11,12 @@ from batchfit._trial.oom import Verdict, classify, poisons_the_device
 from batchfit._trial.runner import Runner
 from batchfit._trial.workload import LayerInputs
 
+ROWS_ARE_NOT_FIRST = "the step does not use the first axis of a batch as its rows"
+
+
+def has_a_constant(rows: int | None) -> str:
+    return f"the step gives a layer {rows:,} rows whatever the batch has"
+
 
 def own_size_runs(runner: Runner, options: Options) -> bool:
     """On the batches that the user's run would draw."""
@@ -44,10 +50,10 @@ def _constant_in_the_step(runner: Runner) -> Mismatch | None:
     if len(sizes) < 2 or not runner.workload.trains or len(seen := runner.workload.layer_inputs(sizes)) < 2:
         return None
     if seen[0] and seen[0] == seen[1] and all(None not in shape for _, shape in seen[0]):
-        return Mismatch("the step does not use the first axis of a batch as its rows")
+        return Mismatch(ROWS_ARE_NOT_FIRST)
     own = run.batch_size or 0
     if _mixes_in_a_constant(seen[0], seen[1], own) or _joins_a_constant(seen[0], own, sizes):
-        return Mismatch(f"the step gives a layer {run.batch_size:,} rows whatever the batch has")
+        return Mismatch(has_a_constant(own))
     return None
 
 

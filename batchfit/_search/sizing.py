@@ -16,7 +16,8 @@ from batchfit._plan.history import Request
 from batchfit._plan.rates import RateRule
 from batchfit._plan.run import Run, Sizes
 from batchfit._plan.space import Space, training_space
-from batchfit._search import content, notes, orders, own_batches, throughput, validation
+from batchfit._recovery.shortage import Splitting
+from batchfit._search import content, in_parts, notes, orders, own_batches, throughput, validation
 from batchfit._search.bracket import Found, runs, search, surveying
 from batchfit._trial import meter
 from batchfit._trial.forecast import Forecast
@@ -41,13 +42,15 @@ class Limits:
     budget_bytes: int | None
     throughput: tuple[tuple[int, float], ...]
     notes: tuple[str, ...]
+    splitting: Splitting
 
 
 def find_limits(workload: Workload, request: Request, progress: Progress) -> Limits:
     workload.accumulates = request.expects_accumulation(workload.run)
-    limits = _search(workload, request, progress)
+    limits = workload.with_what_it_needs(lambda: _search(workload, request, progress))
     # Accumulation takes memory, and is left out of the trials until it turns out to be needed.
-    if limits.sizes.accumulation_steps > 1 and workload.can_accumulate and not workload.accumulates:
+    adds_up = limits.sizes.accumulation_steps > 1 or limits.max_fit < limits.sizes.batch_size
+    if adds_up and workload.can_accumulate and not workload.accumulates:
         workload.accumulates = True
         limits = _search(workload, request, progress)
     return limits
@@ -74,8 +77,9 @@ def _search(workload: Workload, request: Request, progress: Progress) -> Limits:
     together(lambda: explain.refuse_if_hopeless(workload, options, limit))
     with trials_on(workload, limit, options.margin, progress) as runner:
         found, val_size, speeds = _sizes(runner, request, progress)
+        splitting = in_parts.for_the_run(runner, found, options)
     space = training_space(options, workload.run)
-    sizes = space.sizes_at(found.size, workload.run)
+    sizes = space.sizes_at(space.maximum if found.limited_by == "own_batches" else found.size, workload.run)
     answer = next(trial for trial in reversed(runner.training) if trial.batch_size == found.size)
     other_bound = notes.bound_beside_the_device(runner, found)
     is_imposed = request.kept and sizes.effective_batch_size != request.options.effective_batch_size
@@ -91,6 +95,7 @@ def _search(workload: Workload, request: Request, progress: Progress) -> Limits:
         None if other_bound else meter.budget_of(answer.readings, runner.device),
         tuple(sorted(speeds.items())),
         (*runner.notes, *found.notes, *other_bound, *notes.on_answer(runner, found, sizes, space, request)),
+        splitting,
     )
 
 
@@ -106,13 +111,16 @@ def _sizes(runner: Runner, request: Request, progress: Progress) -> tuple[Found,
     if (mismatch := next(filter(None, mismatches), None)) is None:
         return found, val_size, speeds
     own = workload.run.batch_size or 0
-    if found.size != own and mismatch.harm is not Harm.FAILURE:
+    # Batches that would mean something else at a smaller size are better split.
+    is_split = mismatch.harm is Harm.MEANING and together(lambda: in_parts.can_train(runner, mismatch.reason, options))
+    if found.size != own and mismatch.harm is not Harm.FAILURE and not all(workload.ranks.gather(is_split)):
         is_possible = together(lambda: _own_size_is_possible(runner, space, found, options))
         if not all(workload.ranks.gather(is_possible)):
             warn(note := f"your own batch size of {own:,} cannot be kept here, though {mismatch.reason}")
             return dataclasses.replace(found, notes=(*found.notes, note)), val_size, speeds
     workload.run = workload.run.keeping_own_batches(mismatch.reason)
-    return (found, val_size, speeds) if found.size == own else _sizes(runner, request, progress)
+    is_settled = found.size == own or found.limited_by == "own_batches"
+    return (found, val_size, speeds) if is_settled else _sizes(runner, request, progress)
 
 
 def _own_size_is_possible(runner: Runner, space: Space, found: Found, options: Options) -> bool:
@@ -163,13 +171,16 @@ def _own_size(runner: Runner, options: Options) -> Found:
     has_failed = (
         bool(runner.training) and runner.training[-1].batch_size == space.maximum and not runner.training[-1].fits
     )
-    if has_failed or not own_batches.own_size_runs(runner, options):
-        raise NothingFitsError(
-            f"Your own batches of {space.maximum:,} do not fit, and they cannot be resized: {run.data.fixed}. "
-            "Make the data with a smaller batch size.",
-            explain.report_after(runner, space.maximum),
-        ) from runner.error
-    return Found(space.maximum, "own_batches", max(trial.batch_size for trial in runner.training if trial.fits))
+    may_run = not has_failed and (own_batches.is_safe_to_try(runner, space.maximum) or not runner.workload.can_split)
+    if may_run and own_batches.own_size_runs(runner, options):
+        return Found(space.maximum, "own_batches", max(trial.batch_size for trial in runner.training if trial.fits))
+    if size := in_parts.for_training(runner, options):
+        return Found(size, "own_batches", size, (f"your batches do not fit, so each is run in parts of {size:,} rows",))
+    raise NothingFitsError(
+        f"Your own batches of {space.maximum:,} do not fit, and they cannot be resized: {run.data.fixed}. "
+        "Make the data with a smaller batch size.",
+        explain.report_after(runner, space.maximum),
+    ) from runner.error
 
 
 def _not_shrunk_for_what_will_not_come(runner: Runner, space: Space, found: Found, options: Options) -> Found:
@@ -229,7 +240,8 @@ def _with_validation(runner: Runner, space: Space, found: Found, options: Option
         return found, None
     fitting = validation.validation_size(runner, found.size, options)
     val_size, val_notes = validation.with_the_same_rows(runner, fitting, options)
-    found = dataclasses.replace(found, notes=(*found.notes, *val_notes, *validation.on_what_it_keeps(runner, val_size)))
+    kept = validation.on_what_it_keeps(runner, runner.workload.run.val_part_size or val_size)
+    found = dataclasses.replace(found, notes=(*found.notes, *val_notes, *kept))
     shares_size = run.one_size_for_both and options.val_batch_size == "auto" and not run.data.fixed
     if not (shares_size and fitting == val_size < found.size) or run.validation.fixed:
         return found, val_size

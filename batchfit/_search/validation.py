@@ -11,7 +11,7 @@ from batchfit._explain import explain
 from batchfit._explain.kept import kept_by_validation
 from batchfit._plan.run import Run
 from batchfit._plan.space import Space, divisors
-from batchfit._search import own_batches
+from batchfit._search import in_parts, own_batches
 from batchfit._search.bracket import runs, search, surveying
 from batchfit._trial.runner import Runner
 
@@ -31,7 +31,7 @@ def validation_size(runner: Runner, training_size: int, options: Options) -> int
     run = runner.workload.run
     if run.validation and run.validation.fixed and run.val_batch_size:
         runner.error = None
-        if not _runs(runner, run.val_batch_size, options):
+        if not (_runs(runner, run.val_batch_size, options) or in_parts.for_validation(runner, options)):
             problem = f"does not fit in its own batches, which cannot be resized: {run.validation.fixed}"
             raise does_not_fit(runner, problem, "Make it with a smaller batch size.")
         return run.val_batch_size
@@ -99,6 +99,8 @@ def with_the_same_rows(runner: Runner, fitting: int, options: Options) -> tuple[
     for size in reversed(divisors(own)):
         if size < fitting and not data.check(size * run.devices, True) and _runs(runner, size, options):
             return size, []
+    if in_parts.for_validation(runner, options):
+        return own, [f"validation keeps its own batches: {mismatch.reason}"]
     if mismatch.harm is Harm.FAILURE:
         raise does_not_fit(
             runner, f"does not fit at its own size, and {mismatch.reason}", "Make it with a smaller one."

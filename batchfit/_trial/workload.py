@@ -3,15 +3,20 @@
 import abc
 import collections
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
+from batchfit._core.errors import InputError
+from batchfit._core.report import NothingFitsError
 from batchfit._plan.run import Run
 from batchfit._trial.device import Device, Step
 from batchfit._trial.frames import Layers
+from batchfit._trial.oom import is_oom
 from batchfit._trial.ranks import Ranks
 from batchfit._trial.snapshot import Snapshot
 
+Value = TypeVar("Value")
 #: The id of each layer that has weights, with each shape of floating-point input that a step gave it.
 LayerInputs = collections.Counter[tuple[int, tuple[int | None, ...]]]
 
@@ -44,6 +49,9 @@ class Workload(abc.ABC):
     #: Whether the run could make one update of several batches, and whether trials keep room for that.
     can_accumulate = False
     accumulates = False
+    #: Whether the run can train on a batch in parts, and whether it must do so before an error, to survive it.
+    can_split = False
+    dies_of_errors = False
     #: Which of the data's batches the next step gets.
     turn = 0
 
@@ -79,6 +87,20 @@ class Workload(abc.ABC):
 
     def ready(self) -> None:  # noqa: B027 - optional
         """Called after saving, and after each roll-back, to put the model in the mode for trials."""
+
+    def prepare_further(self) -> bool:
+        """After a step has raised: whether trials can be given more of what the run will have, and tried again."""
+        return False
+
+    def with_what_it_needs(self, trials: Callable[[], Value]) -> Value:
+        run = self.run
+        try:
+            return trials()
+        except Exception as error:
+            if isinstance(error, InputError | NothingFitsError) or is_oom(error) or not self.prepare_further():
+                raise
+        self.run = run
+        return trials()
 
     def order_varies(self) -> bool:
         """Whether the run compiles the step for itself, and may get its ops in another order than the trials did."""

@@ -1,0 +1,101 @@
+"""Sizes the parts of batches that cannot be resized and do not fit, and tells the run what was sized."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+from batchfit._core.options import Options
+from batchfit._data.data import Data
+from batchfit._data.splitting import CannotSplitError
+from batchfit._recovery.parts import splitter_for
+from batchfit._recovery.shortage import Sized, Splitting
+from batchfit._search import own_batches
+from batchfit._search.bracket import Found, runs
+from batchfit._trial.oom import poisons_the_device
+from batchfit._trial.runner import Runner
+
+
+def _refusal(runner: Runner, reason: str | None, options: Options) -> str | None:
+    """`reason` is why the batches are kept. It may show that a step would go wrong on a part, without an error."""
+    own = runner.workload.run.batch_size or 0
+    is_the_steps = reason in (own_batches.ROWS_ARE_NOT_FIRST, own_batches.has_a_constant(own))
+    return reason if is_the_steps and not options.split_batch else None
+
+
+def _can_be_split(data: Data, own: int | None, options: Options) -> bool:
+    try:
+        return own is not None and splitter_for(options.split_batch)(data.batch(own)).rows > 1
+    except CannotSplitError:
+        return False
+
+
+def can_train(runner: Runner, reason: str | None, options: Options) -> bool:
+    run = runner.workload.run
+    is_allowed = runner.workload.can_split and not _refusal(runner, reason, options)
+    return is_allowed and _can_be_split(run.data, run.batch_size, options)
+
+
+def _cut_from_own(data: Data, own: int, options: Options) -> Data:
+    """Whose smaller batches are parts of its own, as the run will cut them."""
+
+    def batch(size: int, turn: int) -> Any:
+        whole = data.batch(own, turn)
+        if size >= own:
+            return whole
+        parts = splitter_for(options.split_batch)(whole).split(math.ceil(own / size))
+        return max(parts, key=lambda part: part.weight).batch
+
+    return dataclasses.replace(data, trial_rows=dataclasses.replace(data.trial_rows, batch=batch))
+
+
+def _first_half_that(fits: Callable[[int], bool], own: int, runner: Runner) -> int | None:
+    size = own
+    while size > 1:
+        size = math.ceil(size / 2)
+        try:
+            if fits(size):
+                return size
+        except Exception as error:
+            if poisons_the_device(error):
+                raise
+            runner.roll_back()
+            return None  # the step works on whole batches only
+    return None
+
+
+def for_training(runner: Runner, options: Options) -> int | None:
+    """The rows of a part that fits."""
+    run = runner.workload.run
+    if not (run.batch_size and can_train(runner, run.data.fixed, options)):
+        return None
+    runner.workload.run = dataclasses.replace(run, data=_cut_from_own(run.data, run.batch_size, options))
+
+    def fits(size: int) -> bool:
+        return own_batches.is_safe_to_try(runner, size) and runs(runner.train, runner.training, size, options)
+
+    return _first_half_that(fits, run.batch_size, runner)
+
+
+def for_validation(runner: Runner, options: Options) -> bool:
+    """Whether validation's own batches fit in parts. If so, the run notes their size."""
+    run = runner.workload.run
+    data, own = run.validation, run.val_batch_size
+    if not (data and own and runner.workload.can_split and _can_be_split(data, own, options)):
+        return False
+    runner.workload.run = run = dataclasses.replace(run, validation=_cut_from_own(data, own, options))
+    if size := _first_half_that(lambda size: runs(runner.validate, runner.validation, size, options), own, runner):
+        note = f"validation's batches do not fit, so each is run in parts of {size:,} rows"
+        runner.workload.run = dataclasses.replace(run, val_part_size=size).with_note(note)
+    return size is not None
+
+
+def for_the_run(runner: Runner, found: Found, options: Options) -> Splitting:
+    workload, run, sized = runner.workload, runner.workload.run, {}
+    is_split = found.limited_by == "own_batches" and found.size < (run.batch_size or 0)
+    if workload.can_split and (is_split or workload.dies_of_errors):
+        sized["training"] = Sized.of(run.data.batch(found.size, turn) for turn in runner.turns)
+    if run.validation and run.val_part_size:
+        turns = run.validation.trial_rows.heavy_turns
+        sized["validation"] = Sized.of(run.validation.batch(run.val_part_size, turn) for turn in turns)
+    return Splitting(sized, _refusal(runner, run.data.fixed, options))
