@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from batchfit._core.errors import InputError
 from batchfit._core.options import CALLBACK_OPTIONS, TUNER_OPTIONS, Mode, Options, as_count
+from batchfit._core.recovery import Recovery
 from batchfit._core.result import Result
 from batchfit._hosts.lightning import internals, tuning
 from batchfit._hosts.lightning.callback import Sizing
@@ -20,8 +21,11 @@ class BatchFit(Sizing):
 
     The loader's own batch size is taken as the one that the rate was tuned for.
 
+    A batch that runs out of memory all the same is run in parts, in `validate`, `test` and `predict` too.
+
     Attributes:
         result: What the latest fit found.
+        recoveries: The errors that this rank has survived since the latest fit began.
     """
 
     @CALLBACK_OPTIONS.shown_by
@@ -45,6 +49,12 @@ class Tuner:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self.result: Result | None = None
+
+    @property
+    def recoveries(self) -> list[Recovery]:
+        """The errors that this rank has survived since the latest fit began."""
+        sizers = (callback for callback in self._trainer.callbacks if isinstance(callback, Sizing))
+        return [recovery for sizer in sizers for recovery in sizer.recoveries]
 
     @TUNER_OPTIONS.shown_by
     def scale_batch_size(

@@ -1,7 +1,9 @@
 # Written by `make stubs`, from the module beside it and _core/options.py.
+from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 from batchfit._core.options import Mode, Objective, Scaling
+from batchfit._core.recovery import Recovery
 from batchfit._core.result import Result
 from batchfit._hosts.lightning.callback import Sizing
 
@@ -12,8 +14,11 @@ class BatchFit(Sizing):
 
     The loader's own batch size is taken as the one that the rate was tuned for.
 
+    A batch that runs out of memory all the same is run in parts, in `validate`, `test` and `predict` too.
+
     Attributes:
         result: What the latest fit found.
+        recoveries: The errors that this rank has survived since the latest fit began.
     """
     def __init__(
         self,
@@ -36,6 +41,8 @@ class BatchFit(Sizing):
         lr_scaling: Scaling = "auto",
         max_lr_factor: float | None = 16.0,
         warmup_steps: int | Literal["auto"] = "auto",
+        recover: bool = True,
+        split_batch: Callable[[Any, int], Iterable[Any]] | None = None,
         verbose: bool = True,
     ) -> None:
         """Nothing is searched until `fit` starts.
@@ -62,6 +69,9 @@ class BatchFit(Sizing):
             lr_scaling: "auto" (by optimizer), "linear", "sqrt", None, or a function of the ratio.
             max_lr_factor: A ceiling on the rate's factor, or None.
             warmup_steps: Updates from the old rate to the new. "auto" is 5% of the run, unless your schedule warms up.
+            recover: Run a batch that runs out of memory in parts, and go on. False raises the error.
+            split_batch: split_batch(batch, rows) returns parts of at most that many rows, where batchfit cannot split a
+                batch.
             verbose: Show progress and a short summary.
         """
 
@@ -74,6 +84,8 @@ class Tuner:
 
     result: Result | None
     def __init__(self, trainer: Any) -> None: ...
+    def recoveries(self) -> list[Recovery]:
+        """The errors that this rank has survived since the latest fit began."""
     def scale_batch_size(
         self,
         model: Any,
@@ -104,6 +116,8 @@ class Tuner:
         lr_scaling: Scaling = "auto",
         max_lr_factor: float | None = 16.0,
         warmup_steps: int | Literal["auto"] = "auto",
+        recover: bool = True,
+        split_batch: Callable[[Any, int], Iterable[Any]] | None = None,
         verbose: bool = True,
     ) -> int:
         """Find the largest safe batch size, set `batch_arg_name` to it, and return it.
@@ -139,6 +153,9 @@ class Tuner:
             lr_scaling: "auto" (by optimizer), "linear", "sqrt", None, or a function of the ratio.
             max_lr_factor: A ceiling on the rate's factor, or None.
             warmup_steps: Updates from the old rate to the new. "auto" is 5% of the run, unless your schedule warms up.
+            recover: Run a batch that runs out of memory in parts, and go on. False raises the error.
+            split_batch: split_batch(batch, rows) returns parts of at most that many rows, where batchfit cannot split a
+                batch.
             verbose: Show progress and a short summary.
         """
     def lr_find(self, *args: Any, **kwargs: Any) -> Any:

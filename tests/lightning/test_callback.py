@@ -1,4 +1,5 @@
 import copy
+import types
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -109,14 +110,49 @@ class AveragedLater(pl.Callback):
 @pytest.mark.parametrize(
     "averaging", [AveragedAtStart, AveragedLater, lambda: pl.callbacks.StochasticWeightAveraging(0.1, 0.99)]
 )
-def test_a_callbacks_copy_of_the_weights_is_counted(averaging):
-    def peak(*others):
-        model, callback = Net(), sizer()
-        model.net.append(torch.nn.Linear(3, 100_000))
-        trainer(callback, *others, max_epochs=1, limit_train_batches=1).fit(model, loader())
-        return callback.result.trials[-1].peak_bytes
+def test_a_run_ends_though_a_callbacks_copy_of_the_weights_takes_the_room(averaging):
+    class Crowded(Net):
+        def training_step(self, batch, batch_idx):
+            has_a_copy = any(hasattr(each, "average") or getattr(each, "_initialized", 0) for each in callbacks)
+            self.limit = 25 if has_a_copy else 40
+            return super().training_step(batch, batch_idx)
 
-    assert peak(averaging()) - peak() == pytest.approx(1_600_000, rel=0.01)
+    callbacks = [callback := sizer(None), averaging()]
+    with pytest.warns(batchfit.BatchFitWarning, match="ran out of memory"):
+        (fitted := trainer(*callbacks)).fit(Crowded(stateful=False), loader())
+    assert (callback.result.batch_size, fitted.global_step) == (40, 10)
+
+
+def test_a_callback_that_only_logs_sees_no_trial():
+    starts = []
+
+    class Logging(pl.Callback):
+        def on_train_start(self, trainer, module):
+            starts.append(types.SimpleNamespace(empty=True).empty)
+
+    trainer(sizer(), Logging()).fit(Net(), loader())
+    assert starts == [True]
+
+
+@pytest.mark.parametrize("owner", ["module", "callback"])
+def test_a_teacher_that_a_start_hook_loads_is_there_for_the_trials(owner):
+    def load_teacher(module):
+        module.teacher = torch.nn.Linear(4, 3).to(module.device)
+
+    class Student(Net):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch, batch_idx) + self.teacher(batch[0]).mean()
+
+        def on_train_start(self):
+            if owner == "module":
+                load_teacher(self)
+
+    class Loading(pl.Callback):
+        def on_train_start(self, trainer, module):
+            load_teacher(module)
+
+    trainer(sizer(None), *[Loading()] * (owner == "callback")).fit(model := Student(limit=40), loader())
+    assert model.sizes[0] == 40
 
 
 def test_what_a_start_hook_prepares_is_there_for_the_trials():

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler
 
 import batchfit
 from batchfit.lightning import BatchFit, Tuner
-from tests.lightning.modules import EXACT, Net, OwnLoaders, dataset, loader, sizer, trainer
+from tests.lightning.modules import EXACT, Net, OwnLoaders, assert_same_weights, dataset, loader, sizer, trainer
 from tests.rig import data as rig
 
 both_ways = pytest.mark.parametrize("way", ["callback", "tuner"])
@@ -167,7 +167,17 @@ def test_precomputed_buckets_are_tried_and_kept(way):
     assert (result.batch_size, result.lr_factor, result.limited_by) == (7, 1, "own_batches")
     assert model.sizes == list(map(len, buckets))
     with pytest.raises(batchfit.NothingFitsError, match="Your own batches of 7 do not fit"):
-        fit(way, Net(limit=6), DataLoader(dataset(), batch_sampler=buckets))
+        fit(way, Net(limit=6), DataLoader(dataset(), batch_sampler=buckets), recover=False)
+
+
+@both_ways
+def test_precomputed_buckets_that_do_not_fit_are_split(way):
+    buckets = [list(range(start, start + 5 + start % 4)) for start in range(0, 190, 10)]
+    with pytest.warns(batchfit.BatchFitWarning, match="larger than what is known to fit"):
+        result = fit(way, model := Net(limit=6, stateful=False), DataLoader(dataset(), batch_sampler=buckets))
+    trainer(max_epochs=1).fit(plain := Net(stateful=False), DataLoader(dataset(), batch_sampler=buckets))
+    assert (result.batch_size, result.lr_factor, result.limited_by) == (7, 1, "own_batches")
+    assert_same_weights(model, plain, atol=1e-6)
 
 
 def test_no_batch_of_a_stream_that_makes_its_own_is_lost():

@@ -13,6 +13,7 @@ from batchfit._core.errors import warn
 from batchfit._core.options import Options
 from batchfit._core.progress import Progress
 from batchfit._core.record import Record
+from batchfit._core.recovery import Recovery
 from batchfit._core.result import Result
 from batchfit._explain.leaks import Watcher
 from batchfit._hosts.lightning import checkpoints, internals
@@ -20,7 +21,9 @@ from batchfit._hosts.lightning.attribute import Attribute
 from batchfit._hosts.lightning.base import Callback
 from batchfit._hosts.lightning.host import LightningHost
 from batchfit._hosts.lightning.live_rate import LiveRate
+from batchfit._hosts.lightning.recovery import Net
 from batchfit._hosts.lightning.workload import LightningWorkload
+from batchfit._recovery.shortage import Splitting
 
 _MAILBOX_BYTES = 1 << 16
 
@@ -32,11 +35,15 @@ class Sizing(Callback):
     _raised_for_the_fit: Sequence[str] = ()
     _attribute_in_validation: tuple[str, int] | None = None
     _evaluation: contextlib.ExitStack | None = None
+    _net: Net | None = None
+    _needs_net = False
+    _splitting = Splitting()
 
     def __init__(self, options: Options, attribute: str = "batch_size", sample: Any = None) -> None:
         self._options, self._attribute, self._sample = options, attribute, sample
         # Spawned ranks get a copy of this object. Shared memory is the one part that they can write back to.
         self._mailbox = torch.zeros(_MAILBOX_BYTES, dtype=torch.uint8).share_memory_()
+        self.recoveries: list[Recovery] = []
         self._record: dict[str, Any] | None = None
         self._checkpoint: dict[str, Any] | None = None
         self._own_accumulation: tuple[int, int] | None = None
@@ -57,10 +64,10 @@ class Sizing(Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         """A module that is pickled during a fit takes its trainer along, and with it this callback."""
-        return vars(self) | dict.fromkeys(("_cleanup", "_evaluation", "_live_rate", "_watcher", "_checkpoint"))
+        return vars(self) | dict.fromkeys(("_cleanup", "_evaluation", "_net", "_live_rate", "_watcher", "_checkpoint"))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _live_rate=None)
+        self.__dict__.update({"recoveries": [], **state, "_live_rate": None})
         if isinstance(state["_record"], Record):
             self._record = {"format_version": 1, **vars(state["_record"])}
 
@@ -71,6 +78,10 @@ class Sizing(Callback):
         outranked = self.gives_way and any(
             isinstance(callback, Sizing) and not callback.gives_way for callback in trainer.callbacks
         )
+        self._needs_net = self._options.recover and not outranked and not internals.is_sharded(trainer)
+        self._splitting = Splitting()
+        if stage == "fit":
+            self.recoveries = []
         if stage != "fit" or outranked or trainer.fast_dev_run or not trainer.limit_train_batches:
             return
         internals.refuse_unsupported(trainer)
@@ -85,7 +96,23 @@ class Sizing(Callback):
         for attribute, value in values.items():
             self._evaluation.enter_context(attribute.at(value))
 
+    def _spread_net(self, trainer: Any, pl_module: Any) -> None:
+        """Not in `setup`, where the model is not yet wrapped for DDP."""
+        if self._needs_net and not self._net:
+            self._net = Net(trainer, self._options, self.recoveries, self._splitting)
+
+    on_test_start = on_predict_start = _spread_net
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self.on_train_epoch_start(trainer, pl_module)  # a fit that resumes in mid-epoch does not call it
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        self._spread_net(trainer, pl_module)
+        if self._net:
+            self._net.watch_weights()
+
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        self._spread_net(trainer, pl_module)
         if self._attribute_in_validation:
             name, value = self._attribute_in_validation
             self._hold({Attribute(trainer, name): value})
@@ -115,6 +142,7 @@ class Sizing(Callback):
             result = host.apply(make_optimizers, self._cleanup)
             self._announce(result, progress)
         self._record, self._live_rate, self._checkpoint = host.record, host.live_rate, None
+        self._splitting = host.decision.limits.splitting
         self._raised_for_the_fit = host.attributes_for_evaluation(result)
         self._attribute_in_validation = host.attribute_in_validation(result)
         self._publish(result, trainer)
@@ -136,10 +164,12 @@ class Sizing(Callback):
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._hold({})
+        if self._net:
+            self._net.close()
         if self._cleanup:
             self._cleanup.close()
         self._attribute_in_validation = None
-        self._cleanup = self._live_rate = self._watcher = self._checkpoint = None
+        self._cleanup = self._net = self._live_rate = self._watcher = self._checkpoint = None
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self.teardown(trainer, pl_module, "fit")

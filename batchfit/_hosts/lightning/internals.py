@@ -30,9 +30,13 @@ def is_overridden(hook: str, module: Any) -> bool:
     return part(module, "utilities.model_helpers").is_overridden(hook, module)
 
 
-def refuse_unsupported(trainer: Any) -> None:
+def is_sharded(trainer: Any) -> bool:
     lineage = " ".join(kind.__name__ for kind in type(trainer.strategy).__mro__)
-    if any(name in lineage for name in ("FSDP", "DeepSpeed", "ModelParallel", "XLA")):
+    return any(name in lineage for name in ("FSDP", "DeepSpeed", "ModelParallel", "XLA"))
+
+
+def refuse_unsupported(trainer: Any) -> None:
+    if is_sharded(trainer):
         raise InputError(
             f"batchfit does not support {type(trainer.strategy).__name__} yet: its ranks need each other in every "
             "step, so one that runs out of memory would leave the rest waiting. Remove BatchFit, or use DDP."
@@ -238,16 +242,20 @@ def _muted(callback: Any) -> Any:
     return twin
 
 
+def is_muted(callback: Any) -> bool:
+    return "setup" in vars(callback)
+
+
 @contextlib.contextmanager
-def unobserved(trainer: Any, heard: Callable[[Any], bool] = lambda _: False) -> Iterator[None]:
-    """Only callbacks that are `heard` hear of anything, and what is written beside the logs is thrown away."""
+def unobserved(trainer: Any) -> Iterator[None]:
+    """No callback hears of anything, and what is written beside the logs is thrown away."""
     names = ("callbacks", "_loggers", "profiler", "_default_root_dir")
     before = {name: vars(trainer)[name] for name in names}
     with needs_temporary_space():
         scratch = tempfile.TemporaryDirectory()
     with scratch as folder:
         logger = type("Logger", (part(trainer, "loggers.logger").DummyLogger,), {"log_dir": folder, "save_dir": folder})
-        callbacks = [callback if heard(callback) else _muted(callback) for callback in trainer.callbacks]
+        callbacks = list(map(_muted, trainer.callbacks))
         profiler = part(trainer, "profilers").PassThroughProfiler()
         loggers = [logger()] if trainer.loggers else []
         vars(trainer).update(zip(names, (callbacks, loggers, profiler, folder), strict=True))
@@ -300,6 +308,13 @@ class Steps:
     def hook(self, name: str, *args: Any) -> None:
         self._call._call_lightning_module_hook(self._trainer, name, *args)
 
+    def hook_if_it_can_run(self, name: str, *args: Any) -> None:
+        try:
+            self.hook(name, *args)
+        except Exception as error:  # it may need a callback or a logger, and trials have neither
+            if is_oom(error):
+                raise
+
     def train(self, host_batch: Any) -> None:
         trainer, loop = self._trainer, self._trainer.fit_loop.epoch_loop
         batch = self._enter("fit", host_batch, 0)
@@ -324,22 +339,14 @@ class Steps:
         batch = self._enter(stage, host_batch, index or 0)
         takes = part(trainer, "utilities.signature_utils").is_param_in_hook_signature
         arguments = [batch, 0] if takes(getattr(self._module, name), "batch_idx", min_args=2) else [batch]
-        if index is not None:
-            arguments.append(index)
+        arguments_of_loader = [] if index is None else [index]
         logs = stage != "predict"
         if logs:
             trainer._logger_connector.on_batch_start(batch, index)
-        output = self._call._call_strategy_hook(trainer, name, *arguments)
+        output = self._call._call_strategy_hook(trainer, name, *arguments, *arguments_of_loader)
         if with_hook:
-            self._end_validation_batch(output, batch, index)
+            batch_index = 1  # the first batch is the one that hooks save pictures of
+            self.hook_if_it_can_run("on_validation_batch_end", output, batch, batch_index, *arguments_of_loader)
         if logs:
             trainer._logger_connector.on_batch_end()
             trainer._results.clear()
-
-    def _end_validation_batch(self, output: Any, batch: Any, index: int | None) -> None:
-        batch_index = 1  # the first batch is the one that hooks save pictures of
-        try:
-            self.hook("on_validation_batch_end", output, batch, batch_index, *([] if index is None else [index]))
-        except Exception as error:  # it may need a callback or a logger, and trials have neither
-            if is_oom(error):
-                raise

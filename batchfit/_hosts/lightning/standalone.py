@@ -14,7 +14,7 @@ from batchfit._core.errors import InputError
 from batchfit._core.options import Options
 from batchfit._core.progress import Progress
 from batchfit._data import batches
-from batchfit._hosts.lightning import holders, internals
+from batchfit._hosts.lightning import internals
 from batchfit._hosts.lightning.base import Callback
 from batchfit._hosts.lightning.workload import LightningWorkload
 from batchfit._trial.snapshot import Snapshot
@@ -52,7 +52,7 @@ def run_started(trainer: Any, start: Callable[[], object], work: Callable[[], Va
         )
     stop = _StopEarly(work)
     try:
-        with registry.random_state_kept(), internals.unobserved(trainer, holders.takes_part):
+        with registry.random_state_kept(), internals.unobserved(trainer):
             trainer.callbacks.append(stop)
             start()
     finally:
@@ -123,6 +123,7 @@ def with_module(
             facts = dataclasses.replace(run.data.unchecked(), batch_size=None, rows=None if data is None else run.rows)
             run = dataclasses.replace(run, data=facts)
         workload.run = run
+        workload.can_split = False
         return use(workload)
 
     if sample is None:

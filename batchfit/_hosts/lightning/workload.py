@@ -14,12 +14,10 @@ from batchfit._backends.torch.devices import device_for
 from batchfit._backends.torch.inputs import layer_inputs_of
 from batchfit._backends.torch.module import in_eval_mode
 from batchfit._backends.torch.ranks import TorchRanks
-from batchfit._backends.torch.state import reachable, storage_bytes
 from batchfit._core.errors import InputError
 from batchfit._core.options import Options
 from batchfit._core.progress import Progress
-from batchfit._core.units import format_bytes
-from batchfit._hosts.lightning import holders, internals, length
+from batchfit._hosts.lightning import internals, length, preparing
 from batchfit._hosts.lightning.attribute import Attribute
 from batchfit._hosts.lightning.base import Callback
 from batchfit._hosts.lightning.data import Loaders, limited
@@ -38,19 +36,21 @@ class LightningWorkload(Workload):
         self._stage = internals.stage_of(trainer)
         self.trains = self._stage == "fit"
         self.attribute = Attribute(trainer, attribute)
-        self._holders = [callback for callback in trainer.callbacks if self.trains and holders.takes_part(callback)]
+        self._hears_callbacks = False
+        self._callbacks_lack_setup = any(map(internals.is_muted, trainer.callbacks))
         # Our own callback holds the checkpoint that a fit resumes from, which is no part of a step's memory.
         self._callbacks = [callback for callback in trainer.callbacks if not isinstance(callback, Callback)]
-        self._ballast: list[Any] = []
+        self._preparing: list[Any] = []
         self.ranks: TorchRanks = TorchRanks(trainer.num_devices)
         self.device = device_for(trainer.strategy.root_device, self._on_device)
         self.run = self.ranks.together(lambda: self._read_data(options, progress, sample))
         self.can_accumulate = self._module.automatic_optimization and not length.schedules_accumulation(trainer)
+        self.can_split = options.recover and self.trains
         self.accumulates = self.run.accumulation > 1
         self.schedules = Schedules(self.train, self.attribute)
 
     def _on_device(self) -> list[object]:
-        return [self._module, *self._trainer.optimizers, *self._callbacks, self._ballast]
+        return [self._module, *self._trainer.optimizers, *self._callbacks, *self._preparing]
 
     def _read_data(self, options: Options, progress: Progress, sample: Any) -> Run:
         trainer, devices = self._trainer, self._trainer.world_size
@@ -90,15 +90,22 @@ class LightningWorkload(Workload):
     @contextlib.contextmanager
     def staged(self) -> Iterator[None]:
         with self.attribute.at(self.attribute.value), internals.unobserved(self._trainer):
+            heard = filter(preparing.may_prepare, self._trainer.callbacks if self._hears_callbacks else ())
+            self._preparing = list(heard)
             try:
                 yield
             finally:
-                self._ballast.clear()
+                self._preparing = []
+
+    def prepare_further(self) -> bool:
+        can_help = self.trains and not self._hears_callbacks and any(map(preparing.may_prepare, self._callbacks))
+        self._hears_callbacks = True
+        return can_help
 
     def save(self) -> Snapshot:
         self._snapshot = Snapshot(registry.savers(), for_trials=True)
         self._snapshot.skip(self._trainer.datamodule)
-        for root in (self._module, *self._holders, *internals.machinery(self._trainer)):
+        for root in (self._module, *self._preparing, *internals.machinery(self._trainer)):
             self._snapshot.add(root, is_root=True)
         return self._snapshot
 
@@ -121,29 +128,19 @@ class LightningWorkload(Workload):
                 optimizers.reset_loss_scale(scaler)
             self._module.zero_grad()
             self._rehearse_start()
-        found = averages.moving_averages(self._module, [*self._callbacks, *trainer.optimizers])
+        found = averages.moving_averages(self._module, [*self._callbacks, *self._preparing, *trainer.optimizers])
         optimizer = dataclasses.replace(first, others=tuple(others))
         self.run = dataclasses.replace(self.run, optimizer=optimizer, averages=found)
 
-    def _call_holders(self, hook: str, *arguments: Any) -> None:
-        for callback in self._holders:
-            if holders.is_needed(callback, hook):
-                getattr(callback, hook)(self._trainer, self._module, *arguments)
+    def _call_callbacks(self, hook: str, *arguments: Any) -> None:
+        preparing.call(self._preparing, hook, self._trainer, self._module, *arguments)
 
     def _rehearse_start(self) -> None:
-        for hook in holders.START_HOOKS:
-            self._call_holders(hook)
-            if holders.prepares_the_step(self._module, hook):
-                self._steps.hook(hook)
-        self._ballast.clear()
-        weights = list(self._module.parameters())
-        nbytes, own = storage_bytes(weights), {id(value) for value in reachable([self._module])}
-        for callback in filter(holders.copies_weights, self._holders):
-            held = (value for value in reachable([callback]) if id(value) not in own)
-            if storage_bytes(held, self.device.device) < nbytes / 2:  # type: ignore[attr-defined]
-                self._ballast += [torch.zeros_like(weight) for weight in weights]
-                note = f"{format_bytes(nbytes)} is left free for {type(callback).__name__} to copy the weights"
-                self.run = self.run.with_note(note)
+        if self._callbacks_lack_setup:
+            self._call_callbacks("setup", "fit")
+        for hook in preparing.START_HOOKS:
+            self._call_callbacks(hook)
+            self._steps.hook_if_it_can_run(hook)
 
     def train_step(self, size: int) -> Step:
         if not self.trains:
@@ -158,7 +155,7 @@ class LightningWorkload(Workload):
                 torch.enable_grad(),
                 optimizers.ensuring_state(self._trainer.optimizers),
             ):
-                self._call_holders("on_train_batch_start", batch, 0)
+                self._call_callbacks("on_train_batch_start", batch, 0)
                 self._steps.train(batch)
 
         return step
@@ -171,8 +168,7 @@ class LightningWorkload(Workload):
             return
         with self._evaluating(self.val or self.train, size):
             for hook in ("on_validation_start", "on_validation_epoch_start"):
-                if holders.prepares_the_step(self._module, hook):
-                    self._steps.hook(hook)
+                self._steps.hook_if_it_can_run(hook)
 
     def val_step(self, size: int) -> Step:
         assert self.val

@@ -1,0 +1,62 @@
+"""Makes `self.log` happen once for a batch that is run in parts, with the value that the whole batch would have had."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from batchfit._hosts.lightning import step_internals
+from batchfit._recovery.merging import Rule, Rules
+from batchfit._recovery.parts import Part
+
+#: By name: the value that was logged, and the batch size that was given with it.
+Logged = dict[str, dict[str, Any]]
+#: For a value whose rule could not be seen.
+_BY_REDUCTION = {"sum": Rule.SUM, "max": Rule.MAX, "min": Rule.MIN}
+
+
+class Logs:
+    def __init__(self, trainer: Any) -> None:
+        self._written: set[str] = set()
+        self._held: Logged | None = None
+        self._calls: dict[str, Callable[..., None]] = {}
+        self._reductions: dict[str, str] = {}
+        self.overrides = step_internals.around_logging(trainer, torch.compiler.disable(self._log))
+
+    def begin_batch(self) -> None:
+        self._written.clear()
+
+    def _log(self, log: Callable[..., None], hook: str, name: str, value: Any, **settings: Any) -> None:
+        if self._held is None:
+            self._written.add(name)
+            log(hook, name, value, **settings)
+            return
+        value = value.detach() if isinstance(value, torch.Tensor) else value
+        self._held[name] = {"value": value, "batch_size": settings.pop("batch_size")}
+        self._calls[name] = lambda value, batch_size: log(hook, name, value, batch_size=batch_size, **settings)
+        self._reductions[name] = getattr(settings["reduce_fx"], "__name__", settings["reduce_fx"])
+
+    @contextlib.contextmanager
+    def held_back(self) -> Iterator[Logged]:
+        self._held = {}
+        try:
+            yield self._held
+        finally:
+            self._held = None
+
+    def write(self, parts: Sequence[Part], of_each: Sequence[Logged], rules: Rules) -> None:
+        """What the whole batch had logged before it failed stands."""
+        for name in dict.fromkeys(name for logged in of_each for name in logged):
+            if name in self._written:
+                continue
+            if rule := _BY_REDUCTION.get(self._reductions[name]):
+                rules.assume(("logs", name, "value"), rule)
+            if all(
+                logged[name]["batch_size"] == part.rows
+                for part, logged in zip(parts, of_each, strict=True)
+                if name in logged
+            ):
+                rules.assume(("logs", name, "batch_size"), Rule.SUM)
+            merged = rules.merged(parts, [logged.get(name) for logged in of_each], ("logs", name))
+            self._calls[name](merged["value"], merged["batch_size"] and round(float(merged["batch_size"])))

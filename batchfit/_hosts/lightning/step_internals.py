@@ -1,0 +1,113 @@
+"""The private parts of Lightning that lie around each step of a run."""
+
+import collections
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch.utils import _pytree
+
+from batchfit._hosts.lightning.internals import Override, part, stage_of
+
+
+class Closure:
+    """Forward pass, clearing of the gradients and backward pass, as automatic optimization makes them."""
+
+    def __init__(self, trainer: Any, make: Callable[..., Any], arguments: Any, optimizer: Any, index: int) -> None:
+        self._trainer, self._arguments, self._optimizer = trainer, arguments, optimizer
+        self._make = functools.partial(make, arguments, optimizer, index)
+        self.module, self.batch = trainer.lightning_module, arguments["batch"]
+
+    def whole(self, after_forward: Callable[[], None]) -> Any:
+        closure = self._make()
+        own_forward = closure._step_fn
+
+        def forward() -> Any:
+            output = own_forward()
+            after_forward()
+            return output
+
+        closure._step_fn = forward
+        return closure.closure()
+
+    def forward(self, batch: Any) -> Any:
+        arguments = collections.OrderedDict(self._arguments, batch=batch).values()
+        return part(self._trainer, "trainer.call")._call_strategy_hook(self._trainer, "training_step", *arguments)
+
+    def zero_gradients(self) -> None:
+        if zero := self._make()._zero_grad_fn:  # None while it accumulates
+            zero()
+
+    def scaled(self, loss: Any) -> Any:
+        scaler, share = getattr(self._trainer.precision_plugin, "scaler", None), self._trainer.accumulate_grad_batches
+        return loss / share if scaler is None else scaler.scale(loss / share)
+
+    def backward(self, loss: Any) -> None:
+        """Without the hooks around it, which `end` calls once."""
+        self._trainer.precision_plugin.backward(loss, self.module, self._optimizer)
+
+    def end(self, output: Any) -> Any:
+        """Goes on as if `training_step` had returned `output`."""
+        closure, trainer = self._make(), self._trainer
+        results = trainer.fit_loop.epoch_loop.automatic_optimization.output_result_cls
+        closure._step_fn = lambda: results.from_training_step_output(output, trainer.accumulate_grad_batches)
+        closure._zero_grad_fn = None
+        return closure.closure()
+
+
+def around_training(trainer: Any, automatic: Callable[[Closure], Any], manual: Callable[..., Any]) -> list[Override]:
+    def make_closure(make: Callable[..., Any], *arguments: Any) -> Any:
+        closure = make(*arguments)
+        closure.closure = lambda: automatic(Closure(trainer, make, *arguments))
+        return closure
+
+    def step(original: Callable[..., Any], *arguments: Any) -> Any:
+        is_automatic = trainer.lightning_module.automatic_optimization
+        return original(*arguments) if is_automatic else manual(original, *arguments)
+
+    loop = trainer.fit_loop.epoch_loop.automatic_optimization
+    return [Override(loop, "_make_closure", make_closure), around_step(trainer, "training_step", step)]
+
+
+def around_step(trainer: Any, name: str, replacement: Callable[..., Any]) -> Override:
+    return Override(trainer.strategy, name, replacement)
+
+
+def around_logging(trainer: Any, replacement: Callable[..., None]) -> list[Override]:
+    loops = (
+        trainer.fit_loop.epoch_loop,
+        trainer.fit_loop.epoch_loop.val_loop,
+        trainer.validate_loop,
+        trainer.test_loop,
+    )
+    return [Override(loop._results, "log", replacement) for loop in loops]
+
+
+def batches_before(trainer: Any) -> int:
+    if trainer.training:
+        return trainer.fit_loop.epoch_loop.total_batch_idx
+    loop = trainer.predict_loop if stage_of(trainer) == "predict" else trainer._evaluation_loop
+    return loop.batch_progress.current.completed
+
+
+def batch_of_each_loader(trainer: Any, batch: Any) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
+    """And how to put such batches together. None where there is one loader, or a hook has changed the layout."""
+    structure = trainer.fit_loop._combined_loader._spec
+    try:
+        batches = structure.flatten_up_to(batch)
+    except ValueError:
+        return None
+    present = [place for place, found in enumerate(batches) if found is not None]  # a loader may have run out
+
+    def put_together(parts: list[Any]) -> Any:
+        by_place = dict(zip(present, parts, strict=True))
+        return _pytree.tree_unflatten([by_place.get(place) for place in range(len(batches))], structure)
+
+    return ([batches[place] for place in present], put_together) if len(batches) > 1 else None
+
+
+def untoggle_optimizers(module: Any) -> None:
+    """A step that fails after `toggle_optimizer` would leave the other optimizers' weights frozen for good."""
+    for weight, was_required in module._param_requires_grad_state.items():
+        weight.requires_grad = was_required
+    module._param_requires_grad_state = {}
