@@ -13,7 +13,7 @@ OLDEST_KERAS_CALL := tests/keras/test_call.py -k "not names_the_layer_and_finds 
 QUICK_JAX := XLA_FLAGS=--xla_backend_optimization_level=0 JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0 \
 	JAX_COMPILATION_CACHE_DIR=$(abspath $(VENV))/jax-cache
 # Whole fits, which `make test` runs on one backend and `make test-end-to-end` on the other two.
-KERAS_PIPELINES := tests/keras/test_same_run.py
+KERAS_PIPELINES := tests/keras/test_same_run.py tests/keras/test_recovery.py
 FASHION_MNIST ?= /usr/share/datasets/fashion-mnist
 
 .PHONY: demo test test-end-to-end test-oldest test-oldest-torch test-gpu notebooks lint stubs release
@@ -24,8 +24,8 @@ demo: $(VENV)/demo-installed
 
 test: $(VENV)/dev-installed
 	KERAS_BACKEND=tensorflow $(PYTEST) --ignore tests/end_to_end --ignore tests/gpu
-	KERAS_BACKEND=jax $(QUICK_JAX) $(PYTEST) tests/keras --ignore $(KERAS_PIPELINES)
-	KERAS_BACKEND=torch $(PYTEST) tests/keras --ignore $(KERAS_PIPELINES)
+	KERAS_BACKEND=jax $(QUICK_JAX) $(PYTEST) tests/keras $(addprefix --ignore ,$(KERAS_PIPELINES))
+	KERAS_BACKEND=torch $(PYTEST) tests/keras $(addprefix --ignore ,$(KERAS_PIPELINES))
 
 test-end-to-end: $(VENV)/dev-installed
 	KERAS_BACKEND=tensorflow $(PYTEST) -m "not gpu" tests/end_to_end tests/gpu
@@ -34,8 +34,8 @@ test-end-to-end: $(VENV)/dev-installed
 
 test-oldest: $(OLDEST)/installed
 	KERAS_BACKEND=tensorflow $(OLDEST)/bin/pytest $(PARALLEL) tests/tensorflow tests/jax tests/lightning \
-		tests/keras/test_callback.py tests/keras/test_rates.py tests/end_to_end/test_ddp.py \
-		tests/end_to_end/test_tensorflow_pool.py
+		tests/keras/test_callback.py tests/keras/test_rates.py tests/keras/test_recovery.py \
+		tests/recovery/test_lightning.py tests/end_to_end/test_ddp.py tests/end_to_end/test_tensorflow_pool.py
 	KERAS_BACKEND=jax $(OLDEST)/bin/pytest $(PARALLEL) $(OLDEST_KERAS_CALL)
 
 # Not in CI: the oldest torch comes with 5 GB of CUDA libraries.
@@ -75,7 +75,7 @@ bench-gpu: $(VENV)-gpu-torch/installed
 	$(VENV)-gpu-torch/bin/python -m benchmarks.gpu $(ARGS)
 
 bench-survival: $(VENV)/dev-installed
-	$(BIN)/python -m benchmarks.survival $(ARGS)
+	status=0; for name in survival hostile; do $(BIN)/python -m benchmarks.$$name $(ARGS) || status=1; done; exit $$status
 
 bench-quality: $(VENV)/dev-installed | $(FASHION_MNIST)
 	FASHION_MNIST=$(abspath $(FASHION_MNIST)) $(BIN)/python -m benchmarks.quality.compare $(ARGS)

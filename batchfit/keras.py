@@ -8,13 +8,17 @@ with needs_extra("batchfit.keras", "keras", "keras"):
     import keras
 
 from batchfit._backends import registry
+from batchfit._backends.keras import steps
 from batchfit._core.options import CALLBACK_OPTIONS
 from batchfit._core.progress import Progress
+from batchfit._core.recovery import Recovery
 from batchfit._core.result import Result
 from batchfit._explain.leaks import Watcher
 from batchfit._hosts import driver
 from batchfit._hosts.keras.host import KerasHost
 from batchfit._hosts.keras.internals import Fit
+from batchfit._hosts.keras.recovery import Net
+from batchfit._recovery.shortage import Splitting
 
 __all__ = ["BatchFit"]
 
@@ -26,8 +30,11 @@ class BatchFit(keras.callbacks.Callback):
 
     The batch size that `fit` was given is taken as the one that the rate was tuned for.
 
+    A batch that runs out of memory all the same is run in parts, in `evaluate` and `predict` too.
+
     Attributes:
         result: What the latest `fit` found.
+        recoveries: The errors that were survived since the latest `fit` began.
     """
 
     @CALLBACK_OPTIONS.shown_by
@@ -41,8 +48,14 @@ class BatchFit(keras.callbacks.Callback):
         self._options = CALLBACK_OPTIONS.read(options, BatchFit.__init__)
         self._sample = sample
         self.result: Result | None = None
+        self.recoveries: list[Recovery] = []
+        self._nets: dict[str, Net] = {}
         self._running: tuple[KerasHost, Watcher, int] | None = None
-        self._is_sized = False
+        self._is_sized, self._test_stage = False, "test"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Release 0.1.0 pickled it without these."""
+        self.__dict__.update({"recoveries": [], "_nets": {}, **state})
 
     def set_model(self, model: Any) -> None:
         registry.refuse_keras_2(model)
@@ -63,8 +76,12 @@ class BatchFit(keras.callbacks.Callback):
     def _size(self, fit: Fit) -> None:
         with Progress(self._options.verbose) as progress:
             host = KerasHost(fit, self._options, self._sample, progress)
-            self.result = driver.apply(driver.decide(host.workload, self._options, progress, host.recall()), host)
+            decision = driver.decide(host.workload, self._options, progress, host.recall())
+            self.result = driver.apply(decision, host)
             progress.say(str(self.result))
+        self.recoveries, self._nets = [], {}
+        for stage in ("training", "validation"):
+            self._spread_net(stage, decision.limits.splitting, host.makes_one_update or stage != "training")
         if self.params:  # one dict, shared by all callbacks; the progress bar alone keeps a copy
             self.params["steps"] = fit.batches_per_epoch
             for callback in fit.callbacks:
@@ -73,15 +90,48 @@ class BatchFit(keras.callbacks.Callback):
         watcher = Watcher(registry.devices_in_use, quiet_steps=fit.batches_per_epoch or 0)
         self._running = (host, watcher, fit.model.steps_per_execution)
 
+    def _spread_net(self, stage: str, splitting: Splitting, makes_one_update: bool = True) -> None:
+        if self._options.recover and steps.can_run_in_parts(model := self._model):
+            self._nets[stage] = Net(model, stage, self._options, self.recoveries, splitting, makes_one_update)
+
+    def _before_batch(self, stage: str) -> None:
+        if net := self._nets.get(stage):
+            net.before_batch()
+
     # Not `on_train_batch_end`: with that hook Keras waits for the device at every step.
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         if self._running:
-            host, watcher, steps = self._running
+            host, watcher, steps_in_a_call = self._running
             host.before_batch(starts_epoch=batch == 0)
-            watcher.step(steps)
+            watcher.step(steps_in_a_call)
+            self._before_batch("training")
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        if self._running and Fit.encloses_call(self._model):
+            self._test_stage = "validation"
+            if net := self._nets.get("validation"):
+                net.steps = 0
+        else:
+            self._test_stage = "test"
+            self._spread_net("test", Splitting())
+
+    def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._before_batch(self._test_stage)
+
+    def on_test_end(self, logs: Any = None) -> None:
+        self._nets.pop("test", None)
+
+    def on_predict_begin(self, logs: Any = None) -> None:
+        self._spread_net("prediction", Splitting())
+
+    def on_predict_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._before_batch("prediction")
+
+    def on_predict_end(self, logs: Any = None) -> None:
+        self._nets.pop("prediction", None)
 
     def on_train_end(self, logs: Any = None) -> None:
         if self._running:
             host, _, _ = self._running
             host.finish()
-            self._running = None
+            self._running, self._nets = None, {}

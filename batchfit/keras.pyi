@@ -1,9 +1,11 @@
 # Written by `make stubs`, from the module beside it and _core/options.py.
+from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 import keras
 
 from batchfit._core.options import Mode, Objective, Scaling
+from batchfit._core.recovery import Recovery
 from batchfit._core.result import Result
 
 class BatchFit(keras.callbacks.Callback):
@@ -13,11 +15,15 @@ class BatchFit(keras.callbacks.Callback):
 
     The batch size that `fit` was given is taken as the one that the rate was tuned for.
 
+    A batch that runs out of memory all the same is run in parts, in `evaluate` and `predict` too.
+
     Attributes:
         result: What the latest `fit` found.
+        recoveries: The errors that were survived since the latest `fit` began.
     """
 
     result: Result | None
+    recoveries: list[Recovery]
     def __init__(
         self,
         *,
@@ -38,6 +44,8 @@ class BatchFit(keras.callbacks.Callback):
         lr_scaling: Scaling = "auto",
         max_lr_factor: float | None = 16.0,
         warmup_steps: int | Literal["auto"] = "auto",
+        recover: bool = True,
+        split_batch: Callable[[Any, int], Iterable[Any]] | None = None,
         verbose: bool = True,
     ) -> None:
         """Nothing is searched until `fit` starts.
@@ -63,5 +71,8 @@ class BatchFit(keras.callbacks.Callback):
             lr_scaling: "auto" (by optimizer), "linear", "sqrt", None, or a function of the ratio.
             max_lr_factor: A ceiling on the rate's factor, or None.
             warmup_steps: Updates from the old rate to the new. "auto" is 5% of the run, unless your schedule warms up.
+            recover: Run a batch that runs out of memory in parts, and go on. False raises the error.
+            split_batch: split_batch(batch, rows) returns parts of at most that many rows, where batchfit cannot split a
+                batch.
             verbose: Show progress and a short summary.
         """

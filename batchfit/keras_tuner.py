@@ -11,6 +11,7 @@ with needs_extra("batchfit.keras_tuner", "keras-tuner", "keras-tuner"):
 
 from batchfit._backends.keras import internals, rates
 from batchfit._core.options import CALLBACK_OPTIONS
+from batchfit._core.recovery import Recovery
 from batchfit._core.result import Result
 from batchfit._hosts.keras import tuning
 from batchfit._trial.oom import is_oom
@@ -27,6 +28,7 @@ class BatchFitHyperModel(keras_tuner.HyperModel):
 
     Attributes:
         result: What the latest `fit` found.
+        recoveries: The errors that it survived.
     """
 
     @CALLBACK_OPTIONS.shown_by
@@ -47,6 +49,7 @@ class BatchFitHyperModel(keras_tuner.HyperModel):
         super().__init__(name=hypermodel.name, tunable=hypermodel.tunable)
         self.hypermodel, self._sample, self._options = hypermodel, sample, options
         self.result: Result | None = None
+        self.recoveries: list[Recovery] = []
         self._built_rates: weakref.WeakKeyDictionary[Any, list[float | None]] = weakref.WeakKeyDictionary()
 
     def declare_hyperparameters(self, hp: Any) -> None:
@@ -82,6 +85,7 @@ class BatchFitHyperModel(keras_tuner.HyperModel):
                 raise tuning.lost_trial(oracle, error) from None
             raise
         finally:
+            self.recoveries = sizer.recoveries
             if oracle:
                 tuning.let_go(callbacks, model)
         if sizer.result is None:

@@ -1,9 +1,11 @@
 # Written by `make stubs`, from the module beside it and _core/options.py.
+from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 import keras_tuner
 
 from batchfit._core.options import Mode, Objective, Scaling
+from batchfit._core.recovery import Recovery
 from batchfit._core.result import Result
 
 class BatchFitHyperModel(keras_tuner.HyperModel):
@@ -14,9 +16,11 @@ class BatchFitHyperModel(keras_tuner.HyperModel):
 
     Attributes:
         result: What the latest `fit` found.
+        recoveries: The errors that it survived.
     """
 
     result: Result | None
+    recoveries: list[Recovery]
     def __init__(
         self,
         hypermodel: Any,
@@ -38,6 +42,8 @@ class BatchFitHyperModel(keras_tuner.HyperModel):
         lr_scaling: Scaling = "auto",
         max_lr_factor: float | None = 16.0,
         warmup_steps: int | Literal["auto"] = "auto",
+        recover: bool = True,
+        split_batch: Callable[[Any, int], Iterable[Any]] | None = None,
         verbose: bool = True,
     ) -> None:
         """The options are those of `batchfit.keras.BatchFit`.
@@ -64,5 +70,8 @@ class BatchFitHyperModel(keras_tuner.HyperModel):
             lr_scaling: "auto" (by optimizer), "linear", "sqrt", None, or a function of the ratio.
             max_lr_factor: A ceiling on the rate's factor, or None.
             warmup_steps: Updates from the old rate to the new. "auto" is 5% of the run, unless your schedule warms up.
+            recover: Run a batch that runs out of memory in parts, and go on. False raises the error.
+            split_batch: split_batch(batch, rows) returns parts of at most that many rows, where batchfit cannot split a
+                batch.
             verbose: Show progress and a short summary.
         """

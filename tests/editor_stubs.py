@@ -51,7 +51,7 @@ def _docstring(text):
 
 
 def _function(node, function):
-    takes_options = "__signature__" in vars(function)
+    takes_options = hasattr(function, "__signature__")
     parameters = _signature(node, function) if takes_options else ast.unparse(node.args)
     body = f"\n{_docstring(function.__doc__)}" if function.__doc__ else " ..."
     return f"def {node.name}({parameters}) -> {ast.unparse(node.returns)}:{body}"
@@ -75,7 +75,8 @@ def _is_public(name):
 
 def stub_of(module_name):
     module, tree = importlib.import_module(module_name), ast.parse(path_of(module_name, ".py").read_text())
-    parts = ["from typing import Literal", "from batchfit._core.options import Mode, Objective, Scaling"]
+    parts = ["from collections.abc import Callable, Iterable", "from typing import Literal"]
+    parts += ["from batchfit._core.options import Mode, Objective, Scaling"]
     parts += [ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)]
     for node in tree.body:
         if isinstance(node, ast.FunctionDef | ast.ClassDef):

@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 import batchfit
-from tests.keras.models import Batches, Gate, Observer, arrays, net, rate, sizer
+from tests.keras.models import Batches, Gate, Observer, arrays, assert_same_weights, net, rate, sizer
 
 
 class WholeBatches(Batches):
@@ -164,9 +164,20 @@ READY_MADE = {
 def test_ready_made_batches_are_tried_and_kept(kind):
     assert_keeps_its_own(sequence_net(), READY_MADE[kind](), 8, 12, "shape")
     with pytest.raises(batchfit.NothingFitsError, match="Your own batches of 8 do not fit"):
-        fit(sequence_net(area=8 * 17 * 4), READY_MADE[kind](), sizer())
+        fit(sequence_net(area=8 * 17 * 4), READY_MADE[kind](), sizer(recover=False))
     with pytest.raises(batchfit.InputError, match="cannot be resized"):
         batchfit.rebatch(READY_MADE[kind](), 16)
+
+
+@pytest.mark.filterwarnings("ignore:Your input ran out of data")
+@pytest.mark.parametrize("kind", READY_MADE)
+def test_ready_made_batches_that_do_not_fit_are_split(kind):
+    model, plain = sequence_net(area=8 * 17 * 4), sequence_net()
+    plain.set_weights(model.get_weights())
+    with pytest.warns(batchfit.BatchFitWarning, match="larger than what is known to fit"):
+        assert_keeps_its_own(model, READY_MADE[kind](), 8, 12, "shape")
+    plain.fit(READY_MADE[kind](), shuffle=False, verbose=0)
+    assert_same_weights(model, plain, atol=1e-6)
 
 
 def test_a_grain_data_set_keeps_its_batches():

@@ -5,7 +5,8 @@ import keras_tuner
 import pytest
 
 from batchfit.keras_tuner import BatchFitHyperModel
-from tests.keras.models import Gate, arrays, net, rate
+from tests.keras.models import Gate, arrays, assert_same_weights, net, rate
+from tests.keras.test_recovery import AREA, Lengthening, fit, sequences
 
 X, Y = arrays(64)
 OPTIONS = {"min_steps_per_epoch": 1, "mode": "power", "min_batch_size": 8, "warmup_steps": 0, "verbose": False}
@@ -70,3 +71,14 @@ def test_a_hypermodels_own_fit_is_kept_and_the_best_model_retrains_at_its_size()
     assert hypermodel.result.batch_size == trial.metrics.get_last_value("batch_size")
     assert rate(model) == pytest.approx(trial.metrics.get_last_value("learning_rate"))
     assert isinstance(model, keras.Model)
+
+
+@pytest.mark.filterwarnings("ignore::batchfit.BatchFitWarning")
+def test_the_hypermodel_recovers():
+    hypermodel, data = BatchFitHyperModel(lambda hp: sequences(area=AREA), verbose=False), Lengthening()
+    lengthen = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: setattr(data, "is_late", True))
+    model = hypermodel.build(hp := keras_tuner.HyperParameters())
+    hypermodel.fit(hp, model, data, epochs=2, shuffle=False, verbose=0, callbacks=[lengthen])
+    fit(plain := sequences())
+    assert_same_weights(model, plain, atol=1e-6)
+    assert bool(hypermodel.recoveries) == (keras.backend.backend() != "jax")

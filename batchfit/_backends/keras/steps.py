@@ -4,13 +4,15 @@ The model's own `train_function` is left alone, so the run that follows traces o
 """
 
 import functools
+import itertools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
-from batchfit._backends.keras import internals
+from batchfit._backends.keras import internals, updates
 from batchfit._backends.keras.state import variables_in
 from batchfit._core.errors import InputError
 from batchfit._data import batches
@@ -53,10 +55,37 @@ def device_of(state: Sequence[Any], ballast: Sequence[Any] = ()) -> Device:
 class Backend:
     replicas = 1
     order_varies = False
+    #: A train step that fails has used up the weights.
+    dies_of_errors = False
+    #: It could update some weights before all gradients are there, and is kept from it.
+    waits_for_gradients = False
+    #: Set where the run will survive errors, and its trials must be like it.
+    recovers = False
 
     def __init__(self, model: Any) -> None:
         self.model = model
+        #: How often each train step that was seen handed gradients to an optimizer.
+        self.updates_in_a_step: set[int] = set()
         self.keep_compiled(2)
+
+    def _own_step(self, kind: str) -> Callable[..., Any]:
+        step = getattr(self.model, f"{kind}_step")
+        if not (kind == "train" and self.recovers):
+            return step
+
+        def counting_step(*arguments: Any) -> Any:
+            count = itertools.count()
+
+            def intercept(*given: Any) -> Any:
+                next(count)
+                return (updates.after_all_gradients if self.waits_for_gradients else updates.plainly)(*given)
+
+            with updates.intercepted(updates.outer_optimizers(self.model), intercept):
+                returned = step(*arguments)
+            self.updates_in_a_step.add(next(count))
+            return returned
+
+        return counting_step
 
     def keep_compiled(self, count: int | None) -> None:
         """Each compiled step holds memory, so few are kept unless sizes are to take turns."""
@@ -115,6 +144,8 @@ class TensorFlowBackend(Backend):
         self.replicas = self._strategy.num_replicas_in_sync
         # Grappler sorts independent ops differently for each trace. XLA makes a schedule of its own.
         self.order_varies = not (model.jit_compile or model.run_eagerly)
+        self.dies_of_errors = bool(model.jit_compile and not model.run_eagerly)
+        self.waits_for_gradients = not self.dies_of_errors
         if not type(self._strategy).__name__.startswith(("_Default", "Mirrored", "OneDevice")):
             raise InputError(
                 f"batchfit does not support {type(self._strategy).__name__}: a worker that runs out of memory would "
@@ -140,7 +171,7 @@ class TensorFlowBackend(Backend):
         return self._strategy.experimental_distribute_values_from_function(lambda _: place())
 
     def _compile(self, kind: str) -> Callable[[Any], Any]:
-        step = getattr(self.model, f"{kind}_step")
+        step = self._own_step(kind)
 
         @self._tf.autograph.experimental.do_not_convert
         def run(batch: Any) -> Any:
@@ -162,8 +193,9 @@ class TorchBackend(Backend):
     def _compile(self, kind: str) -> Callable[[Any], Any]:
         import torch
 
-        step = getattr(self.model, f"{kind}_step")
-        step = torch.compile(step) if self.model.jit_compile and not self.model.run_eagerly else step
+        step = self._own_step(kind)
+        if self.model.jit_compile and not self.model.run_eagerly:  # it would compile the counting too
+            step = torch.compile(getattr(self.model, f"{kind}_step"))
 
         def run(batch: Any) -> Any:
             self.model.train(kind == "train")
@@ -174,6 +206,8 @@ class TorchBackend(Backend):
 
 
 class JaxBackend(Backend):
+    dies_of_errors = True
+
     def extra_batches(self) -> int:
         import jax
 
@@ -187,7 +221,7 @@ class JaxBackend(Backend):
     def _compile(self, kind: str) -> Callable[[Any], Any]:
         import jax
 
-        model, step = self.model, getattr(self.model, f"{kind}_step")
+        model, step = self.model, self._own_step(kind)
         internals.record_shardings(model)
         if model.jit_compile and not model.run_eagerly:
             step = jax.jit(
@@ -207,13 +241,24 @@ class JaxBackend(Backend):
         return run
 
 
+_BACKENDS = {"tensorflow": TensorFlowBackend, "torch": TorchBackend, "jax": JaxBackend}
+
+
 def backend_for(model: Any) -> Backend:
-    kinds = {"tensorflow": TensorFlowBackend, "torch": TorchBackend, "jax": JaxBackend}
-    if (name := keras.backend.backend()) not in kinds:
-        raise InputError(f"Keras's {name} backend cannot train. Use one of {', '.join(kinds)}.")
+    if (name := keras.backend.backend()) not in _BACKENDS:
+        raise InputError(f"Keras's {name} backend cannot train. Use one of {', '.join(_BACKENDS)}.")
     if keras.distribution.distribution() is not None:
         raise InputError(
             "batchfit does not support keras.distribution. Search on one device without it, and multiply the "
             "answer by the number of devices."
         )
-    return kinds[name](model)
+    return _BACKENDS[name](model)
+
+
+def can_run_in_parts(model: Any) -> bool:
+    """Whether each call of the model's functions takes one batch, in one process and on one device."""
+    torch = sys.modules.get("torch") if keras.backend.backend() == "torch" else None
+    has_ranks = torch is not None and torch.distributed.is_available() and torch.distributed.is_initialized()
+    has_strategy = getattr(model, "_distribute_strategy", None) is not None
+    is_distributed = has_ranks or has_strategy or keras.distribution.distribution() is not None
+    return model.steps_per_execution == 1 and not is_distributed and keras.backend.backend() in _BACKENDS

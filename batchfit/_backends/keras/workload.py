@@ -61,6 +61,7 @@ class KerasWorkload(Workload):
         self._model, self._backend, self._arrays_to_come = backend.model, backend, arrays_to_come
         self.trains = options.training
         self._optimizers = internals.optimizers_of(self._model) if self.trains else []
+        self.can_split, self.dies_of_errors = backend.recovers, backend.dies_of_errors
         self._ballast: list[Any] = []
         self._layer_inputs: dict[int, LayerInputs] = {}
         self.device = steps.device_of([self._model], self._ballast)

@@ -86,7 +86,8 @@ class KerasHost(Host):
         self._optimizers = internals.optimizers_of(fit.model)
         if not self._optimizers:
             raise InputError("The model has no optimizer. Pass one to compile(), or keep it as an attribute.")
-        backend = steps.backend_for(fit.model)
+        self._backend = backend = steps.backend_for(fit.model)
+        backend.recovers = options.recover and steps.can_run_in_parts(fit.model)
         self._backup = Backup(fit.callbacks)
         #: What was already done to these optimizers.
         self._applied = Record.parse(self._optimizers[0].name)
@@ -99,6 +100,12 @@ class KerasHost(Host):
         self.workload = KerasWorkload(backend, run, options, [self._val and self._val.arrays])
         self._own_batches = self._batches_per_epoch(self._train.batch_size or 1)
         self._has_new_rate = self._rate_differs_from_record()
+
+    @property
+    def makes_one_update(self) -> bool:
+        """Whether the step was seen to hand over its gradients once, so that those of several parts can be added up."""
+        is_kerass_own = type(self._model).train_step is keras.Model.train_step
+        return self._backend.updates_in_a_step == {1} or (is_kerass_own and not self._backend.updates_in_a_step)
 
     def _training_data(self, sample: Any, progress: Progress) -> Data:
         steps = self._given["steps_per_epoch"]

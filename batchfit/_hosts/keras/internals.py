@@ -59,6 +59,12 @@ class Fit:
                 return cls(model, {"callbacks": None, **frame.f_locals}) if method == "fit" else None
         return None
 
+    @staticmethod
+    def encloses_call(model: Any) -> bool:
+        """Whether Keras's `fit` of `model` is anywhere on the stack."""
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        return any(frame.f_code.co_name == "fit" and frame.f_locals.get("self") is model for frame in frames)
+
     @classmethod
     def required(cls, model: Any) -> Fit:
         if (fit := cls.running(model)) is None:
@@ -128,3 +134,20 @@ def _keep_signature(iterator: Any, signature: Any) -> None:
         adapter._output_signature = signature
         dataset = adapter.get_tf_dataset()
         iterator._distributed_dataset = iterator._distribute_strategy.experimental_distribute_dataset(dataset)
+
+
+def place_of_loss_total(model: Any) -> int | None:
+    """Among the metrics' variables."""
+    total = getattr(getattr(model, "_loss_tracker", None), "total", None)
+    return next((place for place, variable in enumerate(model.metrics_variables) if variable is total), None)
+
+
+def joined_predictions(*outputs: Any) -> Any:
+    """As `predict` joins those of its batches."""
+    if outputs[0] is None:
+        return None
+    if keras.backend.backend() == "tensorflow":
+        from keras.src.backend.tensorflow.trainer import potentially_ragged_concat
+
+        return potentially_ragged_concat(list(outputs))
+    return keras.ops.concatenate(outputs)
