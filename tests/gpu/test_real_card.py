@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.end_to_end.test_real_errors import run
+from tests.end_to_end.test_recovery import LIGHTNING_JOBS, assert_survives
 from tests.rig import real_card
 
 
@@ -21,6 +22,12 @@ def test_an_answer_trains_from_a_cold_start_and_is_near_the_prediction(name, rec
 @pytest.mark.parametrize("job", ["float16", "compiled", "shared", "callback"])
 def test_torch(job):
     assert run("torch_job", job, "auto", "cuda")["device"] == torch.cuda.get_device_name()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("job", LIGHTNING_JOBS)
+def test_a_run_outlives_the_cards_own_errors(job):
+    assert_survives(job, "cuda")
 
 
 def test_the_same_code_runs_on_the_simulated_card():

@@ -16,6 +16,17 @@ def cap_process(mebibytes):
     resource.setrlimit(resource.RLIMIT_DATA, (limit, resource.RLIM_INFINITY))
 
 
+def cap_torch(device, mebibytes):
+    """So much more than is in use now."""
+    if device == "cpu":
+        return cap_process(mebibytes)
+    import torch
+
+    torch.cuda.empty_cache()
+    allowed = torch.cuda.memory_reserved() + (mebibytes << 20)
+    return torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.get_device_properties(0).total_memory)
+
+
 def cap_card(framework):
     """Call it before the framework first uses the card."""
     if framework == "torch":
