@@ -161,6 +161,67 @@ def watch():
     return share_of_run(spent, seconds(lambda: [(model(x).sum().backward(), watcher.step()) for _ in range(2000)]))
 
 
+def in_turns(guarded, plain, rounds):
+    """Each is a function that runs some steps and returns the seconds of each."""
+    pairs = [(statistics.median(guarded()), statistics.median(plain())) for _ in range(rounds)]
+    more = statistics.median(ours / theirs for ours, theirs in pairs) - 1
+    return f"{more:+.1%} on a {1000 * statistics.median(theirs for _, theirs in pairs):.0f} ms step"
+
+
+def healthy_loop():
+    import torch
+
+    def steps(backward, model):
+        optimizer = torch.optim.Adam(model.parameters())
+        return lambda: [seconds(lambda: (backward(x), optimizer.step(), optimizer.zero_grad()))]
+
+    x, guarded, plain = torch.ones(128, 512), mlp(depth=4), mlp(depth=4)
+    guard = batchfit.Guard(guarded, lambda model, x: model(x).mean())
+    return in_turns(steps(guard.backward, guarded), steps(lambda x: plain(x).mean().backward(), plain), 1000)
+
+
+def healthy_lightning():
+    import lightning.pytorch as pl
+    import torch
+
+    from batchfit.lightning import BatchFit
+
+    class Module(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = mlp(depth=4)
+
+        def training_step(self, x):
+            self.log("loss", loss := self.net(x).mean())
+            return loss
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+
+    def steps(recover):
+        marks, loader = [], torch.utils.data.DataLoader([torch.ones(128, 512)] * 20, batch_size=None)
+        clock = pl.callbacks.LambdaCallback(on_train_batch_start=lambda *_: marks.append(time.perf_counter()))
+        harness.quiet_trainer(BatchFit(recover=recover, verbose=False), clock).fit(Module(), loader)
+        return np.diff(marks)
+
+    return in_turns(lambda: steps(True), lambda: steps(False), 30)
+
+
+def healthy_keras():
+    import keras
+
+    from batchfit.keras import BatchFit
+
+    def steps(recover):
+        marks, x = [], np.ones((64 * 60, 32, 8), "float32")
+        clock = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda *_, **__: marks.append(time.perf_counter()))
+        callback = BatchFit(effective_batch_size="keep", recover=recover, verbose=False)
+        keras_net().fit(x, x, batch_size=64, callbacks=[callback, clock], verbose=0)
+        return np.diff(marks)
+
+    return in_turns(lambda: steps(True), lambda: steps(False), 12)
+
+
 FIGURES = [
     ("`import batchfit`", "at most 1.2 times `import numpy`", importing, {}),
     ("Search time, data set 10 times larger", "unchanged", data_growth, {}),
@@ -171,6 +232,17 @@ FIGURES = [
     ("Compilations, XLA on JAX", "at most 6, and no slower after", xla, {"KERAS_BACKEND": "jax"}),
     ("Keras callback after the search", "under 1% of a step", keras_callback, {"KERAS_BACKEND": "tensorflow"}),
     ("`watch()`", "under 1% of a step", watch, {}),
+    ("A healthy step under `Guard`", "under 1% more", healthy_loop, {}),
+    ("A healthy step with `recover`, Lightning", "under 1% more", healthy_lightning, {}),
+    *(
+        (
+            f"A healthy step with `recover`, Keras on {name}",
+            "under 1% more",
+            healthy_keras,
+            {"KERAS_BACKEND": name.lower()},
+        )
+        for name in ("TensorFlow", "torch", "JAX")
+    ),
 ]
 
 if __name__ == "__main__":

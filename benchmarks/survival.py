@@ -228,7 +228,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=30)
     parser.add_argument("--frameworks", nargs="+", choices=FRAMEWORKS, default=FRAMEWORKS)
     parser.add_argument("--workers", type=int, default=2)
-    arguments = parser.parse_args()
+    arguments, _ = parser.parse_known_args()  # `make bench-survival` passes the same to the hostile jobs
     harness.print_machine()
     harness.print_header(
         "job", "framework", "model", "answer", "validation", "true limit", "share", "Lightning's finder"
