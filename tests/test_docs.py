@@ -10,7 +10,8 @@ from tests.processes import ROOT
 PAGES = ["README.md", *sorted(f"docs/{each.name}" for each in (ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize("page", [each for each in PAGES if examples_in(each)])
+# The page on inference downloads models, and runs with the end-to-end tests.
+@pytest.mark.parametrize("page", [each for each in PAGES if examples_in(each) and each != "docs/inference.md"])
 def test_every_example_runs(page):
     namespace = {"__name__": "__main__"}
     for example in examples_in(page):
