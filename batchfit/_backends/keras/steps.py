@@ -74,11 +74,14 @@ class Backend:
             return step
 
         def counting_step(*arguments: Any) -> Any:
-            count = itertools.count()
+            count, graph = itertools.count(), self._graph()
 
-            def intercept(*given: Any) -> Any:
-                next(count)
-                return (updates.after_all_gradients if self.waits_for_gradients else updates.plainly)(*given)
+            def intercept(update: Callable[[Any], Any], gradients: Any, _: Any) -> Any:
+                if self._graph() is graph:  # gradients cannot be had out of a function that the step calls
+                    next(count)
+                if self.waits_for_gradients:
+                    updates.wait_for_gradients(self.model, gradients)
+                return update(gradients)
 
             with updates.intercepted(updates.outer_optimizers(self.model), intercept):
                 returned = step(*arguments)
@@ -86,6 +89,10 @@ class Backend:
             return returned
 
         return counting_step
+
+    def _graph(self) -> object:
+        """The one that is being traced, where a step can have several."""
+        return None
 
     def keep_compiled(self, count: int | None) -> None:
         """Each compiled step holds memory, so few are kept unless sizes are to take turns."""
@@ -169,6 +176,9 @@ class TensorFlowBackend(Backend):
         if self.replicas == 1:
             return place()
         return self._strategy.experimental_distribute_values_from_function(lambda _: place())
+
+    def _graph(self) -> object:
+        return self._tf.compat.v1.get_default_graph()
 
     def _compile(self, kind: str) -> Callable[[Any], Any]:
         step = self._own_step(kind)
@@ -261,4 +271,8 @@ def can_run_in_parts(model: Any) -> bool:
     has_ranks = torch is not None and torch.distributed.is_available() and torch.distributed.is_initialized()
     has_strategy = getattr(model, "_distribute_strategy", None) is not None
     is_distributed = has_ranks or has_strategy or keras.distribution.distribution() is not None
-    return model.steps_per_execution == 1 and not is_distributed and keras.backend.backend() in _BACKENDS
+    # On JAX the model's functions use up their state, so its steps are called past them.
+    makers = [f"make_{kind}_function" for kind in ("train", "test", "predict")] * (keras.backend.backend() == "jax")
+    has_own_functions = any(getattr(type(model), name) is not getattr(keras.Model, name) for name in makers)
+    is_plain = model.steps_per_execution == 1 and not (is_distributed or has_own_functions)
+    return is_plain and keras.backend.backend() in _BACKENDS

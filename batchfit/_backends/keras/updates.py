@@ -40,13 +40,30 @@ def _stateless(
     return intercept(lambda gradients: apply(optimizer_variables, gradients, trainable_variables), grads, unchanged)
 
 
-def after_all_gradients(update: Callable[[Sequence[Any]], Any], gradients: Sequence[Any], *_: object) -> Any:
-    """Left alone, TensorFlow updates the last layers first, and an error would leave the update half made."""
+def wait_for_gradients(model: Any, gradients: Sequence[Any], then: Callable[[], Any] = list) -> None:
+    """Left alone, TensorFlow updates the last layers first, and an error would leave the update half made.
+
+    The writes that follow wait for the gradients and for `then`, since a write waits for earlier reads of its variable.
+    To make the update's arithmetic wait would change how TensorFlow rewrites it, and so its rounding.
+    """
     import tensorflow as tf
 
-    present = [gradient for gradient in gradients if gradient is not None]
-    with tf.control_dependencies(tf.nest.flatten(present, expand_composites=True)):
-        return update(gradients)
+    if tf.executing_eagerly():
+        then()
+        return
+    present = tf.nest.flatten([gradient for gradient in gradients if gradient is not None], expand_composites=True)
+    slots = [variable for optimizer in outer_optimizers(model) for variable in optimizer.variables]
+    with tf.control_dependencies([factor for gradient in present for factor in _factors(gradient)]):
+        ready = tf.group(then())
+    with tf.control_dependencies([ready]):
+        for variable in (*model.trainable_variables, *slots):
+            variable.value.read_value()
+
+
+def _factors(tensor: Any) -> list[Any]:
+    """TensorFlow regroups a gradient's last products with the rate, but only if nothing waits for them."""
+    is_product = getattr(getattr(tensor, "op", None), "type", None) == "Mul"
+    return [factor for given in tensor.op.inputs for factor in _factors(given)] if is_product else [tensor]
 
 
 class Sum:
