@@ -2,7 +2,6 @@
 
 import argparse
 import concurrent.futures
-import importlib
 
 import batchfit
 from benchmarks import harness
@@ -13,15 +12,10 @@ SIZES = (128, 96, 64, 48, 32, 24, 16, 12, 8, 6, 4, 3, 2, 1)
 TARGET = 0.8
 
 
-def _in_its_process(job, name, *arguments):
-    module = importlib.import_module(f"benchmarks.hostile.in_{'keras' if 'Keras' in job.way else 'torch'}")
-    return getattr(module, name)(job, *arguments)
-
-
 def outcome_of(job, name, *arguments):
     """None if it ran out of memory."""
     try:
-        return harness.isolated(_in_its_process, job, name, *arguments, **job.environment)
+        return harness.isolated(job.run, name, *arguments, **job.environment)
     except Exception as error:
         if batchfit.is_oom(error) or isinstance(error, concurrent.futures.BrokenExecutor | batchfit.NothingFitsError):
             return None

@@ -46,8 +46,8 @@ class Trouble(keras.callbacks.Callback):
     def on_epoch_end(self, epoch, logs=None):
         job, model = self.data.job, self.model
         self.data.epochs[0] = epoch = min(epoch + 1, EPOCHS - 1)
-        self.neighbour = None
-        self.neighbour = keras.ops.zeros((job.neighbours_bytes(epoch) // 4,))
+        # In pieces, since the pool has no free block of that size.
+        self.neighbour = [keras.ops.zeros((1 << 16,)) for _ in range(job.neighbours_bytes(epoch) >> 18)]
         if (model.body_trains, model.passes) != (stage := (job.body_trains(epoch), job.passes(epoch))):
             model.body_trains, model.passes = stage
             model.make_train_function(force=True)

@@ -1,6 +1,7 @@
 """The jobs, whatever trains them. Trouble comes by epoch, so it is the same at every batch size."""
 
 import dataclasses
+import importlib
 import random
 
 import numpy as np
@@ -9,7 +10,7 @@ from benchmarks import harness
 
 TROUBLES = ("thawing", "a later stage", "random scales", "rare huge rows", "a neighbour")
 WAYS = ("Lightning", "torch loop", "Lightning", "Keras on torch", "torch loop", "Keras on TensorFlow")
-FEATURES, OWN_SIZE, ROWS, EPOCHS = 8, 32, 1024, 6
+FEATURES, OWN_SIZE, ROWS, EPOCHS = 8, 32, 512, 6
 #: The share of the memory that the neighbour holds, and the epochs in which it does.
 NEIGHBOURS_SHARE, NEIGHBOURS_EPOCHS = 2 / 3, (1, 3)
 
@@ -31,13 +32,18 @@ class Job:
         # The user's own batch keeps about this many MiB for its backward pass, once every layer trains.
         kept = OWN_SIZE * length * width * 4 * (depth + 2) / (1 << 20)
         trouble = TROUBLES[index % len(TROUBLES)]
-        cap = 24 + kept * rng.uniform(*{"thawing": (0.7, 1.0)}.get(trouble, (1.3, 1.8)))
+        cap = 12 + kept * rng.uniform(*{"thawing": (0.4, 0.5)}.get(trouble, (1.1, 1.4)))
         return cls(seed, WAYS[index % len(WAYS)], trouble, width, length, depth, round(cap))
 
     @property
     def environment(self):
         backend = harness.tensorflow_cap(self.cap) if "TensorFlow" in self.way else {"KERAS_BACKEND": "torch"}
         return {"OMP_NUM_THREADS": "1", **backend}
+
+    def run(self, name, *arguments):
+        """In a process of its own, which imports only this job's framework."""
+        module = importlib.import_module(f"benchmarks.hostile.in_{'keras' if 'Keras' in self.way else 'torch'}")
+        return getattr(module, name)(self, *arguments)
 
     def body_trains(self, epoch):
         return self.trouble != "thawing" or epoch >= 2
@@ -48,13 +54,13 @@ class Job:
 
     def neighbours_bytes(self, epoch):
         is_there = self.trouble == "a neighbour" and epoch in NEIGHBOURS_EPOCHS
-        return int(NEIGHBOURS_SHARE * (self.cap - 24) * (1 << 20)) * is_there
+        return int(NEIGHBOURS_SHARE * self.cap * (1 << 20)) * is_there
 
     def batch(self, epoch, rows):
         """The inputs, and for each row a number that no other row of any epoch has."""
         rows, length = np.asarray(rows), self.length + rows[0] // len(rows) % 2
         if epoch and self.trouble == "random scales":
-            length *= random.Random(f"{self.seed} {epoch} {rows[0] // 256}").choice([1, 1, 2, 3])
+            length *= random.Random(f"{self.seed} {epoch} {rows[0] // 128}").choice([1, 1, 2, 3])
         if epoch and self.trouble == "rare huge rows":
             huge = np.random.default_rng([self.seed, epoch]).choice(ROWS, 3)
             length *= 6 if np.isin(rows, huge).any() else 1
