@@ -113,7 +113,7 @@ class BatchFit(keras.callbacks.Callback):
                 net.steps = 0
         else:
             self._test_stage = "test"
-            self._spread_net("test", Splitting())
+            self._spread_net("test", Splitting.after(self.result))
 
     def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
         self._before_batch(self._test_stage)
@@ -122,7 +122,7 @@ class BatchFit(keras.callbacks.Callback):
         self._nets.pop("test", None)
 
     def on_predict_begin(self, logs: Any = None) -> None:
-        self._spread_net("prediction", Splitting())
+        self._spread_net("prediction", Splitting.after(self.result))
 
     def on_predict_batch_begin(self, batch: int, logs: Any = None) -> None:
         self._before_batch("prediction")

@@ -14,6 +14,7 @@ from batchfit._core.options import Options
 from batchfit._data import splitting
 from batchfit._data.nodes import arrays_in, node_of, shape_of
 from batchfit._recovery.gauge import Gauge, MemoryLimit
+from batchfit._recovery.intact import fresh
 from batchfit._recovery.pacing import Pacing
 from batchfit._trial.oom import Verdict, classify, drop_tracebacks
 
@@ -79,19 +80,30 @@ def _is_columns(data: Any) -> bool:
         return bool(shape_of(data)) and not hasattr(data, "column_names")
     if isinstance(data, Mapping):
         return True
-    return isinstance(data, tuple) and bool(data) and all(shape_of(part) or node_of(part) for part in data)
+    return isinstance(data, tuple) and bool(data) and all(map(_is_made_of_columns, data))
+
+
+def _is_column(value: Any) -> bool:
+    holds_values = isinstance(value, tuple) and not any(shape_of(item) or node_of(item) for item in value)
+    return isinstance(value, list) or holds_values
+
+
+def _is_made_of_columns(value: Any) -> bool:
+    """A record is not, since it has single values too."""
+    node = node_of(value)
+    return bool(shape_of(value) or isinstance(value, list) or (node and all(map(_is_made_of_columns, node.children))))
 
 
 def _rows_of_columns(
     data: Any, collate: Callable[[list[Any]], Any] | None
 ) -> tuple[Iterator[tuple[Any, int]], _MakeBatch]:
-    def apply(change: Callable[[Any], Any], value: Any = data, is_column: bool = False) -> Any:
-        node = None if is_column and isinstance(value, list) else node_of(value)
+    def apply(change: Callable[[Any], Any], value: Any = data, is_inner: bool = False) -> Any:
+        node = None if is_inner and _is_column(value) else node_of(value)
         return node.rebuilt([apply(change, child, True) for child in node.children]) if node else change(value)
 
     columns: list[Any] = []
     apply(columns.append)
-    lengths = {len(column) if isinstance(column, list) else (shape_of(column) or [None])[0] for column in columns}
+    lengths = {len(column) if _is_column(column) else (shape_of(column) or [None])[0] for column in columns}
     if len(lengths) != 1 or not isinstance(count := next(iter(lengths)), int):
         raise InputError(
             f"The columns of data have these numbers of rows: {sorted(lengths, key=str)}. Give each the same."
@@ -105,9 +117,7 @@ def _rows_of_columns(
             return collate(list(map(row, range(start, start + len(rows)))))
         return apply(lambda column: splitting.sliced(getattr(column, "iloc", column), start, start + len(rows)))
 
-    vary = any(
-        isinstance(column, list) or None in (shape_of(column) or ()) or _holds_objects(column) for column in columns
-    )
+    vary = any(_is_column(column) or None in (shape_of(column) or ()) or _holds_objects(column) for column in columns)
     weights = (
         (max(1, splitting.weight_of(row(index))) for index in range(count)) if vary else itertools.repeat(1, count)
     )
@@ -181,7 +191,7 @@ def _next_rows(
 
 
 def _finished(function: Callable[[Any], Any], make_batch: _MakeBatch, start: int, rows: list[Any]) -> Any:
-    output = function(make_batch(start, rows))
+    output = function(fresh(make_batch(start, rows)))  # it may change its batch, and then fail
     for array in arrays_in(output):
         if hasattr(array, "block_until_ready"):  # JAX raises only when a result is waited for
             array.block_until_ready()

@@ -41,7 +41,7 @@ def _like_mapping(original: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
 @functools.singledispatch
 def shape_of(value: Any) -> tuple[int | None, ...] | None:
     """None for what is no array, and for the length of a ragged axis. Frameworks register what has no `shape`."""
-    return tuple(value.shape) if hasattr(value, "shape") else None
+    return tuple(value.shape) if hasattr(value, "shape") and not isinstance(value, type) else None
 
 
 def arrays_in(value: Any) -> list[Any]:

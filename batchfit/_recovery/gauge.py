@@ -1,20 +1,22 @@
 """Measures a call that is no trial, without instruments, and says how much larger it could be."""
 
-import contextlib
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from batchfit._core.units import parse_bytes
 from batchfit._recovery.parts import Part
+from batchfit._recovery.shortage import Sized
 from batchfit._trial import host_memory
 from batchfit._trial.device import Device
-from batchfit._trial.oom import is_oom
+from batchfit._trial.oom import poisons_the_device
 
 FindDevices = Callable[[], Sequence[Device]]
 MemoryLimit = int | float | str | None
 #: The share of the room that is aimed at. Past the host's there is no error to catch, so less of that.
 _SHARE, _FATAL_SHARE = 0.85, 0.5
+_GROWTH = 4
 
 
 class Gauge:
@@ -40,27 +42,18 @@ class Gauge:
                 factors.append(_SHARE * (budget - before) / max(1, peak - before))
         return returned, min(factors)
 
-    def largest_part(self, batch: Part, run: Callable[[Part], object]) -> Part:
-        """Found by running larger and larger parts, none of which is expected to pass the limit."""
+    def sized(self, batch: Part, run: Callable[[Part], object]) -> Sized | None:
+        """Runs larger and larger parts, none of which is expected to pass the limit. None if the step fails on one."""
         part = batch.split(max(1, batch.rows // 2))[0]
-        with contextlib.suppress(_OutOfMemoryError):
-            self._headroom(run, part)  # the first call loads and compiles
-            while part.rows < batch.rows:
-                allowed = int(part.rows * min(4, self._headroom(run, part)))
-                larger = batch.split(-(-batch.rows // max(1, allowed)))[0]
-                if larger.rows <= part.rows:
-                    return larger
-                part = larger
-        return part
-
-    def _headroom(self, run: Callable[[Part], object], part: Part) -> float:
         try:
-            return self.measure(functools.partial(run, part))[1]
-        except Exception as error:
-            if not is_oom(error):
+            run(part)  # the first call loads and compiles
+            while True:
+                headroom = self.measure(functools.partial(run, part))[1]
+                larger = batch.split(math.ceil(batch.rows / max(1, int(part.rows * min(_GROWTH, headroom)))))[0]
+                if not part.rows < larger.rows < batch.rows:
+                    return Sized.of([part.batch], headroom)
+                part = larger
+        except Exception as error:  # it may need its whole batch, and if it lacks memory the rescue will find that too
+            if poisons_the_device(error):
                 raise
-        raise _OutOfMemoryError
-
-
-class _OutOfMemoryError(Exception):
-    """The device had less room than the limit, which the rescue will find too."""
+            return None

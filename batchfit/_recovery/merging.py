@@ -1,7 +1,8 @@
 """Makes one batch's numbers and outputs out of those of its parts.
 
-Whether a number is a mean or a sum is seen, once: some rows are run together and in pieces, and the rule that gets
-from the pieces to the whole is kept.
+Whether a number is a mean or a sum is seen: some rows are run together and in pieces, and every way that gets from
+the pieces to the whole is kept. Rows without padding, or with a loss of 0, leave several. Where those would give a
+later batch different results, more rows are compared.
 """
 
 from __future__ import annotations
@@ -9,10 +10,11 @@ from __future__ import annotations
 import contextlib
 import enum
 import functools
+import itertools
 import math
 import numbers
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,6 +28,8 @@ Path = tuple[Hashable, ...]
 _PADDING = (-100, 0)
 #: A count of tokens is taken for the divisor only if it explains the whole this many times better than the rows do.
 _CLEARLY = 20
+#: Results that are this near to each other are the same but for rounding.
+_ROUNDING = 1e-5
 _LENGTH = object()
 
 
@@ -83,47 +87,119 @@ def _token_counts(part: Part) -> dict[Hashable, float]:
     return counts
 
 
+class _Piece(NamedTuple):
+    rows: int
+    token_counts: Mapping[Hashable, float]
+    numbers: Mapping[Path, float]
+
+
+class _Way(NamedTuple):
+    rule: Rule
+    #: The count of tokens that a mean is over, if not over the rows.
+    divisor: Hashable = None
+
+    def result(self, path: Path, pieces: Sequence[_Piece]) -> float:
+        values = [piece.numbers.get(path, math.nan) for piece in pieces]
+        if self.rule is not Rule.MEAN:
+            return sum(values) if self.rule is Rule.SUM else max(values) if self.rule is Rule.MAX else min(values)
+        return _mean(
+            values, [piece.token_counts.get(self.divisor, 0) if self.divisor else piece.rows for piece in pieces]
+        )
+
+
+_OVER_ROWS = _Way(Rule.MEAN)
+#: Parts, each with the numbers that it gave.
+Measured = Sequence[tuple[Part, Mapping[Path, float]]]
+
+
+def _pieces(measured: Measured) -> list[_Piece]:
+    return [_Piece(part.rows, _token_counts(part), numbers) for part, numbers in measured]
+
+
+def _is_length(path: Path) -> bool:
+    return path[-1] is _LENGTH or (isinstance(path[-1], tuple) and _LENGTH in path[-1])
+
+
+def _axes_in(numbers: Mapping[Path, float], path: Path) -> int:
+    return next(axis for axis in itertools.count() if (*path, (_LENGTH, axis)) not in numbers)
+
+
+def _ways_to(value: float, path: Path, pieces: Sequence[_Piece], ways: Sequence[_Way]) -> list[_Way]:
+    """Those of `ways` that cannot be told from the best, in their order."""
+    results = {way: result for way in ways if math.isfinite(result := way.result(path, pieces))}
+    # Under noise a count or an extreme may be nearest by chance, so they have to be much nearer.
+    results = {way: result for way, result in results.items() if way.rule in (Rule.MEAN, Rule.SUM) or result == value}
+    if not results:
+        return list(ways[:1])
+    best = results[min(results, key=lambda way: abs(results[way] - value) * (_CLEARLY if way.divisor else 1))]
+    noise = max(_ROUNDING * abs(value), abs(best - value))
+    return [way for way, result in results.items() if abs(result - best) <= noise]
+
+
+def _disagree(ways: Sequence[_Way], path: Path, pieces: Sequence[_Piece]) -> bool:
+    results = [way.result(path, pieces) for way in ways]
+    return not np.allclose(results, results[0], rtol=_ROUNDING, atol=0, equal_nan=True)
+
+
 class Rules:
     """How each number of a step follows from those of its parts. One that was not seen is a mean over the rows."""
 
-    def __init__(self) -> None:
-        self._rules: dict[Path, Rule] = {}
-        self._divisors: dict[Path, Hashable] = {}
+    def __init__(self, are_predictions: bool = False) -> None:
+        self._are_predictions = are_predictions
+        #: The first of each is the one in use.
+        self._ways: dict[Path, list[_Way]] = {}
+        self._axes: dict[Path, int] = {}
 
-    def learn(self, whole: Mapping[Path, float], pieces: Sequence[tuple[Part, Mapping[Path, float]]]) -> None:
-        rows, counts = [part.rows for part, _ in pieces], [_token_counts(part) for part, _ in pieces]
+    def learn(self, whole: Mapping[Path, float], measured: Measured) -> None:
+        pieces = _pieces(measured)
+        means = [_OVER_ROWS, *(_Way(Rule.MEAN, name) for name in pieces[0].token_counts)]
+        every_way = [*means, _Way(Rule.SUM), _Way(Rule.MAX), _Way(Rule.MIN)]
+        self._axes |= {path: _axes_in(whole, path) for path in whole}
         for path, value in whole.items():
-            values = [found.get(path, math.nan) for _, found in pieces]
-            if not (math.isfinite(value) and any(values)):
-                continue
-            if abs(value - _mean(values, rows)) <= 1e-5 * abs(value):
-                self._rules[path] = Rule.MEAN
-                continue
-            misses: dict[tuple[Rule, Hashable], float] = {
-                (Rule.MEAN, None): abs(value - _mean(values, rows)),
-                (Rule.SUM, None): abs(value - sum(values)),
-            }
-            # Under noise any of these may be nearest by chance, so they have to be much nearer.
-            misses |= {(rule, None): 0 for rule, pick in ((Rule.MAX, max), (Rule.MIN, min)) if value == pick(values)}
-            for name in counts[0]:
-                misses[Rule.MEAN, name] = _CLEARLY * abs(value - _mean(values, [own.get(name, 0) for own in counts]))
-            if finite := {way: miss for way, miss in misses.items() if math.isfinite(miss)}:
-                self._rules[path], divisor = min(finite, key=finite.__getitem__)
-                self._divisors.update({path: divisor} if divisor else {})
+            is_squeezed = (
+                _is_length(path) and len({_axes_in(found, path[:-1]) for _, found in [*measured, (0, whole)]}) > 1
+            )
+            if math.isfinite(value) and not is_squeezed:
+                self._ways[path] = _ways_to(value, path, pieces, self._ways.get(path, every_way))
+
+    def is_in_doubt(self, measured: Measured) -> bool:
+        """Whether these parts have a number that was never compared, or for which the remaining ways disagree."""
+        paths = {path for _, numbers in measured for path, value in numbers.items() if math.isfinite(value)}
+        paths = {path for path in paths if not (_is_length(path) or self._is_in_joined_list(path))}
+        if not paths <= self._ways.keys():
+            return True
+        open_paths = [path for path in paths if len(self._ways[path]) > 1]
+        pieces = _pieces(measured) if open_paths else []
+        return any(_disagree(self._ways[path], path, pieces) for path in open_paths)
+
+    def shares_are_in_doubt(self, path: Path, parts: Sequence[Part]) -> bool:
+        """The same for a loss, before the parts have run."""
+        ways = [way for way in self._ways.get(path, ()) if way.rule in (Rule.MEAN, Rule.SUM)]
+        if len(ways) < 2:
+            return path not in self._ways
+        # Any losses that differ will do to tell the ways apart.
+        return _disagree(ways, path, _pieces([(part, {path: math.sqrt(place)}) for place, part in enumerate(parts)]))
+
+    def _is_in_joined_list(self, path: Path) -> bool:
+        return any(self.sums((*path[:end], _LENGTH)) for end in range(len(path)))
 
     def assume(self, path: Path, rule: Rule) -> None:
-        """Unless another has been seen."""
-        self._rules.setdefault(path, rule)
-
-    def knows(self, path: Path) -> bool:
-        return path in self._rules
+        """Unless it has been ruled out."""
+        self._ways.setdefault(path, [_Way(rule)]).sort(key=lambda way: way.rule is not rule)
 
     def sums(self, path: Path) -> bool:
-        return self._rules.get(path) is Rule.SUM
+        return self._way(path).rule is Rule.SUM
+
+    def _way(self, path: Path) -> _Way:
+        return self._ways.get(path, [_OVER_ROWS])[0]
 
     def amount(self, path: Path, part: Part) -> float:
         """What the number at `path` is a mean over."""
-        return _token_counts(part).get(self._divisors[path], 0) if path in self._divisors else part.rows
+        return _token_counts(part).get(divisor, 0) if (divisor := self._way(path).divisor) else part.rows
+
+    def share(self, path: Path, part: Part, batch: Part) -> float:
+        """What a part's loss counts for in its batch's."""
+        return 1 if self.sums(path) else self.amount(path, part) / (self.amount(path, batch) or 1)
 
     def merged(self, parts: Sequence[Part], values: Sequence[Any], path: Path = ()) -> Any:
         """`values` has what each part gave. What has an entry for each row is joined."""
@@ -131,6 +207,10 @@ class Rules:
         if len(kept) < 2:
             return kept[0][1] if kept else None
         parts, values = zip(*kept, strict=True)
+        axes = max(self._axes.get(path, 0), *(len(shape_of(value) or ()) for value in values))
+        if self._are_predictions and path not in self._ways and all(part.rows == 1 for part in parts):
+            axes += 1 not in (shape_of(values[0]) or ())  # no two rows fit, and predictions are not to be averaged
+        values = [_unsqueezed(value, axes) if part.rows == 1 else value for part, value in kept]
         if shape_of(first := values[0]):
             return self._merged_arrays(parts, values, path)
         if _is_number(first) or shape_of(first) == ():
@@ -145,12 +225,14 @@ class Rules:
         return node.rebuilt([self.merged(parts, [own.get(name) for own in named], (*path, name)) for name in named[0]])
 
     def _grows_with_rows(self, path: Path, parts: Sequence[Part], lengths: Sequence[int]) -> bool:
-        if path in self._rules and len(set(lengths)) == 1:
+        if path in self._ways and len(set(lengths)) == 1:
             return self.sums(path)
         return len(set(lengths)) > 1 or all(length == part.rows for part, length in zip(parts, lengths, strict=True))
 
     def _merged_arrays(self, parts: Sequence[Part], arrays: Sequence[Any], path: Path) -> Any:
         shapes = [shape_of(array) or () for array in arrays]
+        if len(set(map(len, shapes))) > 1:
+            raise _cannot_join(shapes)
         by_axis = list(zip(*shapes, strict=True))
         axes = [
             axis for axis, seen in enumerate(by_axis) if self._grows_with_rows((*path, (_LENGTH, axis)), parts, seen)
@@ -158,16 +240,13 @@ class Rules:
         if not axes:  # as a confusion matrix
             return self._merged_number(parts, arrays, path)
         if any(len(set(by_axis[axis])) > 1 or self.sums((*path, (_LENGTH, axis))) for axis in axes[1:]):
-            raise CannotJoinError(
-                f"batchfit ran a batch in parts, and cannot join their outputs of shapes {shapes[:2]}. "
-                "Pad the outputs to one length, or return a list with an item for each row."
-            )
+            raise _cannot_join(shapes)
         return joined(arrays[0], arrays[1:], axes[0])
 
     def _merged_number(self, parts: Sequence[Part], values: Sequence[Any], path: Path) -> Any:
         kind = str(getattr(values[0], "dtype", type(values[0]).__name__))
-        is_count = "int" in kind
-        rule = self._rules.get(path, Rule.SUM if is_count and len(set(map(_total, values))) > 1 else Rule.MEAN)
+        is_unseen_count = path not in self._ways and "int" in kind and len(set(map(_total, values))) > 1
+        rule = Rule.SUM if is_unseen_count else self._way(path).rule
         if rule is Rule.SUM:
             return sum(values)
         if rule is not Rule.MEAN:
@@ -177,7 +256,21 @@ class Rules:
         return _mean(values, [self.amount(path, part) for part in parts])
 
 
+def _unsqueezed(value: Any, axes: int) -> Any:
+    """`squeeze()` in a step also takes the rows' axis from a part that has one row."""
+    shape = shape_of(value)
+    return value[None] if shape is not None and len(shape) == axes - 1 else value
+
+
+def _cannot_join(shapes: Sequence[tuple[int | None, ...]]) -> CannotJoinError:
+    return CannotJoinError(
+        f"batchfit ran a batch in parts, and cannot join their outputs of shapes {shapes[:2]}. "
+        "Pad the outputs to one length, or return a list with an item for each row."
+    )
+
+
 def _mean(values: Sequence[Any], amounts: Sequence[float]) -> Any:
     """A part that has nothing to average over gives NaN, and is left out."""
-    total = sum(amounts)
+    if not (total := sum(amounts)):
+        return values[0] * math.nan
     return sum(value * (amount / total) for value, amount in zip(values, amounts, strict=True) if amount)

@@ -27,6 +27,10 @@ class Part(abc.ABC):
     def split(self, count: int) -> list[Part]:
         """About `count` parts of about one size, in order."""
 
+    def samples(self, count: int) -> list[Part]:
+        """Parts of the size that `split` gives, among which any two neighbouring rows meet, if that can be had."""
+        return self.split(count)
+
     @functools.cached_property
     def weight(self) -> int:
         return max(self.rows, splitting.weight_of(self.batch))
@@ -59,6 +63,14 @@ class Slice(Part):
         count = min(count, self.rows)
         edges = [self._start + math.ceil(self.rows * place / count) for place in range(count + 1)]
         return [Slice(self._whole, self._all_rows, start, stop) for start, stop in itertools.pairwise(edges)]
+
+    def samples(self, count: int) -> list[Part]:
+        parts = self.split(count)
+        middles = [
+            stop - part.rows // 2 for part, stop in zip(parts, itertools.accumulate(p.rows for p in parts), strict=True)
+        ]
+        spans = itertools.pairwise(self._start + middle for middle in middles)
+        return [*parts, *(Slice(self._whole, self._all_rows, start, stop) for start, stop in spans)]
 
 
 class _SplitByUser(Part):

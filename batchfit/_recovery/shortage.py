@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from batchfit._core.result import Result
 from batchfit._data.nodes import arrays_in, shape_of
 from batchfit._data.splitting import CannotSplitError, weight_of
 from batchfit._recovery.parts import Part, Splitter
@@ -48,17 +49,19 @@ class Sized:
 
     #: For each batch, the shapes of its arrays.
     batches: tuple[tuple[tuple[int, ...], ...], ...]
+    #: There is room for so many times their memory.
+    headroom: float = 1
 
     @classmethod
-    def of(cls, batches: Iterable[Any]) -> "Sized":
-        return cls(tuple(map(_shapes, batches)))
+    def of(cls, batches: Iterable[Any], headroom: float = 1) -> "Sized":
+        return cls(tuple(map(_shapes, batches)), headroom)
 
     def parts_for(self, batch: Any) -> int:
         shapes = _shapes(batch)
-        if shapes in self.batches:
+        if shapes in self.batches and self.headroom >= 1:
             return 1
         loads = [max(map(_load, shapes, sized), default=1) for sized in self.batches]
-        return max(1, math.ceil(min(loads) - 1e-9))
+        return max(1, math.ceil(min(loads) / max(self.headroom, 1e-9) - 1e-9))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +72,12 @@ class Splitting:
     sized: Mapping[str, Sized] = dataclasses.field(default_factory=dict)
     #: Why a batch must not be cut along its first axis, though it could be.
     refusal: str | None = None
+    #: For the steps that follow a fit: the rows of its largest batches.
+    rows_in_fit: int = 0
+
+    @classmethod
+    def after(cls, result: Result | None) -> "Splitting":
+        return cls(rows_in_fit=max(result.batch_size, result.val_batch_size or 0) if result else 0)
 
     def allowing(self, splitter: Splitter) -> Splitter:
         def refuse(batch: Any) -> Part:

@@ -123,3 +123,75 @@ def test_validation_inside_a_fit_recovers():
 def test_when_no_row_fits_the_frameworks_error_says_so():
     with pytest.raises(Exception, match=r"(?s)RESOURCE_EXHAUSTED.*even a single row"):
         net(gate=Gate(val_limit=0)).predict(arrays(4)[0], verbose=0, callbacks=[BatchFit()])
+
+
+class FailingInBackward(keras.layers.Layer):
+    """On TensorFlow it is slow to fail, so that updates which do not wait for it have time to happen."""
+
+    def __init__(self, area):
+        super().__init__()
+        self.gate = Gate(area=area)
+
+    def compute_output_shape(self, shape):
+        return shape
+
+    def call(self, x):
+        @keras.ops.custom_gradient
+        def identity(x):
+            def backward(*given, upstream=None):
+                upstream = given[0] if upstream is None else upstream
+                if BACKEND == "tensorflow":
+                    busy = keras.ops.ones((600, 600))
+                    upstream += keras.ops.min(keras.ops.minimum((busy + keras.ops.max(upstream) ** 2) @ busy, 0))
+                return self.gate.call(upstream)
+
+            return x + 0, backward
+
+        return identity(x)
+
+
+def test_an_error_in_the_backward_pass_leaves_no_update_half_made():
+    def made(area):
+        keras.utils.set_random_seed(0)
+        layers = keras.layers
+        body = [layers.Embedding(9, 4), FailingInBackward(area), layers.Dense(4, "tanh")]
+        model = keras.Sequential([keras.Input((None,), dtype="int32"), *body, layers.GlobalAveragePooling1D()])
+        model.compile(keras.optimizers.Adam(0.01), "mse")
+        return model
+
+    fit(model := made(AREA), BatchFit(verbose=False))
+    fit(plain := made(10**9))
+    assert_same_weights(model, plain, atol=1e-5)
+
+
+def test_each_outputs_summed_loss_is_that_of_the_whole_batch():
+    def logs(limit, *callbacks):
+        keras.utils.set_random_seed(0)
+        gated = Gate(val_limit=limit)(inputs := keras.Input((4,)))
+        model = keras.Model(inputs, [keras.layers.Dense(1, name=name)(gated) for name in "ab"])
+        model.compile("sgd", [keras.losses.MeanSquaredError("sum") for _ in "ab"])
+        x = arrays(40)[0]
+        return model.evaluate(x, [x[:, :1], x[:, 1:2]], 20, verbose=0, callbacks=list(callbacks), return_dict=True)
+
+    assert_same_logs(logs(7, BatchFit()), logs(99))
+
+
+def test_a_model_that_needs_its_whole_batch_predicts_under_a_limit():
+    def outputs(*callbacks):
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([keras.Input(batch_shape=(20, 2, 2)), keras.layers.SimpleRNN(2, stateful=True)])
+        return model.predict(arrays(40)[0].reshape(40, 2, 2), 20, verbose=0, callbacks=list(callbacks))
+
+    np.testing.assert_array_equal(outputs(BatchFit(memory_limit="2GiB")), outputs())
+
+
+def test_a_predict_function_of_the_users_own_is_called():
+    class Counting(keras.Sequential):
+        def make_predict_function(self, force=False):
+            super().make_predict_function(force)
+            own = self.predict_function
+            self.predict_function = lambda *arguments: calls.append(1) or own(*arguments)
+
+    calls = []
+    Counting([keras.Input((4,)), keras.layers.Dense(1)]).predict(arrays(40)[0], 20, verbose=0, callbacks=[BatchFit()])
+    assert calls == [1, 1]

@@ -315,3 +315,53 @@ def test_bad_input(arguments, said):
 def test_a_guard_that_is_dropped_leaves_no_hook():
     train(model := net(), mean_loss, batches())
     assert not any(weight._post_accumulate_grad_hooks for weight in model.parameters())
+
+
+@pytest.mark.parametrize(
+    "padded", [[range(14, 21)], [range(11, 21)], [range(11)], [range(0), range(0, 21, 3)], [range(0), range(11)]]
+)
+def test_a_mean_over_tokens_is_seen_wherever_the_padding_lies(padded):
+    data = [
+        (x, y, y.index_fill(0, torch.tensor(rows, dtype=torch.int64), -100))
+        for (x, y), rows in zip(batches(), padded, strict=False)
+    ]
+    assert_same(train(net(Narrow(11)), padded_loss, data)[1], train(net(), padded_loss, data, guarded=False)[1])
+
+
+def test_a_sum_that_is_zero_on_the_first_rows_is_still_a_sum():
+    def weighted_loss(model, batch):
+        return (nn.functional.cross_entropy(model(batch[0]), batch[1], reduction="none") * batch[2]).sum()
+
+    data = [(x, y, torch.arange(21).ge(12).double()) for x, y in batches()]
+    assert_same(train(net(Narrow(6)), weighted_loss, data)[1], train(net(), weighted_loss, data, guarded=False)[1])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [lambda batch: batch.update(x=batch["x"] / 3), lambda batch: batch["x"].div_(3), lambda batch: batch.pop("z")],
+    ids=["rebinding", "in place", "popping"],
+)
+def test_a_step_may_change_its_batch_before_it_fails(change):
+    def compute_loss(model, batch):
+        change(batch)
+        return mean_loss(model, (batch["x"], batch["y"]))
+
+    def data():
+        return [{"x": x, "y": y, "z": y + 1} for x, y in [*batches(1, 6), *batches()]]
+
+    guard, outcome = train(net(Narrow(6)), compute_loss, data())
+    assert_same(outcome, train(net(), compute_loss, data(), guarded=False)[1])
+    assert guard.recoveries
+
+
+def test_a_batch_that_was_written_to_unforeseen_is_not_run_again():
+    guard = batchfit.Guard(net(Narrow(6)), lambda model, batch: mean_loss(model, (batch[0].div_(3), batch[1])))
+    with pytest.raises(torch.OutOfMemoryError, match="already changed it in place"):
+        guard.backward(batches()[0])
+
+
+def test_weights_can_be_swapped():
+    guard = batchfit.Guard(model := net(), mean_loss)
+    guard.backward(batches()[0])
+    torch.utils.swap_tensors(model[0].bias, nn.Parameter(torch.zeros(8).double()))
+    assert not model[0].bias.any()

@@ -1,5 +1,7 @@
 """Memory runs out after the search, and the run is still the undisturbed one."""
 
+import pickle
+
 import lightning.pytorch as pl
 import pytest
 import pytorch_lightning
@@ -226,3 +228,82 @@ def test_outputs_that_cannot_be_joined_say_so():
     (model := Padded()).narrow.rows = 13
     with pytest.raises(batchfit.BatchFitError, match="cannot join their outputs"):
         trainer(BatchFit()).predict(model, loader(25, 25))
+
+
+def predictions(step, rows, loaders, *callbacks):
+    model = type("Predicting", (Net,), {"predict_step": step})()
+    model.narrow.rows = rows
+    return trainer(*callbacks).predict(model, loaders)
+
+
+def halving(self, batch):
+    batch[0] /= 2
+    return self(batch)
+
+
+def counting_a_rare_value(self, batch):
+    return self(batch), batch[0].gt(2.2).sum().float()
+
+
+def by_loader(self, batch, batch_idx, dataloader_idx):
+    return self(batch) if dataloader_idx else self(batch).mean(0)
+
+
+def squeezing(self, batch):
+    return self(batch)[:, :1].squeeze()
+
+
+@pytest.mark.parametrize(
+    ("step", "rows", "loaders"),
+    [
+        (halving, 7, loader(20, 60)),
+        (counting_a_rare_value, 3, loader(6, 120)),
+        (by_loader, 3, [loader(12, 24), loader(12, 24)]),
+        (squeezing, 1, loader(4, 8)),
+        (squeezing, 2, loader(3, 6)),
+    ],
+)
+def test_predictions_are_those_of_whole_batches(step, rows, loaders):
+    torch.testing.assert_close(predictions(step, rows, loaders, BatchFit()), predictions(step, 99, loaders))
+
+
+def test_a_limit_leaves_what_fits_as_it_is():
+    limited = predictions(halving, 99, loader(20, 60), BatchFit(memory_limit="2GiB"))
+    torch.testing.assert_close(limited, predictions(halving, 99, loader(20, 60)), rtol=0, atol=0)
+
+
+def test_after_a_fit_no_smaller_batch_is_run_twice():
+    trainer(callback := sizer(memory_limit="2GiB"), max_epochs=1).fit(Net(), loader())
+    sizes = []
+    predictions(lambda self, batch: sizes.append(len(batch[0])) or 0, 99, loader(20, 40), callback)
+    assert sizes == [20, 20]
+
+
+def test_a_metric_object_is_logged_with_its_value_for_the_whole_batch():
+    class Logging(Net):
+        def training_step(self, batch):
+            self.accuracy(scores := self(batch), batch[1])
+            self.log("accuracy", self.accuracy, on_step=True)
+            return nn.functional.cross_entropy(scores, batch[1])
+
+    def shown(limit):
+        def note(trainer, module, *_):
+            module.narrow.rows = limit
+            values.append(trainer.callback_metrics["accuracy"])
+
+        values, noting = [], pl.callbacks.LambdaCallback(on_train_batch_end=note)
+        trainer(sizer(20), noting, max_epochs=1).fit(Logging(), loader(20, 80))
+        return values
+
+    torch.testing.assert_close(shown(7), shown(99))
+
+
+def test_the_trainers_results_are_pickled_without_the_net():
+    class Pickling(pl.LightningModule):
+        def test_step(self, batch):
+            pickled.append(pickle.dumps(self.trainer._results))
+
+    pickled = []
+    trainer(BatchFit()).test(Pickling(), loader(10, 10), verbose=False)
+    assert pickle.loads(pickled[0]) == {}
+    assert b"batchfit" not in pickled[0]

@@ -118,3 +118,20 @@ def test_the_call_sizes_inference_for_the_longest_text_whatever_it_returns(pack)
 
     result = batchfit.find_max_batch(torch.nn.Linear(1, 1), pack(texts), compute_loss=encode, training=False, margin=0)
     assert result.batch_size == 16
+
+
+def test_a_function_may_change_its_batch_before_it_fails():
+    def function(batch):
+        batch += 100
+        if len(batch) > 2:
+            raise MemoryError
+        return batch
+
+    assert np.concatenate(list(batchfit.map_batches(function, np.arange(9), verbose=False))).tolist() == [
+        *range(100, 109)
+    ]
+
+
+def test_a_tuple_may_hold_records_or_be_a_column():
+    assert list(batchfit.map_batches(list, ({"a": 1}, {"a": 2}))) == [[{"a": 1}], [{"a": 2}]]
+    assert list(batchfit.map_batches(dict, {"a": ("x", "y")})) == [{"a": ("x",)}, {"a": ("y",)}]

@@ -10,14 +10,14 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 
 class Gradients:
     def __init__(self) -> None:
         #: The weights that have got their gradient since it was last cleared.
         self.finished: set[Any] = set()
-        self._hooks = WeakIdKeyDictionary()
+        # Not weak references, with which torch refuses to swap a weight.
+        self._hooks: dict[Any, Any] = {}
         self.close = weakref.finalize(self, _remove, self._hooks)
 
     @property
@@ -32,6 +32,13 @@ class Gradients:
                 continue
             with requiring_gradients([weight], True):
                 self._hooks[weight] = weight.register_post_accumulate_grad_hook(self.finished.add)
+
+    def watch_only(self, weights: Iterable[Any]) -> None:
+        """Lets go of those that have been replaced."""
+        kept = dict.fromkeys(weights)
+        for weight in self._hooks.keys() - kept.keys():
+            self._hooks.pop(weight).remove()
+        self.watch(kept)
 
     def add_unseen(self, loss: Any) -> None:
         """As `loss.backward()`, but without the hooks through which DDP takes a gradient for complete."""
@@ -48,7 +55,7 @@ def _laid_out_as(weight: Any, gradient: Any) -> Any:
     return gradient.clone() if gradient.is_sparse else torch.empty_like(weight).copy_(gradient)
 
 
-def _remove(hooks: WeakIdKeyDictionary) -> None:
+def _remove(hooks: dict[Any, Any]) -> None:
     for hook in hooks.values():
         hook.remove()
 

@@ -13,9 +13,10 @@ from batchfit._backends.torch import tensors
 from batchfit._backends.torch.gradients import Gradients, requiring_gradients
 from batchfit._backends.torch.peers import peers_of
 from batchfit._backends.torch.state import TorchSaver
+from batchfit._recovery.intact import fresh
 from batchfit._recovery.merging import Path, Rules, numbers_in
 from batchfit._recovery.parts import Part
-from batchfit._recovery.rescue import Work
+from batchfit._recovery.work import Work
 from batchfit._trial.oom import Verdict, classify
 from batchfit._trial.snapshot import Snapshot
 
@@ -83,17 +84,20 @@ class TorchWork(Work):
                 raise
         return self._numbers(part, with_gradients=True)  # as a gradient penalty needs
 
+    def numbers_in(self, result: Any) -> Mapping[Path, float]:
+        return dict(numbers_in(result))
+
     def _numbers(self, part: Part, with_gradients: bool) -> Mapping[Path, float]:
         with torch.set_grad_enabled(with_gradients):
             try:
-                return dict(numbers_in(self.forward(part.batch)))
+                return dict(numbers_in(self.forward(fresh(part.batch))))
             finally:
                 torch.clear_autocast_cache()  # it would serve weights that have no graph
 
     def run(self, part: Part, batch: Part, rules: Rules) -> Any:
         self.begin()
         self.tracked.peers.begin_part()
-        return self.forward(part.batch)
+        return self.forward(fresh(part.batch))
 
     def after_error(self, error: Exception) -> contextlib.AbstractContextManager[object]:
         finished = list(self.tracked.gradients.finished)
@@ -114,19 +118,18 @@ class TorchWork(Work):
 class GradientWork(TorchWork):
     """Adds a batch's gradients to those that the weights have."""
 
+    loss = LOSS
+
     def __init__(self, tracked: Tracked, module: Any, backward: Callable[[Any], None], scaled: Callable[[Any], Any]):
         """`scaled` gives what `backward` is to be called on, for the loss of a whole batch."""
         super().__init__(tracked, module)
         self._backward, self._scaled = backward, scaled
         self._reached: set[Any] = set()
 
-    def has_shown_enough(self, rules: Rules) -> bool:
-        return rules.knows(LOSS)
-
     def run(self, part: Part, batch: Part, rules: Rules) -> Any:
         results, gradients = super().run(part, batch, rules), self.tracked.gradients
         self.has_run_forward = True
-        share = 1 if rules.sums(LOSS) else rules.amount(LOSS, part) / (rules.amount(LOSS, batch) or 1)
+        share = rules.share(LOSS, part, batch)
         loss = results["output"] and results["output"]["loss"]
         if loss is not None and loss.requires_grad and share:
             backward = gradients.add_unseen if self.tracked.peers.expects_gradients else self._backward

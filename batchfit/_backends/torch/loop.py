@@ -13,7 +13,7 @@ from batchfit._backends.torch.in_parts import LOSS, GradientWork, Tracked
 from batchfit._core.errors import InputError
 from batchfit._recovery.merging import Rules
 from batchfit._recovery.parts import Part
-from batchfit._recovery.rescue import Work
+from batchfit._recovery.work import Work
 from batchfit._trial.device import Device
 
 

@@ -12,7 +12,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from batchfit._recovery.rescue import CannotRecoverError
+from batchfit._recovery.work import CannotRecoverError
 
 
 class Peers:

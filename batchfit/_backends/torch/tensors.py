@@ -1,4 +1,4 @@
-"""How torch's tensors are measured, cut and joined, nested and sparse ones too."""
+"""How torch's tensors are measured, cut, copied and joined, nested and sparse ones too."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from batchfit._data import nodes, splitting
-from batchfit._recovery import merging
+from batchfit._recovery import intact, merging
 
 
 @nodes.shape_of.register(torch.Tensor)
@@ -34,6 +34,21 @@ def _joined(tensor: Any, others: Sequence[Any], axis: int) -> Any:
         rows = [row for part in (tensor, *others) for row in part.unbind()]
         return torch.nested.as_nested_tensor(rows, layout=tensor.layout)
     return torch.cat([tensor, *others], axis)
+
+
+@intact.copied.register(torch.Tensor)
+def _copied(tensor: Any) -> Any:
+    return tensor.clone() if tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta) else tensor
+
+
+@intact.writes_to.register(torch.Tensor)
+def _writes_to(tensor: Any) -> int | None:
+    return None if tensor.is_inference() else tensor._version
+
+
+@intact.write.register(torch.Tensor)
+def _write(tensor: Any, values: Any) -> None:
+    tensor.detach().copy_(values.detach())
 
 
 def detached(value: Any) -> Any:

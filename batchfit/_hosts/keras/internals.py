@@ -136,10 +136,11 @@ def _keep_signature(iterator: Any, signature: Any) -> None:
         iterator._distributed_dataset = iterator._distribute_strategy.experimental_distribute_dataset(dataset)
 
 
-def place_of_loss_total(model: Any) -> int | None:
-    """Among the metrics' variables."""
-    total = getattr(getattr(model, "_loss_tracker", None), "total", None)
-    return next((place for place, variable in enumerate(model.metrics_variables) if variable is total), None)
+def places_of_loss_totals(model: Any) -> dict[str, int]:
+    """Among the metrics' variables, by the name in the logs. With several outputs each has a loss of its own."""
+    trackers = [model._loss_tracker, *getattr(model._compile_loss, "metrics", ())] if model.compiled else []
+    places = {id(variable): place for place, variable in enumerate(model.metrics_variables)}
+    return {tracker.name: places[id(tracker.total)] for tracker in trackers if tracker and id(tracker.total) in places}
 
 
 def joined_predictions(*outputs: Any) -> Any:

@@ -11,12 +11,15 @@ from batchfit._core.options import Options
 from batchfit._core.recovery import Recovery
 from batchfit._hosts.keras import internals
 from batchfit._hosts.keras.step_functions import StepFunction, step_function
-from batchfit._recovery.merging import Path, Rules
+from batchfit._recovery.intact import fresh
+from batchfit._recovery.merging import Path, Rules, numbers_in
 from batchfit._recovery.parts import Part, splitter_for
-from batchfit._recovery.rescue import CannotRecoverError, Rescue, Work
+from batchfit._recovery.rescue import Rescue
 from batchfit._recovery.shortage import Splitting
+from batchfit._recovery.work import CannotRecoverError, Work
 
-_LOSS: Path = ("loss",)
+#: The loss that is trained on, whatever the logs call it.
+_LOSS: Path = ("the loss",)
 _KINDS = {"training": "train", "validation": "test", "test": "test", "prediction": "predict"}
 
 
@@ -34,9 +37,9 @@ class Net:
     ) -> None:
         self._attributes, self._model, self._kind = vars(model), model, _KINDS[stage]
         self._makes_one_update = makes_one_update
-        splitter = splitting.allowing(splitter_for(options.split_batch))
+        splitter = splitter_for(options.split_batch)
         limit = options.memory_limit if stage in ("test", "prediction") else None
-        self._rescue = Rescue(recoveries, splitter, registry.devices_in_use, stage, splitting.sized.get(stage), limit)
+        self._rescue = Rescue(recoveries, splitter, registry.devices_in_use, stage, splitting, limit)
         self._function: StepFunction | None = None
         self.steps = 0
 
@@ -64,6 +67,7 @@ class _Step(Work):
     def __init__(self, function: StepFunction, batch: Any, makes_one_update: bool) -> None:
         self._function, self._batch, self.makes_one_update = function, batch, makes_one_update
         self._merges_gradients = makes_one_update and function.kind == "train"
+        self.loss = None if function.kind == "predict" else _LOSS
         self._gradients: Any = None
         self._rows_done, self._has_updated = 0, False
 
@@ -79,26 +83,34 @@ class _Step(Work):
         # Logs are running means, which start anew so as to speak of this part alone.
         function.set_metric_values(list(map(keras.ops.zeros_like, function.metric_values())))
         function.before_step()
-        logs = function.part(part.batch, None, 1, False)[0] if self._merges_gradients else function.whole(part.batch)
-        names = sorted((name for name in logs if "loss" in name), key=len) if function.kind != "predict" else ()
-        return {_LOSS: float(keras.ops.convert_to_numpy(logs[names[0]]))} if names else {}
+        batch = fresh(part.batch)
+        logs = function.part(batch, None, 1, False)[0] if self._merges_gradients else function.whole(batch)
+        if function.kind == "predict":
+            return {}
+        function.uses_metrics = any(keras.ops.any(value != 0) for value in function.metric_values())
+        numbers = dict(numbers_in(keras.tree.map_structure(keras.ops.convert_to_numpy, logs)))
+        names = sorted((name for name in logs if "loss" in name), key=len)
+        return numbers | {_LOSS: numbers.get((names[0],), 1) if names else 1}
 
     def run(self, part: Part, batch: Part, rules: Rules) -> Any:
         function = self._function
-        share = 1 if rules.sums(_LOSS) else rules.amount(_LOSS, part) / (rules.amount(_LOSS, batch) or 1)
         function.before_step()
         # Keras weighs each loss by its rows, which is right only for a mean over them.
-        factor = share * batch.rows / part.rows
-        before = function.metric_values() if abs(factor - 1) > 1e-9 else None
+        totals = internals.places_of_loss_totals(function.model) if self.loss else {}
+        factors = {place: rules.share((name,), part, batch) * batch.rows / part.rows for name, place in totals.items()}
+        factors = {place: factor for place, factor in factors.items() if abs(factor - 1) > 1e-9}
+        before = function.metric_values() if factors else []
         if self._merges_gradients:
             is_last = self._rows_done + part.rows == batch.rows and not self._has_updated
-            logs, self._gradients = function.part(part.batch, self._gradients, share, is_last)
+            share = rules.share(_LOSS, part, batch)
+            logs, self._gradients = function.part(fresh(part.batch), self._gradients, share, is_last)
         else:
-            logs = function.whole(part.batch)
+            logs = function.whole(fresh(part.batch))
         self._rows_done += part.rows
-        if before and (place := internals.place_of_loss_total(function.model)) is not None:
+        if factors:
             values = function.metric_values()
-            values[place] = before[place] + (values[place] - before[place]) * factor
+            for place, factor in factors.items():
+                values[place] = before[place] + (values[place] - before[place]) * factor
             function.set_metric_values(values)
         return logs
 
@@ -110,6 +122,8 @@ class _Step(Work):
         return contextlib.nullcontext()
 
     def finish(self, parts: list[Part], results: list[Any], rules: Rules) -> Any:
-        if self._function.kind != "predict":
+        if self._function.kind == "predict":
+            return keras.tree.map_structure(internals.joined_predictions, *results)
+        if self._function.uses_metrics:
             return results[-1]
-        return keras.tree.map_structure(internals.joined_predictions, *results)
+        return rules.merged(parts, keras.tree.map_structure(keras.ops.convert_to_numpy, results))

@@ -18,6 +18,9 @@ _SMALL_BYTES = 1 << 20
 class StepFunction(abc.ABC):
     """Stands for `own`, the model's function of that kind."""
 
+    #: Its logs are then running means, and the last part's speak for all.
+    uses_metrics = True
+
     def __init__(self, model: Any, kind: str, own: Callable[..., Any]) -> None:
         self.model, self.kind, self.own = model, kind, own
         self.optimizers = updates.outer_optimizers(model) if kind == "train" else []
@@ -165,12 +168,11 @@ class OnTensorFlow(_WithVariables):
             return self.own([batch])
 
     def _marked_update(self, update: Callable[[Sequence[Any]], Any], gradients: Sequence[Any], *_: object) -> Any:
-        def mark_and_update(gradients: Sequence[Any]) -> Any:
-            mark = vars(self.own)["update_begun"].assign(self._tf.cast(self._counters()[0].value, "int64"))
-            with self._tf.control_dependencies([mark]):
-                return update(gradients)
+        def mark() -> Any:
+            return vars(self.own)["update_begun"].assign(self._tf.cast(self._counters()[0].value, "int64"))
 
-        return updates.after_all_gradients(mark_and_update, gradients)
+        updates.wait_for_gradients(self.model, gradients, then=mark)
+        return update(gradients)
 
     def _part_step(self, batch: Any, earlier: Any, share: Any, is_last: bool) -> tuple[Any, Any]:
         finish = self._marked_update if self._is_guarded else updates.plainly

@@ -79,7 +79,7 @@ class Sizing(Callback):
             isinstance(callback, Sizing) and not callback.gives_way for callback in trainer.callbacks
         )
         self._needs_net = self._options.recover and not outranked and not internals.is_sharded(trainer)
-        self._splitting = Splitting()
+        self._splitting = Splitting.after(self.result)
         if stage == "fit":
             self.recoveries = []
         if stage != "fit" or outranked or trainer.fast_dev_run or not trainer.limit_train_batches:

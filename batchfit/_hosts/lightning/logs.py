@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from batchfit._backends.torch import tensors
 from batchfit._hosts.lightning import step_internals
 from batchfit._recovery.merging import Rule, Rules
 from batchfit._recovery.parts import Part
@@ -32,9 +33,16 @@ class Logs:
             self._written.add(name)
             log(hook, name, value, **settings)
             return
-        value = value.detach() if isinstance(value, torch.Tensor) else value
-        self._held[name] = {"value": value, "batch_size": settings.pop("batch_size")}
-        self._calls[name] = lambda value, batch_size: log(hook, name, value, batch_size=batch_size, **settings)
+        metric = None if isinstance(value, torch.Tensor) else value
+        number = value if metric is None else step_internals.value_for_the_batch(metric)
+        self._held[name] = {"value": tensors.detached(number), "batch_size": settings.pop("batch_size")}
+
+        def log_merged(merged: Any, batch_size: int | None) -> None:
+            if metric is not None:
+                step_internals.set_value_for_the_batch(metric, merged)
+            log(hook, name, merged if metric is None else metric, batch_size=batch_size, **settings)
+
+        self._calls[name] = log_merged
         self._reductions[name] = getattr(settings["reduce_fx"], "__name__", settings["reduce_fx"])
 
     @contextlib.contextmanager

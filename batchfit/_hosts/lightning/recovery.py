@@ -16,8 +16,9 @@ from batchfit._hosts.lightning import internals, step_internals
 from batchfit._hosts.lightning.logs import Logs
 from batchfit._recovery.merging import Rules
 from batchfit._recovery.parts import Part, Slice, Together, splitter_for
-from batchfit._recovery.rescue import CannotRecoverError, Rescue, Work
+from batchfit._recovery.rescue import Rescue
 from batchfit._recovery.shortage import Splitting
+from batchfit._recovery.work import CannotRecoverError, Work
 
 _STAGES = {"validation_step": "validation", "test_step": "test", "predict_step": "prediction"}
 
@@ -28,7 +29,8 @@ class Net:
     def __init__(self, trainer: Any, options: Options, recoveries: list[Recovery], splitting: Splitting) -> None:
         self._trainer, self._options, self._recoveries, self._splitting = trainer, options, recoveries, splitting
         self.tracked, self.logs = Tracked(trainer.strategy.model), Logs(trainer)
-        self._rescues: dict[str, Rescue] = {}
+        #: By stage and loader, since a step may do something else for each.
+        self._rescues: dict[tuple[str, int], Rescue] = {}
         self._overrides = [
             *step_internals.around_training(trainer, self._train_automatically, self._train_manually),
             *(step_internals.around_step(trainer, name, functools.partial(self._evaluate, name)) for name in _STAGES),
@@ -37,25 +39,24 @@ class Net:
 
     def watch_weights(self) -> None:
         groups = (group for optimizer in self._trainer.optimizers for group in optimizer.param_groups)
-        self.tracked.gradients.watch(weight for group in groups for weight in group["params"])
-        self.tracked.gradients.watch(self._trainer.lightning_module.parameters())
+        optimized = [weight for group in groups for weight in group["params"]]
+        self.tracked.gradients.watch_only([*optimized, *self._trainer.lightning_module.parameters()])
 
     def close(self) -> None:
         for override in self._overrides:
             override.undo()
         self.tracked.close()
 
-    def _run(self, stage: str, batch: Any, work: Work) -> Any:
-        if stage not in self._rescues:
+    def _run(self, stage: str, batch: Any, work: Work, loader: int = 0) -> Any:
+        if (stage, loader) not in self._rescues:
             options, device = self._options, device_for(self._trainer.strategy.root_device, list)
             is_combined = stage == "training" and not options.split_batch
             splitter = self._of_all_loaders if is_combined else splitter_for(options.split_batch)
             limit = None if internals.stage_of(self._trainer) == "fit" else options.memory_limit
-            sized = self._splitting.sized.get(stage)
-            rescue = Rescue(self._recoveries, self._splitting.allowing(splitter), lambda: [device], stage, sized, limit)
-            self._rescues[stage] = rescue
+            rescue = Rescue(self._recoveries, splitter, lambda: [device], stage, self._splitting, limit)
+            self._rescues[stage, loader] = rescue
         self.logs.begin_batch()
-        return self._rescues[stage].run(batch, step_internals.batches_before(self._trainer), work)
+        return self._rescues[stage, loader].run(batch, step_internals.batches_before(self._trainer), work)
 
     def _of_all_loaders(self, batch: Any) -> Part:
         if (found := step_internals.batch_of_each_loader(self._trainer, batch)) is None:
@@ -73,9 +74,9 @@ class Net:
     def _evaluate(self, name: str, step: Callable[..., Any], batch: Any, *arguments: Any) -> Any:
         if isinstance(batch, Iterator):  # the step draws its own batches
             return step(batch, *arguments)
-        return self._run(
-            _STAGES[name], batch, _Evaluation(self, self._trainer.lightning_module, step, batch, arguments)
-        )
+        work = _Evaluation(self, self._trainer.lightning_module, step, batch, arguments)
+        loader = arguments[-1] if step_internals.evaluates_several_loaders(self._trainer) else 0
+        return self._run(_STAGES[name], batch, work, loader)
 
 
 def _merged(logs: Logs, parts: list[Part], results: list[Any], rules: Rules) -> Any:

@@ -86,8 +86,16 @@ def around_logging(trainer: Any, replacement: Callable[..., None]) -> list[Overr
 def batches_before(trainer: Any) -> int:
     if trainer.training:
         return trainer.fit_loop.epoch_loop.total_batch_idx
-    loop = trainer.predict_loop if stage_of(trainer) == "predict" else trainer._evaluation_loop
-    return loop.batch_progress.current.completed
+    return _evaluating_loop(trainer).batch_progress.current.completed
+
+
+def evaluates_several_loaders(trainer: Any) -> bool:
+    """A step's last argument is then the loader's index."""
+    return _evaluating_loop(trainer).num_dataloaders > 1
+
+
+def _evaluating_loop(trainer: Any) -> Any:
+    return trainer.predict_loop if stage_of(trainer) == "predict" else trainer._evaluation_loop
 
 
 def batch_of_each_loader(trainer: Any, batch: Any) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
@@ -111,3 +119,12 @@ def untoggle_optimizers(module: Any) -> None:
     for weight, was_required in module._param_requires_grad_state.items():
         weight.requires_grad = was_required
     module._param_requires_grad_state = {}
+
+
+def value_for_the_batch(logged: Any) -> Any:
+    """What Lightning shows of a torchmetrics object at each step."""
+    return getattr(logged, "_forward_cache", None)
+
+
+def set_value_for_the_batch(metric: Any, value: Any) -> None:
+    metric._forward_cache = value

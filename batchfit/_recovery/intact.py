@@ -1,0 +1,113 @@
+"""Keeps a batch as it came, since a step may change it (`batch.pop("labels")`, `x /= 255`) before it fails."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from batchfit._data.nodes import node_of, shape_of
+from batchfit._trial.objects import CONTAINERS, Undo, shallow_restorer, values_of
+
+_PLAIN_VALUES = (str, bytes, int, float)
+
+
+@functools.singledispatch
+def copied(array: Any) -> Any:
+    """Frameworks register the arrays that can be written to. Any other is returned as it is."""
+    return array
+
+
+copied.register(np.ndarray, np.ndarray.copy)
+
+
+@functools.singledispatch
+def writes_to(array: Any) -> int | None:
+    """How often it has been written to, where the framework counts that."""
+    return None
+
+
+@functools.singledispatch
+def write(array: Any, values: Any) -> None:
+    array[...] = values
+
+
+def _holds_plain_values(value: Any) -> bool:
+    """As a row of tokens does, which is too long to go through at each step."""
+    return isinstance(value, list) and all(isinstance(item, _PLAIN_VALUES) for item in (*value[:1], *value[-1:]))
+
+
+def fresh(batch: Any) -> Any:
+    """A copy for a step to do with as it likes."""
+    if shape_of(batch) is not None:
+        return copied(batch)
+    if _holds_plain_values(batch):
+        return list(batch)
+    node = node_of(batch)
+    return node.rebuilt(list(map(fresh, node.children))) if node else batch
+
+
+def _parts_of(value: Any) -> Iterator[Any]:
+    """Its arrays, and the plain containers behind its nodes. No constructor is called, as this is done at each step."""
+    if isinstance(value, (*CONTAINERS, tuple)):
+        yield value
+        children = () if _holds_plain_values(value) else value if isinstance(value, tuple) else values_of(value)
+        for child in children:
+            yield from _parts_of(child)
+    elif shape_of(value) is not None:
+        yield value
+    elif isinstance(value, Mapping) or hasattr(value, "__dataclass_fields__"):
+        yield from _parts_of(getattr(value, "__dict__", None))
+
+
+class Keeper:
+    """Arrays are copied only for a step that has been seen to write to them, or where only a copy can show that."""
+
+    def __init__(self) -> None:
+        self._step_writes, self._is_first = False, True
+        self._restorers: list[Undo] = []
+        self._copies: list[tuple[Any, Any]] = []
+        self._counts: list[tuple[Any, int | None]] = []
+
+    @contextlib.contextmanager
+    def keeping(self, batch: Any) -> Iterator[None]:
+        self._forget()
+        for part in _parts_of(batch):
+            if isinstance(part, CONTAINERS):
+                self._restorers.append(shallow_restorer(part))
+            elif not isinstance(part, tuple):
+                self._keep_array(part)
+        yield
+        if not self._step_writes:
+            self._step_writes = self._was_written() or any(_differ(array, copy) for array, copy in self._copies)
+        self._is_first = False
+        self._forget()
+
+    def _keep_array(self, array: Any) -> None:
+        count = writes_to(array)
+        if not (self._step_writes or (self._is_first and count is None)):
+            self._counts.append((array, count))
+        elif (copy := copied(array)) is not array:
+            self._copies.append((array, copy))
+
+    def _was_written(self) -> bool:
+        return any(writes_to(array) != count for array, count in self._counts)
+
+    def put_back(self) -> bool:
+        """After the step has failed. False if it wrote to an array of which there is no copy."""
+        is_intact = not self._was_written()
+        for restore in self._restorers:
+            restore()
+        for array, copy in self._copies:
+            if _differ(array, copy):
+                write(array, copy)
+        self._forget()
+        return is_intact
+
+    def _forget(self) -> None:
+        self._restorers, self._copies, self._counts = [], [], []
+
+
+def _differ(array: Any, copy: Any) -> bool:
+    return bool(((array != copy) & ((array == array) | (copy == copy))).any())  # NaN differs from itself
