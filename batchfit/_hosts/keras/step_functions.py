@@ -13,6 +13,8 @@ from batchfit._backends.keras import internals, steps, updates
 
 #: Weights that are not trained and are no larger than this are statistics and seeds, which a step may move.
 _SMALL_BYTES = 1 << 20
+#: On TensorFlow, older releases draw each batch inside the graph of the step.
+_DRAWS_IN_GRAPH = tuple(map(int, keras.__version__.split(".")[:2])) < (3, 16)
 
 
 class StepFunction(abc.ABC):
@@ -148,6 +150,7 @@ class OnTensorFlow(_WithVariables):
 
         super().__init__(model, kind, own)
         self._tf, self._uses_xla = tf, model.jit_compile and not model.run_eagerly
+        self._drawn = self._spec = None
         self._is_guarded = kind == "train" and not self._uses_xla
         if self._is_guarded and "update_begun" not in vars(own):
             # The step that is traced with it may outlive this object, so the function holds it.
@@ -159,13 +162,27 @@ class OnTensorFlow(_WithVariables):
             )
 
     def call(self, arguments: tuple[Any, ...], run: Callable[[Any], Any]) -> Any:
-        return run(arguments[0][0] if self.kind == "predict" else next(arguments[0]))
+        if self.kind == "predict":
+            return run(arguments[0][0])
+        self._drawn, self._spec = next(arguments[0], None), arguments[0].element_spec
+        if self._drawn is None:  # the data has run out, which each release of Keras handles in its own way
+            return self.own(*arguments)
+        try:
+            return run(self._drawn)
+        finally:
+            self._drawn = None
 
     def whole(self, batch: Any) -> Any:
-        if not self._is_guarded:
-            return self.own([batch])
-        with updates.intercepted(self.optimizers, self._marked_update):
-            return self.own([batch])
+        with updates.intercepted(self.optimizers if self._is_guarded else (), self._marked_update):
+            return self._as_keras_traces()(batch) if batch is self._drawn and _DRAWS_IN_GRAPH else self.own([batch])
+
+    def _as_keras_traces(self) -> Callable[[Any], Any]:
+        """For the shapes that the data declares, and not for those of one batch, which would round differently."""
+        traces, own = vars(self.own).setdefault("traces", []), self.own
+        if not (traces and traces[0] == self._spec):
+            step = self._tf.function(lambda batch: own([batch]), input_signature=[self._spec], autograph=False)
+            traces[:] = self._spec, step.python_function if self.model.run_eagerly else step
+        return traces[1]
 
     def _marked_update(self, update: Callable[[Sequence[Any]], Any], gradients: Sequence[Any], *_: object) -> Any:
         def mark() -> Any:
