@@ -2,6 +2,7 @@
 
 import argparse
 import concurrent.futures
+import sys
 
 import batchfit
 from benchmarks import harness
@@ -13,13 +14,14 @@ TARGET = 0.8
 
 
 def outcome_of(job, name, *arguments):
-    """None if it ran out of memory."""
+    """None if it died."""
     try:
         return harness.isolated(job.run, name, *arguments, **job.environment)
     except Exception as error:
-        if batchfit.is_oom(error) or isinstance(error, concurrent.futures.BrokenExecutor | batchfit.NothingFitsError):
-            return None
-        raise
+        # Libraries that cannot allocate raise all sorts of errors, or abort.
+        if not batchfit.is_oom(error):
+            print(f"seed {job.seed}, {name}{arguments}: {error!r:.200}", file=sys.stderr)
+        return None
 
 
 def best_fixed_size(job):

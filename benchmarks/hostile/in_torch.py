@@ -111,6 +111,8 @@ def with_the_peer(job):
     from accelerate.utils import find_executable_batch_size
     from lightning.pytorch.tuner import Tuner
 
+    Tuner(harness.quiet_trainer()).scale_batch_size(Module(job, 2), max_trials=1)  # loads what is lazy
+    find_executable_batch_size(lambda batch_size: None)()
     _under_the_cap(job)
     if job.way == "Lightning":
         Tuner(trainer := harness.quiet_trainer(max_epochs=EPOCHS)).scale_batch_size(module := Module(job, OWN_SIZE))

@@ -200,7 +200,8 @@ class OnTensorFlow(_WithVariables):
 
     def _copy(self, variable: Any) -> Any:
         # This is a second reference, which also keeps XLA from freeing the variable when it fails.
-        return variable.value.read_value()
+        # `read_value()` gives the same, and takes several times as long.
+        return self._tf.raw_ops.ReadVariableOp(resource=variable.value.handle, dtype=variable.value.dtype)
 
     def why_stuck(self, error: Exception) -> str | None:
         if self.kind != "train":
