@@ -164,12 +164,16 @@ def test_an_error_in_the_backward_pass_leaves_no_update_half_made():
     assert_same_weights(model, plain, atol=1e-5)
 
 
-def test_each_outputs_summed_loss_is_that_of_the_whole_batch():
+MIXED = pytest.mark.xfail(strict=True, reason="a total that adds a sum to a mean is taken for one or the other")
+
+
+@pytest.mark.parametrize("second", ["sum", pytest.param("sum_over_batch_size", marks=MIXED)])
+def test_each_outputs_summed_loss_is_that_of_the_whole_batch(second):
     def logs(limit, *callbacks):
         keras.utils.set_random_seed(0)
         gated = Gate(val_limit=limit)(inputs := keras.Input((4,)))
         model = keras.Model(inputs, [keras.layers.Dense(1, name=name)(gated) for name in "ab"])
-        model.compile("sgd", [keras.losses.MeanSquaredError("sum") for _ in "ab"])
+        model.compile("sgd", [keras.losses.MeanSquaredError(way) for way in ("sum", second)])
         x = arrays(40)[0]
         return model.evaluate(x, [x[:, :1], x[:, 1:2]], 20, verbose=0, callbacks=list(callbacks), return_dict=True)
 
