@@ -12,7 +12,7 @@ from batchfit._recovery.causes import Held
 from batchfit._recovery.merging import Rules
 from batchfit._recovery.parts import Part
 from batchfit._recovery.work import CannotRecoverError, Context, Work
-from batchfit._trial.oom import Verdict, classify, drop_tracebacks
+from batchfit._trial.oom import Verdict, classify, drop_tracebacks, is_batch_norm_on_one_row
 
 #: To see whether a number sums or averages, some rows are run together and in this many pieces.
 _PIECES = 8
@@ -111,8 +111,7 @@ class Split:
         try:
             yield
         except Exception as error:
-            is_batch_norm = isinstance(error, ValueError) and "more than 1 value" in str(error)
-            if self.error and is_batch_norm:
+            if self.error and is_batch_norm_on_one_row(error):
                 self.error.add_note(f"batchfit: even two rows run out of memory. {self._held.cause()}")
                 raise self.error from None
             if self.error and isinstance(error, CannotRecoverError):

@@ -92,6 +92,10 @@ def poisons_the_device(error: BaseException) -> bool:
     return any(_POISONED.search(str(link)) for link in chain(error))
 
 
+def is_batch_norm_on_one_row(error: BaseException) -> bool:
+    return isinstance(error, ValueError) and "more than 1 value" in str(error)
+
+
 def is_oom(exception: BaseException) -> bool:
     """Whether `exception`, or one that it wraps, is an out-of-memory error of any framework."""
     return classify(exception) is Verdict.MEMORY

@@ -13,7 +13,7 @@ from batchfit._core.trial import Outcome
 from batchfit._trial import host_memory, meter
 from batchfit._trial.device import Step
 from batchfit._trial.frames import is_raised_by_users_code
-from batchfit._trial.oom import Verdict, classify, drop_tracebacks, poisons_the_device
+from batchfit._trial.oom import Verdict, classify, drop_tracebacks, is_batch_norm_on_one_row, poisons_the_device
 from batchfit._trial.pipeline_state import save_pipeline
 from batchfit._trial.reading import MeasuredTrial, Reading
 from batchfit._trial.snapshot import Snapshot
@@ -170,7 +170,7 @@ class Runner:
         """The outcome that `error` stands for. Raises it as it is, if neither the size nor batchfit is its cause."""
         verdict = classify(error, ignoring=self._callers_error)
         smaller_passed = any(trial.fits and trial.batch_size < size for trial in log)
-        if size == 1 and log and isinstance(error, ValueError) and "more than 1 value" in str(error):
+        if size == 1 and log and is_batch_norm_on_one_row(error):
             return Outcome.KERNEL_LIMIT  # BatchNorm; the error worth showing is the one at size 2
         is_unproven = verdict is Verdict.MEMORY_IF_SMALLER_PASSES and not smaller_passed
         is_unrelated = verdict is Verdict.UNRELATED or is_unproven

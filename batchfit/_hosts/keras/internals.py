@@ -25,6 +25,10 @@ _FIT_LOCALS = (
 )
 
 
+def release() -> tuple[int, ...]:
+    return tuple(map(int, keras.__version__.split(".")[:2]))
+
+
 def _not_understood(what: str) -> BatchFitError:
     return BatchFitError(
         f"BatchFit does not understand Keras {keras.__version__}: {what}. Nothing was changed. It works from "
@@ -37,7 +41,7 @@ class Fit:
     """The arguments of a running `model.fit`, after it has split off validation data."""
 
     def __init__(self, model: Any, arguments: dict[str, Any]) -> None:
-        if tuple(map(int, keras.__version__.split(".")[:2])) < OLDEST:
+        if release() < OLDEST:
             raise _not_understood("it is too old")
         if missing := [name for name in _FIT_LOCALS if name not in arguments]:
             raise _not_understood(f"its fit has no {missing[0]!r}")

@@ -10,11 +10,12 @@ from typing import Any
 import keras
 
 from batchfit._backends.keras import internals, steps, updates
+from batchfit._hosts.keras.internals import release
 
 #: Weights that are not trained and are no larger than this are statistics and seeds, which a step may move.
 _SMALL_BYTES = 1 << 20
 #: On TensorFlow, older releases draw each batch inside the graph of the step.
-_DRAWS_IN_GRAPH = tuple(map(int, keras.__version__.split(".")[:2])) < (3, 16)
+_DRAWS_IN_GRAPH = release() < (3, 16)
 
 
 class StepFunction(abc.ABC):

@@ -21,6 +21,7 @@ from batchfit._data.scan import Scan
 from batchfit._data.views import detached, view_of
 from batchfit._hosts.lightning import internals
 from batchfit._hosts.lightning.attribute import Attribute, others_with
+from batchfit._hosts.overrides import Override
 from batchfit._trial.objects import reads_a_stream
 
 
@@ -244,7 +245,7 @@ class Loaders:
             flat[place] = _for_trainer(trainer, loader, flat[place])
         return internals.combine(trainer, structure.unflatten(flat), mode)
 
-    def resize(self, trainer: Any, size: int) -> internals.Override:
+    def resize(self, trainer: Any, size: int) -> Override:
         """From now on the loop gets its loaders at `size`, each time that it asks for them."""
         return internals.DataSource(trainer, self._stage).pass_through(lambda load: self.loaded_at(trainer, size, load))
 

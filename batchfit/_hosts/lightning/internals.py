@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from batchfit._core.errors import InputError, needs_temporary_space
+from batchfit._hosts.overrides import Override
 from batchfit._trial.oom import is_oom
 
 _STAGES = {"fit": "TRAINING", "validate": "VALIDATING", "test": "TESTING", "predict": "PREDICTING"}
@@ -43,26 +44,6 @@ def refuse_unsupported(trainer: Any) -> None:
         )
     if "dataloader_iter" in inspect.signature(trainer.lightning_module.training_step).parameters:
         raise InputError("training_step takes `dataloader_iter`, so batchfit cannot hand it a batch. Take `batch`.")
-
-
-class Override:
-    """Replaces a method on one object, until `undo`."""
-
-    def __init__(self, owner: Any, name: str, replacement: Callable[..., Any]) -> None:
-        """`replacement` gets the original method first."""
-        self._owner, self._name, self._replacement = owner, name, replacement
-        self._original = getattr(owner, name)
-        setattr(owner, name, self)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._replacement(self._original, *args, **kwargs)
-
-    def __reduce__(self) -> Any:
-        """A copy of the owner gets its own method."""
-        return getattr, (self._owner, self._name)
-
-    def undo(self) -> None:
-        vars(self._owner).pop(self._name, None)
 
 
 def before_optimizers(trainer: Any, work: Callable[[Callable[[], None]], None]) -> Override:

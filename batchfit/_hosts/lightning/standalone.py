@@ -17,6 +17,7 @@ from batchfit._data import batches
 from batchfit._hosts.lightning import internals
 from batchfit._hosts.lightning.base import Callback
 from batchfit._hosts.lightning.workload import LightningWorkload
+from batchfit._hosts.overrides import Override
 from batchfit._trial.snapshot import Snapshot
 from batchfit._trial.workload import Workload
 
@@ -26,7 +27,7 @@ Value = TypeVar("Value")
 class _StopEarly(Callback):
     def __init__(self, work: Callable[[], Any]) -> None:
         self._work = work
-        self.override: internals.Override | None = None
+        self.override: Override | None = None
         self.value: Any = None
         self.error: BaseException | None = None
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from torch.utils import _pytree
 
-from batchfit._hosts.lightning.internals import Override, part, stage_of
+from batchfit._hosts.lightning.internals import part, stage_of
+from batchfit._hosts.overrides import Override
 
 
 class Closure:
