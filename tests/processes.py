@@ -1,8 +1,10 @@
 """Runs jobs that need a process of their own: a memory cap, several ranks, or another Keras backend."""
 
+import atexit
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -18,3 +20,11 @@ def run_module(module, *arguments, check=True, **environment):
     )
     assert not (check and job.returncode), f"exit {job.returncode}\n{job.stdout[-3000:]}\n{job.stderr[-5000:]}"
     return job
+
+
+def let_gloo_finish_at_exit():
+    """For each rank. A gloo thread that frees its last tensors while Python shuts down aborts the process.
+
+    That is torch's own race, which a busy machine loses, and torch offers no way to wait for those threads.
+    """
+    atexit.register(time.sleep, 1)

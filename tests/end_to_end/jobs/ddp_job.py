@@ -6,6 +6,9 @@ from pathlib import Path
 import torch
 
 from tests.lightning.modules import OwnLoaders, sizer, trainer
+from tests.processes import let_gloo_finish_at_exit
+
+let_gloo_finish_at_exit()
 
 
 class Uneven(OwnLoaders):

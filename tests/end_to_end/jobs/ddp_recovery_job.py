@@ -11,7 +11,10 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import batchfit
+from tests.processes import let_gloo_finish_at_exit
 from tests.rig.failing import Narrow
+
+let_gloo_finish_at_exit()
 
 PLACES = ("before", "forward", "loss", "backward")
 SETTINGS = ({}, {"gradient_as_bucket_view": True}, {"find_unused_parameters": True})
