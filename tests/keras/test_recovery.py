@@ -12,13 +12,13 @@ pytestmark = pytest.mark.filterwarnings("ignore::batchfit.BatchFitWarning")
 BACKEND = keras.backend.backend()
 
 
-def sequences(reduction="sum_over_batch_size", area=10**9, kind=keras.Sequential, **arguments):
+def sequences(reduction="sum_over_batch_size", area=10**9, kind=keras.Sequential, metrics=("mae",), **arguments):
     keras.utils.set_random_seed(0)
     layers = keras.layers
     body = [layers.Embedding(9, 4), Gate(area=area), layers.Dense(4, "tanh"), layers.GlobalAveragePooling1D()]
     model = kind([keras.Input((None,), dtype="int32"), *body, layers.Dense(1)])
     optimizer = keras.optimizers.SGD(0.01, momentum=0.9, global_clipnorm=1.0, **arguments.pop("optimizer", {}))
-    model.compile(optimizer, keras.losses.MeanSquaredError(reduction), metrics=["mae"], **arguments)
+    model.compile(optimizer, keras.losses.MeanSquaredError(reduction), metrics=list(metrics) or None, **arguments)
     return model
 
 

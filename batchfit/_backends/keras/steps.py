@@ -146,7 +146,10 @@ class TensorFlowBackend(Backend):
     def __init__(self, model: Any) -> None:
         import tensorflow as tf
 
+        from batchfit._backends.tensorflow.traces import FirstTraces
+
         super().__init__(model)
+        self._inner_traces = FirstTraces()
         self._tf, self._strategy = tf, model.distribute_strategy
         self.replicas = self._strategy.num_replicas_in_sync
         # Grappler sorts independent ops differently for each trace. XLA makes a schedule of its own.
@@ -180,12 +183,17 @@ class TensorFlowBackend(Backend):
     def _graph(self) -> object:
         return self._tf.compat.v1.get_default_graph()
 
+    def forget_steps(self) -> None:
+        super().forget_steps()
+        self._inner_traces.forget()
+
     def _compile(self, kind: str) -> Callable[[Any], Any]:
         step = self._own_step(kind)
 
         @self._tf.autograph.experimental.do_not_convert
         def run(batch: Any) -> Any:
-            return self._strategy.run(step, args=(batch,))
+            with self._inner_traces.noted():
+                return self._strategy.run(step, args=(batch,))
 
         if self.model.run_eagerly:
             return run

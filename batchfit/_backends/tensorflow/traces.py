@@ -1,0 +1,35 @@
+"""Takes back the traces that trials cause in a model's own `tf.function`s. This uses their private parts.
+
+A trace holds the optimizer's slots, rate and accumulation as the trials had them, and the run must have its own.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import tensorflow as tf
+
+_Function: Any = type(tf.function(lambda: None))
+
+
+class FirstTraces:
+    def __init__(self) -> None:
+        self._untraced: list[tuple[Any, dict[str, Any]]] = []
+
+    @contextlib.contextmanager
+    def noted(self) -> Iterator[None]:
+        initialize = _Function._initialize
+
+        def note(function: Any, *arguments: Any, **keywords: Any) -> Any:
+            self._untraced.append((function, dict(vars(function))))
+            return initialize(function, *arguments, **keywords)
+
+        with mock.patch.object(_Function, "_initialize", note):
+            yield
+
+    def forget(self) -> None:
+        while self._untraced:
+            function, attributes = self._untraced.pop()
+            vars(function).update(attributes)
+            function._function_cache.clear()
