@@ -27,6 +27,11 @@ def variable_bytes(variable: Any) -> int:
     return int(np.prod(variable.shape, dtype=np.int64)) * int(bits or 8) // 8
 
 
+def is_jit_compiled(model: Any) -> bool:
+    """By XLA, or on torch by `torch.compile`."""
+    return bool(model.jit_compile and not model.run_eagerly)
+
+
 def device_of(state: Sequence[Any], ballast: Sequence[Any] = ()) -> Device:
     def variables() -> list[Any]:
         return list({id(variable): variable for root in state for variable in variables_in(root)}.values())
@@ -154,7 +159,7 @@ class TensorFlowBackend(Backend):
         self.replicas = self._strategy.num_replicas_in_sync
         # Grappler sorts independent ops differently for each trace. XLA makes a schedule of its own.
         self.order_varies = not (model.jit_compile or model.run_eagerly)
-        self.dies_of_errors = bool(model.jit_compile and not model.run_eagerly)
+        self.dies_of_errors = is_jit_compiled(model)
         self.waits_for_gradients = not self.dies_of_errors
         if not type(self._strategy).__name__.startswith(("_Default", "Mirrored", "OneDevice")):
             raise InputError(
@@ -212,7 +217,7 @@ class TorchBackend(Backend):
         import torch
 
         step = self._own_step(kind)
-        if self.model.jit_compile and not self.model.run_eagerly:  # it would compile the counting too
+        if is_jit_compiled(self.model):  # it would compile the counting too
             step = torch.compile(getattr(self.model, f"{kind}_step"))
 
         def run(batch: Any) -> Any:
@@ -241,7 +246,7 @@ class JaxBackend(Backend):
 
         model, step = self.model, self._own_step(kind)
         internals.record_shardings(model)
-        if model.jit_compile and not model.run_eagerly:
+        if is_jit_compiled(model):
             step = jax.jit(
                 lambda *arguments, step=step: step(*arguments), donate_argnums=() if kind == "predict" else 0
             )

@@ -150,7 +150,7 @@ class OnTensorFlow(_WithVariables):
         import tensorflow as tf
 
         super().__init__(model, kind, own)
-        self._tf, self._uses_xla = tf, model.jit_compile and not model.run_eagerly
+        self._tf, self._uses_xla = tf, steps.is_jit_compiled(model)
         self._drawn = self._spec = None
         self._is_guarded = kind == "train" and not self._uses_xla
         if self._is_guarded and "update_begun" not in vars(own):
@@ -221,7 +221,7 @@ class OnJax(StepFunction):
         super().__init__(model, kind, own)
         self._jax = jax
         self._state: list[Any] = []
-        compiled = jax.jit if model.jit_compile and not model.run_eagerly else lambda function, **_: function
+        compiled = jax.jit if steps.is_jit_compiled(model) else lambda function, **_: function
         self._changes = compiled(self._changes_of_step)
         self._last_part = compiled(functools.partial(self._step, finish=updates.plainly), donate_argnums=0)
 
