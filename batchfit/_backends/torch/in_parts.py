@@ -28,7 +28,9 @@ _NOISY_LAYERS = (torch.nn.modules.dropout._DropoutNd, torch.nn.modules.batchnorm
 class Tracked:
     """A model, with what is noted of each step in case it fails."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, unchanging: Iterable[Any] = ()) -> None:
+        """`unchanging` is what a step can reach, and is too large to save for nothing."""
+        self._unchanging = list(unchanging)
         self.model, self.gradients, self.peers = model, Gradients(), peers_of(model)
         self.metrics = [part for part in model.modules() if registry.is_instance(part, "torchmetrics", "Metric")]
 
@@ -36,8 +38,8 @@ class Tracked:
     def left_as_it_is(self, roots: Iterable[Any]) -> Iterator[None]:
         """But for weights and their gradients."""
         snapshot = Snapshot([TorchSaver()])
-        for weight in (*self.model.parameters(), *self.gradients.weights):
-            snapshot.skip(weight)
+        for skipped in (*self.model.parameters(), *self.gradients.weights, *self._unchanging):
+            snapshot.skip(skipped)
         with snapshot:
             for root in roots:
                 snapshot.add(root, is_root=True)
@@ -52,7 +54,7 @@ class TorchWork(Work):
     """Subclasses call `begin` before `whole` runs the step, and set `has_run_forward` when its forward pass ends."""
 
     def __init__(self, tracked: Tracked, module: Any) -> None:
-        """`module` is the model without DDP's wrapper."""
+        """`module` is what the step may change: the model without DDP's wrapper, or a trainer that holds it."""
         self.tracked, self._module = tracked, module
         self.has_run_forward = False
         tracked.peers.begin_batch()
@@ -72,8 +74,9 @@ class TorchWork(Work):
     @contextlib.contextmanager
     def without_trace(self) -> Iterator[None]:
         with self.tracked.left_as_it_is([self._module]):
-            for layer in self._module.modules():
-                layer.training = layer.training and not isinstance(layer, _NOISY_LAYERS)
+            for layer in self.tracked.model.modules():
+                if isinstance(layer, _NOISY_LAYERS):
+                    layer.training = False
             yield
 
     def numbers(self, part: Part) -> Mapping[Path, float]:
@@ -141,5 +144,5 @@ class GradientWork(TorchWork):
 
     def stand_in(self, loss: Any) -> Any:
         """For the whole batch's loss, once its gradients are there."""
-        self.tracked.gradients.watch(self._module.parameters())
+        self.tracked.gradients.watch(self.tracked.model.parameters())
         return self.tracked.peers.stand_in(loss, self._reached)

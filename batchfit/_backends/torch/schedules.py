@@ -4,7 +4,7 @@ import contextlib
 import gc
 import io
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -51,6 +51,28 @@ def schedulers_of(optimizer: Any, among: Sequence[Any] | None = None) -> list[An
 
 def _rates_of(optimizers: Iterable[Any]) -> list[float]:
     return [float(group.get("lr") or 0) for optimizer in optimizers for group in optimizer.param_groups]
+
+
+def live_rate(optimizer: Any) -> float:
+    return _rates_of([optimizer])[0]
+
+
+@contextlib.contextmanager
+def ramped(optimizer: Any, share: Callable[[], float]) -> Iterator[None]:
+    """Each update gets `share()` of the rate. Between updates the rate is whole, so no scheduler sees it."""
+    whole: list[Any] = []
+
+    def lower(*_: object) -> None:
+        whole[:] = [group["lr"] for group in optimizer.param_groups]
+        for group in optimizer.param_groups:
+            multiply(group, ["lr"], share())
+
+    def lift(*_: object) -> None:
+        for group, rate in zip(optimizer.param_groups, whole, strict=True):
+            group["lr"] = rate
+
+    with optimizer.register_step_pre_hook(lower), optimizer.register_step_post_hook(lift):
+        yield
 
 
 def multiply(holder: dict[str, Any], names: Iterable[str], factor: float) -> None:

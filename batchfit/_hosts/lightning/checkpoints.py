@@ -5,12 +5,12 @@ from typing import Any
 
 from batchfit._core import stored
 from batchfit._core.errors import check_format
-from batchfit._plan.plan import Plan, WarmUp
+from batchfit._hosts import records
+from batchfit._plan.plan import Plan
 from batchfit._plan.run import Sizes
 
 KEY = "batchfit"
 _NEWEST_VERSION = 2
-_FIELDS = ("batch_size", "effective_batch_size", "accumulation_steps", "base_batch_size", "lr_factor")
 
 
 def record_of(plan: Plan, schedule_sizes: Sizes | None) -> dict[str, Any]:
@@ -18,7 +18,7 @@ def record_of(plan: Plan, schedule_sizes: Sizes | None) -> dict[str, Any]:
 
     Format 2 adds them. Format 1 is written where it says it all, so that older releases can resume it too.
     """
-    fields = {name: getattr(plan, name) for name in _FIELDS} | {"warmup_steps": plan.warm_up.updates}
+    fields = records.fields_of(plan)
     if schedule_sizes is None:
         return {"format_version": 1, **fields}
     fields["schedule_batch_size"] = schedule_sizes.batch_size
@@ -30,8 +30,7 @@ def read(checkpoint: Mapping[str, Any], devices: int) -> tuple[Plan | None, Size
     """The plan, and sizes that give the saved schedulers the same number of updates on this many devices."""
     if (record := checkpoint.get(KEY)) is None:
         return None, None
-    _check(record)
-    plan = Plan(**{name: record[name] for name in _FIELDS}, warm_up=WarmUp(record["warmup_steps"], record["lr_factor"]))
+    plan = _checked_plan(record)
     if not (effective := record.get("schedule_effective_batch_size")):
         return plan, None
     per_device = max(1, effective // devices)
@@ -39,15 +38,10 @@ def read(checkpoint: Mapping[str, Any], devices: int) -> tuple[Plan | None, Size
     return plan, Sizes(per_device // accumulation, effective, accumulation)
 
 
-def _check(record: Any) -> None:
+def _checked_plan(record: Any) -> Plan:
     what = "This checkpoint's batchfit record"
     with stored.reading(what, f"Resume from another, or delete its {KEY!r} entry and pass the batch size it had."):
         check_format(stored.as_fields(record)["format_version"], what, _NEWEST_VERSION)
-        stored.require_counts(record, "batch_size", "effective_batch_size", "accumulation_steps")
-        stored.require_counts(record, "warmup_steps", least=0)
-        stored.require_counts({"base_batch_size": record["base_batch_size"]}, "base_batch_size", may_be_none=True)
-        stored.require_factor(record, "lr_factor")
         if "schedule_effective_batch_size" in record:
             stored.require_counts(record, "schedule_batch_size", "schedule_effective_batch_size")
-        if record["effective_batch_size"] % (record["batch_size"] * record["accumulation_steps"]):
-            raise ValueError("its sizes do not multiply to its effective batch")
+        return records.plan_in(record)
