@@ -63,7 +63,8 @@ class Guard:
     def backward(self, batch: Any, weight: float = 1.0) -> Any:
         """Add `weight` times the batch's gradients to each `.grad`, and return the batch's loss, detached.
 
-        To accumulate over four batches, pass `weight=1 / 4`.
+        To accumulate over four batches, pass `weight=1 / 4`, unless accelerate accumulates and so divides already.
         """
         step, self._steps = self._steps, self._steps + 1
-        return self._rescue.run(batch, step, self._loop.work_on(batch, weight))
+        with self._loop.backward.around():
+            return self._rescue.run(batch, step, self._loop.work_on(batch, weight))

@@ -65,7 +65,9 @@ class StepWorkload(Workload):
         return step
 
     def save(self) -> Snapshot:
-        snapshot = Snapshot(registry.savers(), self._state, for_trials=True)
+        snapshot = Snapshot(
+            registry.savers(), [*self._state, *self._framework.hidden_state(self._state)], for_trials=True
+        )
         # In JAX a step does not change its state but replaces it: `params = update(params)`.
         for value, rebind in outer_variables(self._step):
             if any(value is root for root in self._state):

@@ -33,6 +33,10 @@ class Framework:
     def anatomy(self, state: State) -> Anatomy:
         return Anatomy()
 
+    def hidden_state(self, state: State) -> State:
+        """What a step changes through these objects, though it does not hang on them."""
+        return []
+
     def ready(self, state: State) -> None:
         """Prepare saved state for trials."""
 

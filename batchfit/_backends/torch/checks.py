@@ -32,7 +32,7 @@ def chooses_its_rows(loader: Any) -> bool:
     return _makes_its_own_batches(loader) or has_own_sampler(loader)
 
 
-def _drawn(loader: Any, count: int) -> list[Any]:
+def drawn(loader: Any, count: int) -> list[Any]:
     light = loaders.changed(loader, num_workers=min(loader.num_workers, 1), persistent_workers=False, pin_memory=False)
     with registry.random_state_kept(loader):
         return list(itertools.islice(light, count))
@@ -91,7 +91,7 @@ def _ready_made_rows(loader: Any, size: int) -> int | None:
         if keys and isinstance(keys[0], list):  # its sampler is a batch sampler
             return sum(map(len, keys))
         last = loaders.changed(loader, sampler=sorted(keys)[-1:])
-        return max(0, len(keys) - 1) * size + sum(map(size_of, _drawn(last, 1)))
+        return max(0, len(keys) - 1) * size + sum(map(size_of, drawn(last, 1)))
 
 
 def _other_count(own_rows: int, rows: int, batch: int, size: int, exact: bool) -> Mismatch | None:
@@ -114,7 +114,7 @@ def _other_batches(
     is_indexed = not isinstance(own.dataset, IterableDataset)
     has_own_ways = has_own_sampler(own) or (is_indexed and own.collate_fn is not default_collate)
     if can_draw and (is_laid_out_anew or (has_own_ways and not read_before)):
-        own_batches, new_batches = _drawn(own, wanted if chooses_its_rows(own) else 1), _drawn(new, 1)
+        own_batches, new_batches = drawn(own, wanted if chooses_its_rows(own) else 1), drawn(new, 1)
     elif read_before:
         own_batches, new_batches = read_before(own_size, wanted), read_before(size, 2)
     else:

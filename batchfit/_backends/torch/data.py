@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from batchfit._backends import registry
-from batchfit._backends.torch import checks, collating, loaders, longest, orders
+from batchfit._backends.torch import checks, collating, loaders, longest, orders, wrappers
 from batchfit._core.errors import InputError
 from batchfit._core.progress import Progress
 from batchfit._data import batches, rows
@@ -68,6 +68,7 @@ def refuse_stream(data: Any, what: str) -> None:
 
 def for_call(source: Any, what: str, progress: Progress, sample: Any = None) -> Data:
     """The calls must leave the data as it was."""
+    source = wrappers.inner_loader(source)
     if source is None or (sample is not None and _is_stream(source)):
         return from_sample(sample)
     refuse_stream(source, what)

@@ -1,17 +1,19 @@
 """torch's answers about step functions, optimizers and loaders."""
 
 import contextlib
+import dataclasses
 from typing import Any
 
 import torch
 
 from batchfit._backends.framework import Framework, State
-from batchfit._backends.torch import devices, optimizers, schedules, steering, tensors  # noqa: F401 - registers
+from batchfit._backends.torch import devices, optimizers, schedules, steering, tensors, wrappers  # noqa: F401 - registers
 from batchfit._backends.torch.anatomy import anatomy_of
 from batchfit._backends.torch.data import from_loader
 from batchfit._backends.torch.state import TorchSaver, reachable, started_accelerators
 from batchfit._data.data import Data
 from batchfit._data.scan import Scan
+from batchfit._data.views import detached
 from batchfit._plan.run import OptimizerFacts
 from batchfit._trial.device import Device
 from batchfit._trial.workload import Anatomy
@@ -37,8 +39,12 @@ class Torch(Framework):
     def anatomy(self, state: State) -> Anatomy:
         return anatomy_of(state)
 
+    def hidden_state(self, state: State) -> State:
+        found = map(wrappers.backward_of, _all(torch.nn.Module, state))
+        return [part for backward in found for part in (backward.scaler, *backward.counters)]
+
     def ready(self, state: State) -> None:
-        for scaler in _all(torch.amp.GradScaler, state):
+        for scaler in _all(torch.amp.GradScaler, [*state, *self.hidden_state(state)]):
             optimizers.reset_loss_scale(scaler)
 
     def training_step(self, state: State) -> contextlib.AbstractContextManager[None]:
@@ -50,10 +56,15 @@ class Torch(Framework):
         return optimizers.facts(optimizer, schedules.schedulers_of(optimizer))
 
     def scale(self, optimizer: Any, factor: float) -> None:
-        steering.scale_for_good(optimizer, factor)
+        steering.scale_for_good(wrappers.bare(optimizer), factor)
 
     def data(self, source: Any, scan: Scan | None) -> Data | None:
-        return from_loader(source, scan) if isinstance(source, torch.utils.data.DataLoader) else None
+        if not isinstance(loader := wrappers.inner_loader(source), torch.utils.data.DataLoader):
+            return None
+        data = from_loader(loader, scan)
+        if loader is source or (resized := data.resized) is None:
+            return data
+        return dataclasses.replace(data, resized=lambda size: wrappers.around_loader(source, detached(resized(size))))
 
 
 FRAMEWORK = Torch()

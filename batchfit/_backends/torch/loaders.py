@@ -47,7 +47,9 @@ def why_fixed(loader: Any) -> str | None:
     """Why the loader cannot be had at another size, if so."""
     if (sampler := loader.batch_sampler) is None:
         return "it has batch_size=None, so its data set makes the batches"
-    if type(sampler) is BatchSampler or (batch_size_of(sampler) and _follows_its_size(sampler, row_count(loader))):
+    if type(sampler) is BatchSampler or (
+        hasattr(sampler, "batch_size") and batch_size_of(sampler) and _follows_its_size(sampler, row_count(loader))
+    ):
         return None
     return (
         f"the batch sampler {type(sampler).__name__} cannot be resized, as it does not follow a `batch_size` attribute"
@@ -56,13 +58,18 @@ def why_fixed(loader: Any) -> str | None:
 
 def rebatch(loader: Any, size: int) -> Any:
     """A view, so that what the user changes in the loader or its sampler between epochs reaches training."""
-    sampler = loader.batch_sampler
+    shown = {"batch_size": loader.batch_size and size, "_iterator": None}
+    return view_of(loader, batch_sampler=_resized(loader.batch_sampler, size), **shown)
+
+
+def _resized(sampler: Any, size: int) -> Any:
+    if isinstance(inner := getattr(sampler, "batch_sampler", None), BatchSampler):  # it deals these out to the ranks
+        return view_of(sampler, batch_size=size, batch_sampler=_resized(inner, size))
     if "batch_size" in getattr(sampler, "__dict__", ()) and not slots_of(sampler):
-        sampler = view_of(sampler, batch_size=size)
-    else:  # a property or a slot, which a view would pass by
-        sampler = copy.copy(sampler)
-        sampler.batch_size = size
-    return view_of(loader, batch_sampler=sampler, batch_size=loader.batch_size and size, _iterator=None)
+        return view_of(sampler, batch_size=size)
+    sampler = copy.copy(sampler)  # a property or a slot, which a view would pass by
+    sampler.batch_size = size
+    return sampler
 
 
 def _follows_its_size(sampler: Any, rows: int | None) -> bool:
@@ -77,8 +84,7 @@ def _follows_its_size(sampler: Any, rows: int | None) -> bool:
 
 
 def _largest_batch(sampler: Any, size: int) -> int:
-    sampler.batch_size = size
-    return max(map(len, itertools.islice(sampler, 8)), default=0)
+    return max(map(len, itertools.islice(_resized(sampler, size), 8)), default=0)
 
 
 class Replay(IterableDataset):

@@ -1,5 +1,6 @@
 """The forward and backward pass of a loop that is written by hand, as work that can be done in parts."""
 
+import dataclasses
 import functools
 import weakref
 from collections.abc import Callable
@@ -7,9 +8,11 @@ from typing import Any
 
 import torch
 
+from batchfit._backends.torch import wrappers
 from batchfit._backends.torch.devices import device_for, main_device
 from batchfit._backends.torch.gradients import leaves_of
 from batchfit._backends.torch.in_parts import LOSS, GradientWork, Tracked
+from batchfit._backends.torch.module import total_of
 from batchfit._core.errors import InputError
 from batchfit._recovery.merging import Rules
 from batchfit._recovery.parts import Part
@@ -19,7 +22,9 @@ from batchfit._trial.device import Device
 
 class Loop:
     def __init__(self, model: Any, compute_loss: Callable[[Any, Any], Any], scaler: Any) -> None:
-        self.tracked, self._compute_loss, self._scaler = Tracked(model), compute_loss, scaler
+        self.tracked, self._compute_loss = Tracked(model), compute_loss
+        own = wrappers.backward_of(model)
+        self.backward = dataclasses.replace(own, scaler=scaler or own.scaler)
         self.tracked.gradients.watch(model.parameters())
         self._has_seen_a_graph = False
         weakref.finalize(self, self.tracked.close)
@@ -31,11 +36,10 @@ class Loop:
         return _Backward(self, batch, functools.partial(self._scaled, weight))
 
     def _scaled(self, weight: float, loss: Any) -> Any:
-        weighted = loss if weight == 1 else loss * weight
-        return weighted if self._scaler is None else self._scaler.scale(weighted)
+        return self.backward.scaled(loss if weight == 1 else loss * weight)
 
     def loss(self, batch: Any) -> Any:
-        loss = self._compute_loss(self.tracked.model, batch)
+        loss = total_of(self._compute_loss(self.tracked.model, batch))
         if not (isinstance(loss, torch.Tensor) and loss.numel() == 1):
             got = f"a tensor of shape {list(loss.shape)}" if torch.is_tensor(loss) else f"a {type(loss).__name__}"
             raise InputError(f"compute_loss must return the loss as one number in a tensor, and gave {got}.")

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from batchfit._backends import registry
-from batchfit._backends.torch import averages, optimizers
+from batchfit._backends.torch import averages, optimizers, wrappers
 from batchfit._backends.torch.anatomy import anatomy_of
 from batchfit._backends.torch.devices import device_for, main_device
 from batchfit._backends.torch.inputs import layer_inputs_of
@@ -59,7 +59,8 @@ class ModuleWorkload(Workload):
     can_accumulate = True
 
     def __init__(self, model: Any, recipe: Recipe, run: Run, state: Sequence[object]) -> None:
-        self._model, self._recipe, self._optimizer, self.trains = model, recipe, recipe.optimizer, recipe.trains
+        self._model, self._recipe, self.trains = model, recipe, recipe.trains
+        self._optimizer = wrappers.bare(recipe.optimizer)
         facts = optimizers.facts(self._optimizer) if self._optimizer else None
         if recipe.optimizer is None and self.trains:
             self._optimizer = torch.optim.Adam([weight for weight in model.parameters() if weight.requires_grad], 1e-6)
@@ -67,7 +68,12 @@ class ModuleWorkload(Workload):
             run = run.with_note("no optimizer was given, so Adam's state is assumed")
         self.run = dataclasses.replace(run, optimizer=facts)
         self._where = main_device([model])
-        self._scaler = torch.amp.GradScaler(self._where.type, init_scale=1.0, enabled=recipe.autocast is torch.float16)
+        self._backward = wrappers.backward_of(model)
+        is_scaled = recipe.autocast is torch.float16 or self._backward.scaler is not None
+        self._scaler = torch.amp.GradScaler(self._where.type, init_scale=1.0, enabled=is_scaled)
+        if (steps := self._backward.accumulation()) > 1:
+            note = f"your accelerator accumulates {steps} batches; give it the result's accumulation_steps"
+            self.run = dataclasses.replace(self.run, accumulation=steps).with_note(note)
         self._roots = [model, self._optimizer, self._scaler, recipe.loss_fn, recipe.compute_loss, *state]
         self._keeps_float64 = any(weight.dtype is torch.float64 for weight in model.parameters())
         self.device = device_for(self._where, lambda: self._roots)
@@ -78,7 +84,7 @@ class ModuleWorkload(Workload):
     def ready(self) -> None:
         if not self.trains:
             self._model.eval()
-        elif not any(layer.training for layer in getattr(self._model, "_orig_mod", self._model).modules()):
+        elif not any(layer.training for layer in _inside(self._model).modules()):
             self._model.train()
         self._model.zero_grad()
         self.run = dataclasses.replace(self.run, averages=averages.moving_averages(self._model, self._roots))
@@ -118,7 +124,7 @@ class ModuleWorkload(Workload):
             self._scaler.scale(loss).backward()
             return loss
 
-        with torch.enable_grad(), optimizers.ensuring_state([optimizer]):
+        with torch.enable_grad(), self._backward.around(), optimizers.ensuring_state([optimizer]):
             if isinstance(optimizer, torch.optim.LBFGS):
                 optimizer.step(forward_and_backward)
                 return
@@ -165,8 +171,9 @@ class ModuleWorkload(Workload):
             loss = recipe.loss_fn(output, target)
         else:
             output = names["output"] = self._call(_without_target(self._model, batch))
-            loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
-        if self.trains and not (torch.is_tensor(loss) and loss.numel() == 1):
+            loss = getattr(output, "loss", output)
+        loss = total_of(loss)
+        if torch.is_grad_enabled() and not (torch.is_tensor(loss) and loss.numel() == 1):
             got = f"a tensor of shape {list(loss.shape)}" if torch.is_tensor(loss) else repr(type(loss).__name__)
             raise InputError(
                 f"A train step needs a scalar loss, and got {got}. Pass loss_fn(output, target) or "
@@ -174,6 +181,14 @@ class ModuleWorkload(Workload):
             )
         names["loss"] = loss
         return loss
+
+
+def total_of(loss: Any) -> Any:
+    """A dict gives its "loss", or else the sum of its values if each is one number, as those of a detector are."""
+    if not isinstance(loss, Mapping):
+        return loss
+    are_losses = loss and all(torch.is_tensor(value) and value.ndim == 0 for value in loss.values())
+    return loss.get("loss", sum(loss.values()) if are_losses else loss)
 
 
 @contextlib.contextmanager
@@ -187,9 +202,15 @@ def in_eval_mode(model: Any) -> Iterator[None]:
             module.training = training
 
 
+def _inside(model: Any) -> Any:
+    """Past the wrappers of Fabric and `torch.compile`, whose `forward` takes anything."""
+    inner = (vars(model).get("_modules") or {}) if not isinstance(model, torch.jit.ScriptModule) else {}
+    return next((_inside(inner[name]) for name in ("_original_module", "_orig_mod") if name in inner), model)
+
+
 def _parameters(model: Any) -> tuple[list[str], list[str] | None]:
     """The names that `forward` requires, and all that it takes (None: anything)."""
-    forward = getattr(model, "_orig_mod", model).forward
+    forward = _inside(model).forward
     if isinstance(forward, torch.ScriptMethod):
         _, *arguments = forward.schema.arguments
         needed = [argument.name for argument in arguments if not argument.has_default_value()]

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from batchfit._backends.torch.schedules import with_parts
+from batchfit._backends.torch.wrappers import bare
 from batchfit._core.errors import InputError
 from batchfit._plan.run import OptimizerFacts
 
@@ -16,7 +17,7 @@ def facts(optimizer: Any, schedulers: Iterable[Any] = ()) -> OptimizerFacts:
     group = optimizer.param_groups[0] if optimizer.param_groups else {}
     peaks = [part.max_lrs[0] for part in with_parts(schedulers) if hasattr(part, "max_lrs")]
     rate = next(iter(peaks), group.get("max_lr", group.get("initial_lr", group.get("lr"))))
-    lineage = tuple(kind.__name__ for kind in type(optimizer).__mro__)
+    lineage = tuple(kind.__name__ for kind in type(bare(optimizer)).__mro__)
     has_momentum = bool(group.get("momentum"))
     return OptimizerFacts(lineage, None if rate is None else float(rate), has_momentum, group.get("lr") is None)
 
@@ -45,7 +46,7 @@ def _inference_mode_named() -> Iterator[None]:
 @contextlib.contextmanager
 def ensuring_state(optimizers: Sequence[Any]) -> Iterator[None]:
     """After a step that skipped an optimizer (overflow, accumulation, taking turns), update it all the same."""
-    waiting = {id(optimizer): optimizer for optimizer in optimizers if not optimizer.state}
+    waiting = {id(optimizer): optimizer for optimizer in map(bare, optimizers) if not optimizer.state}
     with _inference_mode_named(), contextlib.ExitStack() as hooks:
         for optimizer in waiting.values():
             hooks.enter_context(optimizer.register_step_post_hook(lambda stepped, *_: waiting.pop(id(stepped), None)))
