@@ -62,12 +62,6 @@ def test_explain_names_the_line_of_a_square_tensor():
     assert "are not known" in str(report)
 
 
-def test_state_that_cannot_be_put_back_is_refused():
-    module = type("Linear", (type("Module", (), {"__module__": "flax.nnx.module"}),), {})()
-    with pytest.raises(batchfit.BatchFitError, match=r"nnx\.split"):
-        batchfit.find_max_batch(lambda size: None, state=[module])
-
-
 def test_explain_says_the_same_after_a_search_of_the_same_step():
     def report_on(searched):
         compiled = jax.jit(lambda weights, x: jax.grad(lambda w: jnp.tanh(jnp.tanh(x @ w) @ w.T).sum())(weights))

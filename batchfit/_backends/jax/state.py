@@ -1,13 +1,13 @@
 """Saves JAX's arrays. They cannot be written, so what refers to them is pointed at new ones."""
 
 import collections
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
-from batchfit._core.errors import InputError
 from batchfit._trial.snapshot import MOST_OBJECTS, Saver, Snapshot
 
 
@@ -30,19 +30,41 @@ def park_array(array: Any, snapshot: Snapshot) -> Callable[[], Any]:
     return lambda: jax.device_put(np.array(read()), sharding)
 
 
+def _is_nnx(value: object) -> bool:
+    """These are pytrees, but a step changes them in place."""
+    return any(kind.__module__.startswith("flax.nnx") for kind in type(value).__mro__)
+
+
+def nnx_variables(value: object) -> dict[str, Any]:
+    if not _is_nnx(value):
+        return {}
+    nnx = sys.modules["flax.nnx"]
+    return {".".join(map(str, path)): node for path, node in nnx.iter_graph(value) if isinstance(node, nnx.Variable)}
+
+
+def value_of(variable: Any) -> Any:
+    """Without its hooks. flax has renamed the way to it."""
+    return variable.get_raw_value() if hasattr(type(variable), "get_raw_value") else variable.raw_value
+
+
+def _save_variable(variable: Any, snapshot: Snapshot) -> None:
+    saved = snapshot.keep(value_of(variable))
+    set_value = getattr(type(variable), "set_raw_value", lambda owner, value: setattr(owner, "raw_value", value))
+    snapshot.on_restore(lambda: set_value(variable, saved()))
+
+
 class JaxSaver(Saver):
     def save(self, value: object, snapshot: Snapshot) -> bool:
-        if any(kind.__module__.startswith("flax.nnx") for kind in type(value).__mro__):
-            raise InputError(
-                f"batchfit cannot put a flax.nnx {type(value).__name__} back. Keep the state from nnx.split() "
-                "in a dict that the step updates, and pass that dict in state=."
-            )
+        if variables := nnx_variables(value):
+            for variable in variables.values():
+                _save_variable(variable, snapshot)
+            return True
         return isinstance(value, jax.Array)
 
     def park(self, value: object, snapshot: Snapshot) -> Callable[[], object] | None:
         if isinstance(value, jax.Array):
             return None if value.is_deleted() else park_array(value, snapshot)
-        if _is_mutable(value) or (isinstance(value, tuple) and len(value) > MOST_OBJECTS):
+        if _is_mutable(value) or _is_nnx(value) or (isinstance(value, tuple) and len(value) > MOST_OBJECTS):
             return None
         children, structure = jax.tree_util.tree_flatten(value, is_leaf=lambda node: node is not value)
         if jax.tree_util.treedef_is_leaf(structure) or not arrays_in(value):
