@@ -12,7 +12,13 @@ import textwrap
 
 from tests.processes import ROOT
 
-MODULES = ("batchfit._api.find", "batchfit.keras", "batchfit.keras_tuner", "batchfit.lightning")
+MODULES = (
+    "batchfit._api.find",
+    "batchfit.keras",
+    "batchfit.keras_tuner",
+    "batchfit.lightning",
+    "batchfit.transformers",
+)
 HEADER = "# Written by `make stubs`, from the module beside it and _core/options.py.\n"
 
 

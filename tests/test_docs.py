@@ -26,10 +26,11 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.parametrize(
-    ("module", "missing"), [("keras", "keras"), ("keras_tuner", "keras-tuner"), ("lightning", "lightning")]
+    ("module", "missing"),
+    [("keras", "keras"), ("keras_tuner", "keras-tuner"), ("lightning", "lightning"), ("transformers", "transformers")],
 )
 def test_a_missing_framework_gives_one_line_that_names_it(module, missing):
-    hidden = ("keras", "keras_tuner", "lightning", "pytorch_lightning", "torch")
+    hidden = ("keras", "keras_tuner", "lightning", "pytorch_lightning", "torch", "transformers")
     code = f"import sys; sys.modules.update(dict.fromkeys({hidden})); import batchfit.{module}"
     last_line = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr.splitlines()[-1]
     assert last_line.startswith(f"ModuleNotFoundError: batchfit.{module} needs {missing}: run `pip install {missing}`")

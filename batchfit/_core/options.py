@@ -166,3 +166,6 @@ EXPLAIN_OPTIONS = OptionSet({"memory_limit", "training"}, verbose=False)
 TUNER_OPTIONS = OptionSet(set(_FIELDS) - {"training"})
 # None rather than 16: config parsers pass every default back, and "auto" would take that for a choice.
 CALLBACK_OPTIONS = OptionSet(set(_FIELDS) - {"training"}, objective="auto", min_steps_per_epoch=None)
+TRAINER_OPTIONS = OptionSet(
+    set(_FIELDS) - {"training"}, objective="auto", min_steps_per_epoch=None, effective_batch_size="keep"
+)

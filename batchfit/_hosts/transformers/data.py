@@ -1,0 +1,119 @@
+"""The trainer's own loaders, and how long its run is."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from batchfit._backends import registry
+from batchfit._backends.torch import checks, loaders
+from batchfit._core.progress import Progress
+from batchfit._data import rows
+from batchfit._data.data import Data, Harm, Mismatch
+from batchfit._data.scan import Scan
+from batchfit._hosts.transformers import internals
+from batchfit._plan.pace import Pace
+from batchfit._plan.run import Length, Run, Sizes
+
+
+def training_data(trainer: Any, progress: Progress, sample: Any, keeps_the_recipe: bool) -> Data:
+    own_size, accumulation = internals.sizes_of(trainer)
+
+    def loader_at(size: int) -> Any:
+        internals.set_sizes(
+            trainer, size, max(1, own_size * accumulation // size) if keeps_the_recipe else accumulation
+        )
+        try:
+            return trainer.get_train_dataloader()
+        finally:
+            internals.set_sizes(trainer, own_size, accumulation)
+
+    data = _data_of(trainer, loader_at, own_size, Scan(progress, "training"), sample, exact=keeps_the_recipe)
+    if data.replay is not None:
+        trainer.train_dataset = data.replay
+    return data
+
+
+def first_batches(trainer: Any, size: int, count: int) -> list[Any]:
+    """Empty for a stream, which might lose them."""
+    with internals.with_plain_loaders(trainer), registry.random_state_kept():
+        loader = trainer.get_train_dataloader()
+    return [] if isinstance(loader.dataset, IterableDataset) else checks.drawn(loaders.rebatch(loader, size), count)
+
+
+def validation_data(trainer: Any, progress: Progress) -> Data | None:
+    """Several data sets share one size, so their batches take turns in the trials."""
+    if trainer.eval_dataset is None:
+        return None
+    own_size = trainer.args.per_device_eval_batch_size
+
+    def data_of(name: str | None) -> Data:
+        def loader_at(size: int) -> Any:
+            internals.set_evaluation_size(trainer, size)
+            try:
+                return trainer.get_eval_dataloader(name)
+            finally:
+                internals.set_evaluation_size(trainer, own_size)
+
+        data = _data_of(trainer, loader_at, own_size, Scan(progress, "validation"), None, exact=True)
+        if data.replay is not None and name is None:
+            trainer.eval_dataset = data.replay
+        elif data.replay is not None:
+            trainer.eval_dataset[name] = data.replay
+        return data
+
+    first, *others = map(data_of, trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else [None])
+    if not others:
+        return first
+    heavy = [(data, turn) for data in (first, *others) for turn in data.trial_rows.heavy_turns]
+    in_turns = rows.Rows(lambda size, turn: heavy[turn][0].batch(size, heavy[turn][1]), tuple(range(len(heavy))))
+    return dataclasses.replace(first, trial_rows=in_turns, rows=max(data.rows or 0 for data, _ in heavy) or None)
+
+
+def _data_of(
+    trainer: Any, loader_at: Callable[[int], Any], own_size: int, scan: Scan, sample: Any, exact: bool
+) -> Data:
+    devices = trainer.args.world_size
+
+    def plain_loader_at(size: int) -> Any:
+        with internals.with_plain_loaders(trainer), registry.random_state_kept():
+            return loader_at(size)
+
+    own = plain_loader_at(own_size)
+    data = registry.scanned(own, scan, sample)
+
+    def check(global_size: int, is_exact: bool) -> Mismatch | None:
+        size = global_size // devices
+        if loaders.batch_size_of(new := plain_loader_at(size)) != size:
+            return Mismatch("the trainer builds its loader without the batch size in its arguments", Harm.FAILURE)
+        if exact and not is_exact and isinstance(own.dataset, IterableDataset) and own.num_workers > 1:
+            return Mismatch("the workers of a stream take turns by the batch, so an update would get other rows")
+        if (mismatch := checks.other_epoch(own, new, size, exact or is_exact)) and not is_exact:
+            return Mismatch(mismatch.reason)
+        return mismatch or data.check(size, is_exact)
+
+    return dataclasses.replace(data, batch_size=data.batch_size and data.batch_size * devices, check=check)
+
+
+def pace_of(trainer: Any, run: Run, own: Sizes, now: Sizes) -> Pace:
+    args, growth = trainer.args, now.effective_batch_size / own.effective_batch_size
+    before, after = (run.updates_per_epoch(sizes) or math.inf for sizes in (own, now))
+    if args.max_steps > 0:
+        return Pace(before, after, growth, max_steps=args.max_steps)
+    return Pace(before, after, growth, epochs=args.num_train_epochs)
+
+
+def length_of(trainer: Any, updates_per_epoch: int | None) -> Length:
+    args = trainer.args
+    if args.max_steps > 0:
+        return Length(0, "max_steps bounds the run, so a larger one would only make it take longer")
+    callbacks = trainer.callback_handler.callbacks
+    patience = min((getattr(callback, "early_stopping_patience", math.inf) for callback in callbacks), default=math.inf)
+    interval = 1.0
+    if args.eval_strategy == "steps" and updates_per_epoch:
+        interval = (
+            args.eval_steps * args.num_train_epochs if args.eval_steps < 1 else args.eval_steps / updates_per_epoch
+        )
+    return Length(args.num_train_epochs).or_stopped_after((patience + 1) * interval)

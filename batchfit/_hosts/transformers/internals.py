@@ -1,0 +1,117 @@
+"""The private parts of `Trainer`, and the ways round those that it lacks."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from batchfit._core.errors import InputError
+from batchfit._hosts.overrides import Override
+
+
+def around_training(trainer: Any, replacement: Callable[..., Any]) -> Override:
+    """The model has been made and its checkpoint loaded by then, and nothing depends on the batch size yet."""
+    return Override(trainer, "_inner_training_loop", replacement)
+
+
+def refuse_unsupported(trainer: Any) -> None:
+    args, kind = trainer.args, trainer.accelerator.distributed_type.name
+    if args.deepspeed or kind == "DEEPSPEED":
+        raise InputError("batchfit does not support DeepSpeed, which owns the batch size and the step. Remove one.")
+    if kind != "NO" and not kind.startswith("MULTI_"):
+        raise InputError(f"batchfit does not support the Trainer under {kind}. It runs on one device, or with DDP.")
+    if args.n_gpu > 1:
+        raise InputError(
+            f"The Trainer would spread each batch over {args.n_gpu} cards with DataParallel, which batchfit cannot "
+            f"size. Start the script with `torchrun --nproc-per-node {args.n_gpu}`, or set CUDA_VISIBLE_DEVICES=0."
+        )
+    if args.auto_find_batch_size:
+        raise InputError("auto_find_batch_size=True would restart the run that batchfit has sized. Remove it.")
+
+
+def set_sizes(trainer: Any, batch_size: int, accumulation: int) -> None:
+    trainer.args.per_device_train_batch_size = trainer._train_batch_size = batch_size
+    trainer.args.gradient_accumulation_steps = accumulation
+
+
+def sizes_of(trainer: Any) -> tuple[int, int]:
+    return trainer.args.per_device_train_batch_size, trainer.args.gradient_accumulation_steps
+
+
+def set_evaluation_size(trainer: Any, batch_size: int) -> None:
+    trainer.args.per_device_eval_batch_size = batch_size
+    vars(trainer).pop("_eval_dataloaders", None)  # those with persistent workers are kept
+
+
+def ranks_on_this_host() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
+@contextlib.contextmanager
+def with_plain_loaders(trainer: Any) -> Iterator[None]:
+    """The trainer's loaders then cover the rows of all ranks, and leave their batches on the host."""
+    with Override(trainer.accelerator, "prepare_data_loader", lambda _, loader, *__, **___: loader):
+        try:
+            yield
+        finally:
+            vars(trainer).pop("_eval_dataloaders", None)
+
+
+def unobserved(trainer: Any) -> Override:
+    """A step may call `self.log`."""
+    return Override(trainer.callback_handler, "call_event", lambda _, event, args, state, control, **__: control)
+
+
+def model_for_trials(trainer: Any) -> Any:
+    """With its precision, and without DDP's wrapper. It changes the model, so that must have been saved."""
+    trainer.accelerator._models.clear()
+    trainer.accelerator.gradient_state._set_sync_gradients(True)
+    return trainer.accelerator.prepare_model(trainer.model, evaluation_mode=True)
+
+
+def as_one_update(trainer: Any, batches: Sequence[Any]) -> tuple[list[Any], Any]:
+    """The batches as the loop would hand them to `training_step`, and the count of tokens that goes with them."""
+    trainer.current_gradient_accumulation_steps = len(batches)
+    return trainer.get_batch_samples(iter(batches), len(batches), trainer.args.device)
+
+
+class _PreparedError(Exception):
+    """Ends `evaluate` before its first batch."""
+
+
+def prepare_evaluation(trainer: Any) -> None:
+    """What `evaluate` sets for its steps, as `Seq2SeqTrainer` does for generation."""
+
+    def stop(*_: object) -> None:
+        raise _PreparedError
+
+    with Override(trainer, "get_eval_dataloader", stop), contextlib.suppress(_PreparedError):
+        trainer.evaluate()
+
+
+def loss_without_backward(trainer: Any, step: Callable[[], Any]) -> Any:
+    """What `step` hands to the backward pass, which is not run. None if it does so more or less than once."""
+    losses: list[Any] = []
+    with Override(trainer.accelerator, "backward", lambda _, loss, **__: losses.append(loss)):
+        step()
+    return losses[0] if len(losses) == 1 else None
+
+
+@contextlib.contextmanager
+def without_noise(model: Any) -> Iterator[None]:
+    """`training_step` puts the model in train mode, and attention drops out without a layer of its own."""
+    modes = [(layer, layer.training) for layer in model.modules()]
+    model.eval()
+    for layer, mode in modes:  # checkpointing acts only in train mode
+        layer.training = mode and hasattr(layer, "_gradient_checkpointing_func") and layer.gradient_checkpointing
+    try:
+        with Override(model, "train", lambda *_, **__: model):
+            yield
+    finally:
+        for layer, mode in modes:
+            layer.training = mode
+
+
+def data_and_observers(trainer: Any) -> list[Any]:
+    """What hangs on the trainer, and no step changes."""
+    return [trainer.train_dataset, trainer.eval_dataset, trainer.callback_handler, trainer.processing_class]

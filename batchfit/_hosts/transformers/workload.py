@@ -1,0 +1,179 @@
+"""A `Trainer` that is about to train, as a workload."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from batchfit._backends import registry
+from batchfit._backends.torch import averages, optimizers, wrappers
+from batchfit._backends.torch.anatomy import anatomy_of
+from batchfit._backends.torch.devices import device_for
+from batchfit._backends.torch.module import in_eval_mode
+from batchfit._backends.torch.ranks import TorchRanks
+from batchfit._core.options import Options
+from batchfit._core.progress import Progress
+from batchfit._core.text import in_one_line
+from batchfit._data.data import Mismatch
+from batchfit._hosts.transformers import data, internals
+from batchfit._hosts.transformers.regrouping import Weighing, keeps_the_update, weighing_of
+from batchfit._plan.run import Run
+from batchfit._recovery.intact import fresh
+from batchfit._trial.device import Step
+from batchfit._trial.oom import poisons_the_device
+from batchfit._trial.snapshot import Snapshot
+from batchfit._trial.workload import Anatomy, Workload
+
+#: How much is compared to see that regrouping keeps the update: batches, their rows, and values of each gradient.
+_COMPARED_BATCHES, _MOST_ROWS, _COMPARED_VALUES = 3, 32, 1000
+_NOT_SIZED = "evaluation was not sized"
+
+
+class TrainerWorkload(Workload):
+    can_accumulate = True
+    #: Known once the search has looked at a size that would regroup the user's updates.
+    weighing: Weighing | None = None
+    _skips_validation = False
+
+    def __init__(self, trainer: Any, options: Options, progress: Progress, sample: Any) -> None:
+        self._trainer, self._keeps_the_recipe = trainer, options.effective_batch_size == "keep"
+        self._buckets: list[Any] = []
+        self.ranks: TorchRanks = TorchRanks(internals.ranks_on_this_host())
+        self.device = device_for(trainer.args.device, lambda: [trainer.model, trainer.optimizer, self._buckets])
+        self.can_split = options.recover
+        self.run = self.ranks.together(lambda: self._read_data(progress, sample))
+
+    def _read_data(self, progress: Progress, sample: Any) -> Run:
+        trainer, (size, accumulation) = self._trainer, internals.sizes_of(self._trainer)
+        train = data.training_data(trainer, progress, sample, self._keeps_the_recipe)
+
+        def check(size: int, exact: bool) -> Mismatch | None:
+            return train.check(size, exact) or self._lone_row(size) or self._other_update(size // self.run.devices)
+
+        run = Run(dataclasses.replace(train, check=check), None, trainer.args.world_size, accumulation)
+        try:
+            run = dataclasses.replace(run, validation=data.validation_data(trainer, progress))
+        except Exception as error:  # the run may never read it, or read it in a way of its own
+            run = run.with_note(f"{_NOT_SIZED} ({type(error).__name__}: {in_one_line(error):.100})")
+        self.own = run.sizes_at(run.batch_size or size, accumulation)
+        length = data.length_of(trainer, run.updates_per_epoch(self.own))
+        return dataclasses.replace(run, length=length, val_size_is_chosen=True)
+
+    def prepare_further(self) -> bool:
+        self._skips_validation = self.run.validation is not None
+        return self._skips_validation
+
+    def _lone_row(self, size: int) -> Mismatch | None:
+        rows, has_batch_norm = self.run.rows or 0, any(average.follows_batches for average in self.run.averages)
+        is_left_over = rows % size == 1 and not self.run.data.drop_last and self.run.devices == 1
+        return (
+            Mismatch(f"at {size:,} BatchNorm would get a batch of one row") if has_batch_norm and is_left_over else None
+        )
+
+    def _other_update(self, size: int) -> Mismatch | None:
+        if not self._keeps_the_recipe:
+            return None
+        try:
+            self.weighing = self.weighing or self._weighing_at(min(max(2, size), _MOST_ROWS))
+        except Exception as error:
+            if poisons_the_device(error):
+                raise
+            self.weighing = Weighing.OTHER
+        reason = "the loss depends on which rows share a batch, so other batches would make another update"
+        return Mismatch(reason) if self.weighing is Weighing.OTHER else None
+
+    def _weighing_at(self, size: int) -> Weighing:
+        weighing = weighing_of(self._losses, self.run.data.batch(1))
+        if weighing is Weighing.OTHER:
+            return weighing
+        real = data.first_batches(self._trainer, size, _COMPARED_BATCHES) or [self.run.data.batch(size)]
+        return weighing if all(keeps_the_update(self._gradients, batch, weighing) for batch in real) else Weighing.OTHER
+
+    def _gradients(self, batches: Sequence[Any], factors: Sequence[float]) -> list[Any]:
+        self._model.zero_grad()
+        with self.ranks.local_collectives(), internals.without_noise(self._model), torch.enable_grad():
+            for loss, factor in zip(self._each_loss(batches), factors, strict=True):
+                (loss * factor).backward()
+        gradients = (weight.grad.to_dense().flatten() for weight in self._model.parameters() if weight.grad is not None)
+        return [gradient[:: 1 + len(gradient) // _COMPARED_VALUES].float().clone() for gradient in gradients]
+
+    def _each_loss(self, batches: Sequence[Any]) -> Iterator[Any]:
+        trainer = self._trainer
+        drawn, tokens = internals.as_one_update(trainer, list(map(fresh, batches)))
+        for batch in drawn:
+            step = functools.partial(trainer.training_step, self._model, batch, tokens)
+            yield internals.loss_without_backward(trainer, step)
+
+    def _losses(self, batches: Sequence[Any]) -> list[float]:
+        with self.ranks.local_collectives(), internals.without_noise(self._model), torch.no_grad():
+            return list(map(float, self._each_loss(batches)))
+
+    @contextlib.contextmanager
+    def staged(self) -> Iterator[None]:
+        trainer = self._trainer
+        if self._skips_validation:
+            self.run = dataclasses.replace(self.run, validation=None).with_note(f"{_NOT_SIZED}, since its step failed")
+        # DDP will hold a second copy of the gradients, and has not wrapped the model yet.
+        if trainer.args.world_size > 1 and trainer.model_wrapped is trainer.model:
+            self._buckets += [torch.zeros_like(weight) for weight in trainer.model.parameters() if weight.requires_grad]
+        try:
+            with internals.unobserved(trainer):
+                yield
+        finally:
+            self._buckets.clear()
+
+    def save(self) -> Snapshot:
+        trainer, snapshot = self._trainer, Snapshot(registry.savers(), for_trials=True)
+        for skipped in internals.data_and_observers(trainer):
+            snapshot.skip(skipped)
+        for root in (trainer.model, trainer.optimizer, trainer.accelerator.scaler, trainer.compute_loss_func, trainer):
+            snapshot.add(root, is_root=True)
+        return snapshot
+
+    def ready(self) -> None:
+        trainer = self._trainer
+        trainer.create_optimizer()
+        self._model, self._optimizer = internals.model_for_trials(trainer), wrappers.bare(trainer.optimizer)
+        if trainer.accelerator.scaler:
+            optimizers.reset_loss_scale(trainer.accelerator.scaler)
+        if self.run.validation:
+            internals.prepare_evaluation(trainer)
+        trainer.model.train().zero_grad()
+        found = averages.moving_averages(trainer.model, trainer.callback_handler.callbacks)
+        self.run = dataclasses.replace(self.run, optimizer=optimizers.facts(self._optimizer), averages=found)
+
+    def train_step(self, size: int) -> Step:
+        trainer, batch = self._trainer, self.run.data.batch(size, self.turn)
+        scaler = trainer.accelerator.scaler or torch.amp.GradScaler("cpu", enabled=False)
+
+        def step() -> None:
+            with self.ranks.local_collectives(), torch.enable_grad(), optimizers.ensuring_state([self._optimizer]):
+                (inputs,), tokens = internals.as_one_update(trainer, [batch])
+                trainer.training_step(self._model, inputs, tokens)
+                if trainer.args.max_grad_norm:
+                    scaler.unscale_(self._optimizer)
+                    torch.nn.utils.clip_grad_norm_(trainer.model.parameters(), trainer.args.max_grad_norm)
+                scaler.step(self._optimizer)
+                scaler.update()
+                trainer.model.zero_grad(set_to_none=not self.accumulates)
+
+        return step
+
+    def val_step(self, size: int) -> Step:
+        assert self.run.validation
+        trainer, batch = self._trainer, self.run.validation.batch(size, self.turn)
+
+        def step() -> None:
+            loss_only = trainer.compute_metrics is None or trainer.args.prediction_loss_only
+            with self.ranks.local_collectives(), in_eval_mode(trainer.model):
+                _, logits, labels = trainer.prediction_step(self._model, batch, loss_only)
+                if logits is not None and trainer.preprocess_logits_for_metrics:
+                    trainer.preprocess_logits_for_metrics(logits, labels)
+
+        return step
+
+    def anatomy(self) -> Anatomy:
+        return anatomy_of([self._trainer.model, self._trainer.optimizer])
