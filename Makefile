@@ -6,7 +6,8 @@ PARALLEL := -q --numprocesses 2 --dist worksteal
 PYTEST := $(BIN)/pytest $(PARALLEL)
 OLDEST := $(VENV)-oldest
 OLDEST_TORCH := $(VENV)-oldest-torch
-OLDEST_RELEASES := keras==3.7.0 lightning==2.4.0 pytorch-lightning==2.4.0 tensorflow==2.18.0 jax==0.5.0
+OLDEST_RELEASES := keras==3.7.0 lightning==2.4.0 pytorch-lightning==2.4.0 tensorflow==2.18.0 jax==0.5.0 \
+	transformers==4.57.1 flax==0.10.4
 # This Keras names no layers on JAX, and cannot itself train a stateful layer on torch.
 OLDEST_KERAS_CALL := tests/keras/test_call.py -k "not names_the_layer_and_finds and not a_stateful_layer"
 # These tests compile the same small programs over and over, and run each only a few times.
@@ -17,7 +18,7 @@ KERAS_PIPELINES := tests/keras/test_same_run.py tests/keras/test_recovery.py
 FASHION_MNIST ?= /usr/share/datasets/fashion-mnist
 
 .PHONY: demo test test-end-to-end test-oldest test-oldest-torch test-gpu notebooks lint stubs release
-.PHONY: bench bench-card bench-gpu bench-survival bench-quality bench-explain
+.PHONY: bench bench-card bench-gpu bench-survival bench-quality bench-explain bench-trainer
 
 demo: $(VENV)/demo-installed
 	$(BIN)/python examples/demo.py
@@ -32,7 +33,9 @@ test-end-to-end: $(VENV)/dev-installed
 	KERAS_BACKEND=jax $(QUICK_JAX) $(PYTEST) $(KERAS_PIPELINES)
 	KERAS_BACKEND=torch $(PYTEST) $(KERAS_PIPELINES)
 
+# This transformers does not load beside Keras 3 unless it is told to leave TensorFlow alone.
 test-oldest: $(OLDEST)/installed
+	USE_TF=0 $(OLDEST)/bin/pytest $(PARALLEL) tests/trainer
 	KERAS_BACKEND=tensorflow $(OLDEST)/bin/pytest $(PARALLEL) tests/tensorflow tests/jax tests/lightning \
 		tests/keras/test_callback.py tests/keras/test_rates.py tests/keras/test_recovery.py \
 		tests/recovery/test_lightning.py tests/end_to_end/test_ddp.py tests/end_to_end/test_tensorflow_pool.py
@@ -80,6 +83,9 @@ bench-survival: $(VENV)/dev-installed
 bench-quality: $(VENV)/dev-installed | $(FASHION_MNIST)
 	FASHION_MNIST=$(abspath $(FASHION_MNIST)) $(BIN)/python -m benchmarks.quality.compare $(ARGS)
 
+bench-trainer: $(VENV)/dev-installed
+	$(BIN)/python -m benchmarks.trainer
+
 bench-explain: $(VENV)/dev-installed
 	$(BIN)/python -m benchmarks.prediction
 
@@ -99,7 +105,7 @@ $(VENV)/dev-installed: setup.cfg constraints.txt | $(BIN)/pip
 	$(INSTALL) --upgrade --no-deps --target $(VENV)/timm-alone timm
 	touch $@
 
-FOR_CUDA_torch := torch lightning
+FOR_CUDA_torch := torch lightning transformers accelerate peft
 FOR_CUDA_jax := "jax[cuda12]"
 FOR_CUDA_tensorflow := "tensorflow[and-cuda]"
 $(VENV)-gpu-%/installed: setup.cfg constraints.txt

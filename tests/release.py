@@ -14,6 +14,7 @@ ENVIRONMENTS = [
     ("keras,tensorflow", "batchfit.keras", "torch", "lightning"),
     ("torch", "find_max_batch", "tensorflow", "keras"),
     ("pytorch-lightning", "batchfit.lightning", "lightning", "keras_tuner"),
+    ("transformers", "batchfit.transformers", "lightning", "keras"),
 ]
 
 

@@ -5,6 +5,7 @@ import torch
 
 from tests.end_to_end.test_real_errors import run
 from tests.end_to_end.test_recovery import LIGHTNING_JOBS, assert_survives
+from tests.end_to_end.test_trainer import assert_one_line_saves_the_run
 from tests.rig import real_card
 
 
@@ -28,6 +29,11 @@ def test_torch(job):
 @pytest.mark.parametrize("job", LIGHTNING_JOBS)
 def test_a_run_outlives_the_cards_own_errors(job):
     assert_survives(job, "cuda")
+
+
+@pytest.mark.gpu
+def test_the_trainer():
+    assert_one_line_saves_the_run("cuda")
 
 
 def test_the_same_code_runs_on_the_simulated_card():
