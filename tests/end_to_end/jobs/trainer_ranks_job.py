@@ -5,8 +5,10 @@ import os
 import transformers
 
 from batchfit.transformers import attach
+from tests.processes import let_gloo_finish_at_exit
 from tests.trainer.models import Gate, arguments, assert_same_weights, causal, logged, texts, trainer
 
+let_gloo_finish_at_exit()
 rank = int(os.environ["RANK"])
 
 
