@@ -137,7 +137,7 @@ def test_trl():
     assert logged(made[0], "num_tokens") == logged(made[1], "num_tokens")
 
 
-def test_seq2seq_generates_at_a_size_of_its_own():
+def seq2seq_runs():
     def make():
         args = arguments(
             kind=transformers.Seq2SeqTrainingArguments,
@@ -156,10 +156,20 @@ def test_seq2seq_generates_at_a_size_of_its_own():
     Gate((ours := make()).model, 14, eval_rows=7)
     finder = attach(ours)
     ours.train()
+    return ours, plain, finder
+
+
+def test_seq2seq_generates_at_a_size_of_its_own():
+    ours, plain, finder = seq2seq_runs()
     assert_same_weights(ours, plain, atol=1e-5)
     assert logged(ours, "eval_total") == logged(plain, "eval_total")
     assert (finder.result.val_batch_size, ours.args.per_device_eval_batch_size) == (6, 20)
     assert "validation" not in {recovery.stage for recovery in finder.recoveries}
+
+
+@pytest.mark.xfail(strict=True, reason="Its own batches are kept and split, and the first split meets one error.")
+def test_seq2seq_meets_no_error_after_the_search():
+    assert seq2seq_runs()[2].recoveries == []
 
 
 class Squeeze(transformers.TrainerCallback):
