@@ -6,7 +6,7 @@ import dataclasses
 import enum
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from batchfit._core.errors import InputError
@@ -52,6 +52,8 @@ class Data:
     is_endless: bool = False
     #: What trials are made of. They are read beforehand, so a trial is never short and waits for nothing.
     trial_rows: Rows = NO_ROWS
+    #: Of a stream that has a collate function: some rows as that gets them, since they cannot be read again.
+    first_rows: Sequence[Any] = ()
     #: The same data at another batch size. None for what has no batches of its own.
     resized: Callable[[int], Any] | None = None
     #: Why it keeps its own batches, if it must.

@@ -16,6 +16,8 @@ from batchfit._data.nodes import Node, arrays_in, node_of, shape_of
 #: A list this short is taken for columns, as in `[inputs, targets]`, and an axis this short for an image's channels.
 _FEW = 4
 _SINGLE_VALUES = (str, bytes, numbers.Number, os.PathLike, type(None))
+#: As with preferred and rejected answers, or two views of an image.
+SEVERAL_ROWS_FOR_EACH = "each example has several rows in it, which a cut would part"
 
 
 class CannotSplitError(BatchFitError):

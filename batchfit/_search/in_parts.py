@@ -7,7 +7,7 @@ from typing import Any
 
 from batchfit._core.options import Options
 from batchfit._data.data import Data
-from batchfit._data.splitting import CannotSplitError
+from batchfit._data.splitting import SEVERAL_ROWS_FOR_EACH, CannotSplitError, rows_of
 from batchfit._recovery.parts import splitter_for
 from batchfit._recovery.shortage import Sized, Splitting
 from batchfit._search import own_batches
@@ -18,14 +18,27 @@ from batchfit._trial.runner import Runner
 
 def _refusal(runner: Runner, reason: str | None, options: Options) -> str | None:
     """`reason` is why the batches are kept. It may show that a step would go wrong on a part, without an error."""
-    own = runner.workload.run.batch_size or 0
-    is_the_steps = reason in (own_batches.ROWS_ARE_NOT_FIRST, own_batches.has_a_constant(own))
-    return reason if is_the_steps and not options.split_batch else None
+    run = runner.workload.run
+    if options.split_batch or not runner.workload.can_split:
+        return None
+    if reason in (own_batches.ROWS_ARE_NOT_FIRST, own_batches.has_a_constant(run.batch_size or 0)):
+        return reason
+    return SEVERAL_ROWS_FOR_EACH if _has_several_rows_for_each(run.data) else None
+
+
+def _has_several_rows_for_each(data: Data) -> bool:
+    try:
+        of_two, of_three = (rows_of(data.batch(size)) for size in (2, 3))
+    except Exception:  # its rows cannot be told, or it makes batches of its own size only
+        return False
+    return of_two > 2 and 3 * of_two == 2 * of_three
 
 
 def _can_be_split(data: Data, own: int | None, options: Options) -> bool:
+    if own is None or (not options.split_batch and _has_several_rows_for_each(data)):
+        return False
     try:
-        return own is not None and splitter_for(options.split_batch)(data.batch(own)).rows > 1
+        return splitter_for(options.split_batch)(data.batch(own)).rows > 1
     except CannotSplitError:
         return False
 

@@ -307,3 +307,16 @@ def test_the_trainers_results_are_pickled_without_the_net():
     trainer(BatchFit()).test(Pickling(), loader(10, 10), verbose=False)
     assert pickle.loads(pickled[0]) == {}
     assert b"batchfit" not in pickled[0]
+
+
+def test_two_views_of_each_row_are_not_cut_apart():
+    def two_views(rows):
+        return [torch.cat([column, column]) for column in torch.utils.data.default_collate(rows)]
+
+    class Shortage(pl.Callback):
+        def on_train_batch_end(self, trainer, model, *_):
+            model.narrow.rows = 5
+
+    callbacks = BatchFit(effective_batch_size="keep"), Shortage()
+    with pytest.raises(torch.OutOfMemoryError, match="each example has several rows"):
+        trainer(*callbacks).fit(Net(), DataLoader(dataset(), 8, collate_fn=two_views))

@@ -2,9 +2,13 @@
 
 import random
 
+import pytest
 import torch
 import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.nn.utils.rnn import pad_sequence
+
+from batchfit.transformers import attach
 
 WORDS = 50
 
@@ -78,3 +82,25 @@ def logged(trained, name):
 
 def assert_same_weights(first, second, atol=1e-6):
     torch.testing.assert_close(first.model.state_dict(), second.model.state_dict(), rtol=0, atol=atol)
+
+
+def both_ways(make, rows=13, **options):
+    """With batchfit where only `rows` rows fit, and plainly where all do."""
+    (plain := make()).train()
+    Gate((ours := make()).model, rows)
+    finder = attach(ours, verbose=False, **options)
+    ours.train()
+    assert_same_weights(ours, plain)
+    assert logged(ours, "loss") == pytest.approx(logged(plain, "loss"), abs=1e-3)
+    assert logged(ours, "learning_rate") == logged(plain, "learning_rate")
+    return finder
+
+
+def sizes(finder):
+    return finder.result.batch_size, finder.result.accumulation_steps
+
+
+def tokenizer():
+    words = Tokenizer(models.WordLevel({str(word): word for word in range(WORDS)}, "0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="1", mask_token="2")

@@ -113,3 +113,10 @@ def test_the_record_is_checked(change, message):
     path.write_text(json.dumps(record | change))
     with pytest.raises(batchfit.InputError, match=message):
         run(14, "run/checkpoint-3")
+
+
+def test_the_delay_of_evaluation_keeps_its_share_of_the_run():
+    args = arguments(4, eval_strategy="steps", eval_steps=8, eval_delay=20)
+    attach(ours := trainer(causal(), args, texts(128), eval_dataset=texts(8)), **GROWN)
+    ours.train()
+    assert (len(logged(ours, "eval_loss")), args.eval_delay) == (6, 20)

@@ -6,29 +6,26 @@ import pytest
 import torch
 import transformers
 import trl
-from tokenizers import Tokenizer, models
 
 import batchfit
 from batchfit.transformers import attach
-from tests.trainer.models import WORDS, Gate, arguments, assert_same_weights, bert, causal, logged, t5, texts, trainer
+from tests.trainer.models import (
+    WORDS,
+    Gate,
+    arguments,
+    assert_same_weights,
+    bert,
+    both_ways,
+    causal,
+    logged,
+    sizes,
+    t5,
+    texts,
+    tokenizer,
+    trainer,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::batchfit.BatchFitWarning")
-
-
-def both_ways(make, rows=13, **options):
-    """With batchfit where only `rows` rows fit, and plainly where all do."""
-    (plain := make()).train()
-    Gate((ours := make()).model, rows)
-    finder = attach(ours, verbose=False, **options)
-    ours.train()
-    assert_same_weights(ours, plain)
-    assert logged(ours, "loss") == pytest.approx(logged(plain, "loss"), abs=1e-3)
-    assert logged(ours, "learning_rate") == logged(plain, "learning_rate")
-    return finder
-
-
-def sizes(finder):
-    return finder.result.batch_size, finder.result.accumulation_steps
 
 
 @pytest.mark.parametrize(("own", "found"), [((48, 1), (12, 4)), ((1, 32), (8, 4)), ((6, 4), (12, 2))])
@@ -125,11 +122,9 @@ def test_streams_lose_no_row(stream):
 
 def test_trl():
     def make():
-        words = Tokenizer(models.WordLevel({str(word): word for word in range(WORDS)}, "0"))
-        tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="1")
         rows = datasets.Dataset.from_list(texts()).remove_columns("labels")
         args = arguments(kind=trl.SFTConfig, bf16=False)
-        made.append(trl.SFTTrainer(causal(), args, train_dataset=rows, processing_class=tokenizer))
+        made.append(trl.SFTTrainer(causal(), args, train_dataset=rows, processing_class=tokenizer()))
         return made[-1]
 
     made = []

@@ -147,8 +147,9 @@ def _resizable(data: Data, loader: Any, read_before: checks.FirstBatches | None)
 
 def _with_real_rows(data: Data, loader: Any, scan: Scan) -> Data:
     found, collate = _read(loader, scan), loader.collate_fn
-    data = dataclasses.replace(data, replay=found.replay)
     is_stream = isinstance(loader.dataset, IterableDataset)
+    first_rows = found.first if is_stream and not collating.stacks(collate) else ()
+    data = dataclasses.replace(data, replay=found.replay, first_rows=first_rows)
     if collating.stacks(collate) and holds_prose(found.longest.items()[0]):
         if is_stream:
             data = data.with_notes(f"the {scan.what} texts were not compared; pass a batch of the longest as sample=")

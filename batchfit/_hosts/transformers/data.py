@@ -36,11 +36,14 @@ def training_data(trainer: Any, progress: Progress, sample: Any, keeps_the_recip
     return data
 
 
-def first_batches(trainer: Any, size: int, count: int) -> list[Any]:
-    """Empty for a stream, which might lose them."""
+def first_rows(trainer: Any, data: Data, count: int) -> tuple[list[Any], Callable[[Any], Any]]:
+    """Rows that are not collated yet, and the collator. There are none of a stream that was not scanned."""
     with internals.with_plain_loaders(trainer), registry.random_state_kept():
         loader = trainer.get_train_dataloader()
-    return [] if isinstance(loader.dataset, IterableDataset) else checks.drawn(loaders.rebatch(loader, size), count)
+    if isinstance(loader.dataset, IterableDataset):
+        return list(data.first_rows[:count]), loader.collate_fn
+    batches = checks.drawn(loaders.changed(loader, collate_fn=list), math.ceil(count / trainer.args.train_batch_size))
+    return [row for batch in batches for row in batch][:count], loader.collate_fn
 
 
 def validation_data(trainer: Any, progress: Progress) -> Data | None:

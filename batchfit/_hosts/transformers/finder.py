@@ -5,10 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 from batchfit._backends.torch.devices import device_for
+from batchfit._core.errors import BatchFitError, warn
 from batchfit._core.options import Options
 from batchfit._core.progress import Progress
 from batchfit._core.recovery import Recovery
+from batchfit._core.report import NothingFitsError
 from batchfit._core.result import Result
+from batchfit._core.text import in_one_line
 from batchfit._explain.leaks import Watcher
 from batchfit._hosts import driver
 from batchfit._hosts.overrides import Override
@@ -17,14 +20,40 @@ from batchfit._hosts.transformers.host import TrainerHost, history_in
 from batchfit._hosts.transformers.recovery import Net
 from batchfit._hosts.transformers.regrouping import Weighing, weigh_as_the_own_run
 from batchfit._hosts.transformers.workload import TrainerWorkload
+from batchfit._plan.history import History
 from batchfit._recovery.shortage import Splitting
+from batchfit._trial.oom import is_oom, poisons_the_device
+
+
+def _is_the_steps_own(error: BaseException) -> bool:
+    return not (isinstance(error, BatchFitError) or is_oom(error) or poisons_the_device(error))
+
+
+def _decided(
+    workload: TrainerWorkload, options: Options, progress: Progress, history: History
+) -> driver.Decision | None:
+    """None if the step needs what only the running loop has, and the user's own sizes will do."""
+    try:
+        return driver.decide(workload, options, progress, history)
+    except Exception as error:
+        earlier = (history.plan or workload.own).effective_batch_size
+        keeps_the_recipe = options.effective_batch_size == "keep" and earlier == workload.own.effective_batch_size
+        # Where the own size runs out of memory first, the search takes the step's error for a matter of size.
+        cause = error.__context__ if isinstance(error, NothingFitsError) else error
+        if not (keeps_the_recipe and cause and _is_the_steps_own(cause)):
+            raise
+        warn(
+            f"batchfit could not try this step before training ({type(cause).__name__}: {in_one_line(cause):.160}), "
+            "so the run keeps your own sizes. Trials have no scheduler, and call no callback."
+        )
+    return None
 
 
 class Finder:
     """What `attach` returns.
 
     Attributes:
-        result: What the latest `train()` found.
+        result: What the latest `train()` found. None if its step could not be tried.
         recoveries: The errors that this rank has survived since the latest `train()` began.
     """
 
@@ -46,30 +75,30 @@ class Finder:
     def _train(self, loop: Callable[..., Any], batch_size: int | None = None, **arguments: Any) -> Any:
         internals.refuse_unsupported(self._trainer)
         with contextlib.ExitStack() as run:
-            result = self._size(arguments.get("resume_from_checkpoint"), run)
-            return loop(batch_size=result.batch_size, **arguments)
+            self._size(arguments.get("resume_from_checkpoint"), run)
+            return loop(batch_size=self.result.batch_size if self.result else batch_size, **arguments)
 
-    def _size(self, checkpoint: str | None, run: contextlib.ExitStack) -> Result:
+    def _size(self, checkpoint: str | None, run: contextlib.ExitStack) -> None:
         trainer, options, history = self._trainer, self._options, history_in(checkpoint)
         with Progress(options.verbose and trainer.is_world_process_zero()) as progress:
             workload = TrainerWorkload(trainer, options, progress, self._sample)
-            decision = driver.decide(workload, options, progress, history)
-            self.result = result = driver.apply(decision, TrainerHost(trainer, workload, history, run))
-            progress.say(str(result))
-        self.recoveries, self._splitting = [], decision.limits.splitting
+            self.result, self.recoveries, self._splitting = None, [], Splitting()
+            if decision := _decided(workload, options, progress, history):
+                self.result = driver.apply(decision, TrainerHost(trainer, workload, history, run))
+                self._splitting = decision.limits.splitting
+                progress.say(str(self.result))
         if options.recover:
             run.callback(Net(trainer, "training", options, self.recoveries, self._splitting).close)
-        if workload.weighing in (Weighing.BATCHES, Weighing.SUMMED_BATCHES):
-            weigh_as_the_own_run(trainer, workload.own.batch_size, workload.weighing, run)
+        if self.result and workload.weighing in (Weighing.BATCHES, Weighing.SUMMED_BATCHES):
+            weigh_as_the_own_run(trainer, workload.run, workload.own.batch_size, workload.weighing, run)
         device = device_for(trainer.args.device, list)
-        watcher = Watcher(lambda: [device], quiet_steps=result.steps_per_epoch or 0)
+        watcher = Watcher(lambda: [device], quiet_steps=(self.result and self.result.steps_per_epoch) or 0)
 
         def watched(draw: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             watcher.step()
             return draw(*args, **kwargs)
 
         run.enter_context(Override(trainer, "get_batch_samples", watched))
-        return result
 
     def _evaluate(self, loop: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         trainer = self._trainer

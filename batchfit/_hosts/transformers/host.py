@@ -65,7 +65,13 @@ class TrainerHost(driver.Host):
         if val_batch_size:
             internals.set_evaluation_size(trainer, val_batch_size)
         # Intervals keep their share of the run, and each checkpoint still follows an evaluation if it did.
-        own = {name: getattr(args, name) or 0 for name in ("eval_steps", "save_steps", "logging_steps")}
+        names = (
+            "eval_steps",
+            "save_steps",
+            "logging_steps",
+            *(["eval_delay"] if args.eval_strategy == "steps" else []),
+        )
+        own = {name: getattr(args, name) or 0 for name in names}
         new = {name: max(1, round(steps * stretch)) for name, steps in own.items() if steps >= 1 and stretch != 1}
         if {"eval_steps", "save_steps"} <= new.keys() and own["save_steps"] % own["eval_steps"] == 0:
             new["save_steps"] = new["eval_steps"] * int(own["save_steps"] // own["eval_steps"])

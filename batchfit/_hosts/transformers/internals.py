@@ -1,6 +1,8 @@
 """The private parts of `Trainer`, and the ways round those that it lacks."""
 
 import contextlib
+import copy
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -60,6 +62,19 @@ def with_plain_loaders(trainer: Any) -> Iterator[None]:
 def unobserved(trainer: Any) -> Override:
     """A step may call `self.log`."""
     return Override(trainer.callback_handler, "call_event", lambda _, event, args, state, control, **__: control)
+
+
+@contextlib.contextmanager
+def as_at_the_start(trainer: Any, steps: float) -> Iterator[None]:
+    """A loss may read how far the run has come, which the trainer fills in only as its loop begins."""
+    own = trainer.state
+    trainer.state = state = copy.deepcopy(own)
+    state.max_steps = math.ceil(steps) if 0 < steps < math.inf else 1
+    state.epoch, state.num_train_epochs = own.epoch or 0, math.ceil(trainer.args.num_train_epochs)
+    try:
+        yield
+    finally:
+        trainer.state = own
 
 
 def model_for_trials(trainer: Any) -> Any:

@@ -12,13 +12,21 @@ from batchfit._backends.torch.devices import device_for
 from batchfit._backends.torch.in_parts import LOSS, GradientWork, TorchWork, Tracked
 from batchfit._core.options import Options
 from batchfit._core.recovery import Recovery
+from batchfit._data.splitting import SEVERAL_ROWS_FOR_EACH, CannotSplitError
 from batchfit._hosts.overrides import Override
 from batchfit._hosts.transformers import internals
 from batchfit._recovery.merging import Rules
-from batchfit._recovery.parts import Part, splitter_for
+from batchfit._recovery.parts import Part, Slice, splitter_for
 from batchfit._recovery.rescue import Rescue
 from batchfit._recovery.shortage import Splitting
 from batchfit._recovery.work import CannotRecoverError, Work
+
+
+def _examples_of(batch_size: int, batch: Any) -> Part:
+    """No search has looked at the data of `evaluate` and `predict`, or at any where it was given a sample."""
+    if (whole := Slice.of(batch)).rows > batch_size:
+        raise CannotSplitError(SEVERAL_ROWS_FOR_EACH)
+    return whole
 
 
 class Net:
@@ -28,8 +36,9 @@ class Net:
         self._trainer, self._steps = trainer, 0
         self._tracked: Tracked | None = None
         device, limit = device_for(trainer.args.device, list), None if trainer.is_in_train else options.memory_limit
-        splitter, verbose = splitter_for(options.split_batch), options.verbose
-        self._rescue = Rescue(recoveries, splitter, lambda: [device], stage, splitting, limit, verbose)
+        size = trainer.args.train_batch_size if stage == "training" else trainer.args.eval_batch_size
+        splitter = splitter_for(options.split_batch) if options.split_batch else functools.partial(_examples_of, size)
+        self._rescue = Rescue(recoveries, splitter, lambda: [device], stage, splitting, limit, options.verbose)
         name, step = ("training_step", self._train) if stage == "training" else ("prediction_step", self._evaluate)
         self._override = Override(trainer, name, step)
 

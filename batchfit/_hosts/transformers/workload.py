@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -19,7 +20,7 @@ from batchfit._core.progress import Progress
 from batchfit._core.text import in_one_line
 from batchfit._data.data import Mismatch
 from batchfit._hosts.transformers import data, internals
-from batchfit._hosts.transformers.regrouping import Weighing, keeps_the_update, weighing_of
+from batchfit._hosts.transformers.regrouping import Examples, Weighing, keeps_the_update, weighing_of
 from batchfit._plan.run import Run
 from batchfit._recovery.intact import fresh
 from batchfit._trial.device import Step
@@ -86,11 +87,20 @@ class TrainerWorkload(Workload):
         return Mismatch(reason) if self.weighing is Weighing.OTHER else None
 
     def _weighing_at(self, size: int) -> Weighing:
-        weighing = weighing_of(self._losses, self.run.data.batch(1))
-        if weighing is Weighing.OTHER:
-            return weighing
-        real = data.first_batches(self._trainer, size, _COMPARED_BATCHES) or [self.run.data.batch(size)]
-        return weighing if all(keeps_the_update(self._gradients, batch, weighing) for batch in real) else Weighing.OTHER
+        rows, collate = data.first_rows(self._trainer, self.run.data, _COMPARED_BATCHES * size)
+        groups = [Examples(rows[start : start + size], collate) for start in range(0, len(rows), size)]
+        if not groups or (weighing := weighing_of(self._losses, groups[0])) is Weighing.OTHER:
+            return Weighing.OTHER
+        # A term that compares rows may fade in or out, so the comparisons are spread over the run.
+        state, first_step = self._trainer.state, self._trainer.state.global_step
+        try:
+            for number, examples in zip(range(_COMPARED_BATCHES), itertools.cycle(groups)):
+                state.global_step = number * (state.max_steps - 1) // (_COMPARED_BATCHES - 1)
+                if not keeps_the_update(self._gradients, examples, self.own.batch_size, weighing):
+                    return Weighing.OTHER
+        finally:
+            state.global_step = first_step
+        return weighing
 
     def _gradients(self, batches: Sequence[Any], factors: Sequence[float]) -> list[Any]:
         self._model.zero_grad()
@@ -120,7 +130,8 @@ class TrainerWorkload(Workload):
         if trainer.args.world_size > 1 and trainer.model_wrapped is trainer.model:
             self._buckets += [torch.zeros_like(weight) for weight in trainer.model.parameters() if weight.requires_grad]
         try:
-            with internals.unobserved(trainer):
+            steps = data.pace_of(trainer, self.run, self.own, self.own).own_steps
+            with internals.unobserved(trainer), internals.as_at_the_start(trainer, steps):
                 yield
         finally:
             self._buckets.clear()
