@@ -48,6 +48,8 @@ def test_a_model_and_its_optimizer_are_sized_and_put_back():
     [
         (optax.sgd(0.1, momentum=0.9), 4),
         (optax.chain(optax.clip_by_global_norm(1), optax.adamw(optax.linear_schedule(0, 0.01, 100))), 2),
+        (optax.chain(optax.clip(0.01), optax.sgd(0.1)), 4),
+        (optax.chain(optax.clip_by_global_norm(0.001), optax.adam(0.1)), 2),
         (optax.lion(0.01), 2),
         (optax.rmsprop(0.01), 2),
         (optax.MultiSteps(optax.sgd(0.1), 4), 4),

@@ -9,8 +9,8 @@ from batchfit._plan.run import OptimizerFacts
 
 #: Enough to get past the start of a warm-up, and past accumulation.
 _STEPS = 17
-#: Too small for the usual clipping to act, and too large to be lost beside an epsilon.
-_GRADIENT = 0.01
+#: The first is too small for the usual clipping to act, and too large to be lost beside an epsilon.
+_GRADIENTS = (1e-2, 1e-4, 1e-6)
 
 
 def facts(optimizer: Any) -> OptimizerFacts | None:
@@ -20,11 +20,15 @@ def facts(optimizer: Any) -> OptimizerFacts | None:
         return None
     unknown = OptimizerFacts(("this optax optimizer",), None)
     try:
-        (_, at_rest), (distance, state), (further, doubled) = (_run(transformation, n * _GRADIENT) for n in range(3))
-        growth = further / distance
+        for gradient in _GRADIENTS:
+            (_, at_rest), (distance, state), (further, doubled) = (_run(transformation, n * gradient) for n in range(3))
+            state, doubled, growth = state - at_rest, doubled - at_rest, further / distance
+            is_clipped = abs(growth - 1) < 1e-3 and np.allclose(doubled, state, rtol=1e-3, atol=0)
+            if not is_clipped:
+                break
     except Exception:  # it needs the model's own weights or further arguments, or has not moved
         return unknown
-    is_linear = abs(growth - 2) < 0.01 and np.allclose(doubled - at_rest, 2 * (state - at_rest), rtol=0.01, atol=1e-7)
+    is_linear = abs(growth - 2) < 0.01 and np.allclose(doubled, 2 * state, rtol=0.01, atol=1e-5 * gradient)
     kind = "SGD" if is_linear else "Adam" if abs(growth - 1) < 0.1 else None
     return OptimizerFacts((f"an optax optimizer that steps like {kind}", kind), None) if kind else unknown
 
