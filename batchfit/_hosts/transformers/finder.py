@@ -18,7 +18,7 @@ from batchfit._hosts.overrides import Override
 from batchfit._hosts.transformers import internals
 from batchfit._hosts.transformers.host import TrainerHost, history_in
 from batchfit._hosts.transformers.recovery import Net
-from batchfit._hosts.transformers.regrouping import Weighing, weigh_as_the_own_run
+from batchfit._hosts.transformers.weighing import Weighing, weigh_as_the_own_run
 from batchfit._hosts.transformers.workload import TrainerWorkload
 from batchfit._plan.history import History
 from batchfit._recovery.shortage import Splitting

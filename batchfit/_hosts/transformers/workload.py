@@ -20,7 +20,8 @@ from batchfit._core.progress import Progress
 from batchfit._core.text import in_one_line
 from batchfit._data.data import Mismatch
 from batchfit._hosts.transformers import data, internals
-from batchfit._hosts.transformers.regrouping import Examples, Weighing, keeps_the_update, weighing_of
+from batchfit._hosts.transformers.regrouping import Examples, keeps_the_update, weighing_of
+from batchfit._hosts.transformers.weighing import Weighing
 from batchfit._plan.run import Run
 from batchfit._recovery.intact import fresh
 from batchfit._trial.device import Step
