@@ -128,7 +128,11 @@ def _ways_to(value: float, path: Path, pieces: Sequence[_Piece], ways: Sequence[
     """Those of `ways` that cannot be told from the best, in their order."""
     results = {way: result for way in ways if math.isfinite(result := way.result(path, pieces))}
     # Under noise a count or an extreme may be nearest by chance, so they have to be much nearer.
-    results = {way: result for way, result in results.items() if way.rule in (Rule.MEAN, Rule.SUM) or result == value}
+    results = {
+        way: result
+        for way, result in results.items()
+        if way.rule in (Rule.MEAN, Rule.SUM) or math.isclose(result, value, rel_tol=_ROUNDING)
+    }
     if not results:
         return list(ways[:1])
     best = results[min(results, key=lambda way: abs(results[way] - value) * (_CLEARLY if way.divisor else 1))]

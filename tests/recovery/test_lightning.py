@@ -107,6 +107,21 @@ def test_weights_logs_metrics_outputs_and_hooks_are_the_undisturbed_ones(reducti
     assert any(recovery.stage == "validation" for recovery in callback.recoveries) != in_backward
 
 
+@pytest.mark.parametrize("extreme", [torch.max, torch.min])
+def test_an_extreme_is_known_though_kernels_round_by_the_number_of_rows(extreme):
+    class Rounding(Net):
+        def training_step(self, batch, batch_idx):
+            self.log("extreme", extreme(batch[0]) * (1 + 2e-7 * len(batch[0]) ** 0.5))
+            return nn.functional.cross_entropy(self(batch), batch[1])
+
+    def logged(*callbacks):
+        (fitter := trainer(*callbacks)).fit(Rounding(), loader(25, 100))
+        return fitter.callback_metrics["extreme"].item()
+
+    assert logged(callback := sizer(25), squeeze(7)) == pytest.approx(logged(), rel=1e-5)
+    assert callback.recoveries
+
+
 @pytest.mark.parametrize("in_backward", [False, True])
 def test_mixed_precision_with_a_scaler(in_backward):
     def fit(*callbacks):
