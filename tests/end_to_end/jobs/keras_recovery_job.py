@@ -27,12 +27,9 @@ def model():
 
 
 def rows(count, length, seed=0):
-    """A row is the same all along, so that its length changes the memory and not the result.
-
-    Rows are narrow, since on a CPU TensorFlow's prefetching shares the step's pool, and crashes if it finds that full.
-    """
+    """A row is the same all along, so that its length changes the memory and not the result."""
     x = np.random.default_rng(seed).normal(size=(count, 1, 1)).astype("float32")
-    return x.repeat(length, 1), x[:, 0]
+    return tensorflow_pool.aligned(x.repeat(length, 1)), tensorflow_pool.aligned(x[:, 0])
 
 
 class Lengthening(keras.utils.PyDataset):
