@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+import jax
 from jax._src import xla_bridge
 
 from batchfit._backends.framework import Framework, State
@@ -31,7 +32,10 @@ class Jax(Framework):
         largest = max(
             (array for root in state for array in arrays_in(root)), key=lambda array: array.size, default=None
         )
-        return JaxDevice(None if largest is None else next(iter(largest.devices())))
+        device = jax.local_devices()[0] if largest is None else next(iter(largest.devices()))
+        if device.platform == "tpu":
+            raise InputError("batchfit does not support TPUs. Set the batch size yourself.")
+        return JaxDevice(device)
 
     def anatomy(self, state: State) -> Anatomy:
         """Only flax's objects say which arrays are weights."""

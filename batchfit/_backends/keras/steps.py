@@ -59,6 +59,8 @@ def device_of(state: Sequence[Any], ballast: Sequence[Any] = ()) -> Device:
 
 class Backend:
     replicas = 1
+    #: A batch whose rows cannot be shared out evenly is an error.
+    needs_even_batches = False
     order_varies = False
     #: A train step that fails has used up the weights.
     dies_of_errors = False
@@ -264,18 +266,41 @@ class JaxBackend(Backend):
         return run
 
 
+class DataParallelBackend(JaxBackend):
+    """Sizes are those of one device, and each device gets the same rows."""
+
+    needs_even_batches = True
+
+    def __init__(self, model: Any, distribution: Any) -> None:
+        import jax
+
+        super().__init__(model)
+        if jax.process_count() > 1:
+            raise InputError(
+                "batchfit does not support DataParallel over several processes: one that runs out of memory would "
+                "leave the others waiting. Search on one machine, and pass that size to the distributed run."
+            )
+        self._distribution, self.replicas = distribution, distribution.device_mesh.shape[0]
+
+    def _tensor(self, array: Any) -> Any:
+        rows = np.concatenate([array] * self.replicas)
+        return keras.distribution.distribute_tensor(rows, self._distribution.get_data_layout(rows.shape))
+
+
 _BACKENDS = {"tensorflow": TensorFlowBackend, "torch": TorchBackend, "jax": JaxBackend}
 
 
 def backend_for(model: Any) -> Backend:
     if (name := keras.backend.backend()) not in _BACKENDS:
         raise InputError(f"Keras's {name} backend cannot train. Use one of {', '.join(_BACKENDS)}.")
-    if keras.distribution.distribution() is not None:
+    if (distribution := keras.distribution.distribution()) is None:
+        return _BACKENDS[name](model)
+    if name != "jax" or not isinstance(distribution, keras.distribution.DataParallel):
         raise InputError(
-            "batchfit does not support keras.distribution. Search on one device without it, and multiply the "
-            "answer by the number of devices."
+            f"batchfit does not support keras.distribution's {type(distribution).__name__} on {name}, only its "
+            "DataParallel on jax. Set the batch size yourself."
         )
-    return _BACKENDS[name](model)
+    return DataParallelBackend(model, distribution)
 
 
 def can_run_in_parts(model: Any) -> bool:

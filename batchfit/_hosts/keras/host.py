@@ -16,7 +16,7 @@ from batchfit._core.errors import InputError, warn
 from batchfit._core.options import Options
 from batchfit._core.progress import Progress
 from batchfit._data.batches import rows_in
-from batchfit._data.data import Data, Mismatch, from_arrays, other_rows
+from batchfit._data.data import Data, Harm, Mismatch, from_arrays, other_rows
 from batchfit._data.scan import Scan
 from batchfit._hosts.driver import Host
 from batchfit._hosts.keras import live_rate
@@ -115,6 +115,9 @@ class KerasHost(Host):
             data = for_fit(from_arrays(data.arrays, "the training data", shuffles=False))
         if self._given["class_weight"]:
             data = data.with_batches_changed(_with_weights)
+        if self._backend.needs_even_batches and (data.rows or 0) % self._backend.replicas and not data.drop_last:
+            uneven = Mismatch("another size might reach the last rows, which the devices cannot share", Harm.FAILURE)
+            data = dataclasses.replace(data, check=lambda size, exact: uneven)
         return dataclasses.replace(data, batch_size=data.batch_size or self._fit.array_batch_size)
 
     def _validation_data(self, progress: Progress) -> Data | None:
