@@ -13,6 +13,7 @@ from batchfit._core.result import Result
 from batchfit._explain.explain import report_on
 from batchfit._hosts.driver import decide
 from batchfit._plan.history import History
+from batchfit._trial.ranks import Needs
 from batchfit._trial.workload import Workload
 
 
@@ -61,8 +62,9 @@ def find_max_batch(
         decision = decide(workload, settings, progress, History())
         return decision.result(decision.scaled_rate)
 
-    with Progress(settings.verbose) as progress:
-        result = with_workload(inputs, settings, progress, search)
+    ranks = inputs.ranks(Needs.TRAINING if settings.training else Needs.INFERENCE)
+    with Progress(settings.verbose and ranks.is_first) as progress:
+        result = with_workload(inputs, ranks, settings, progress, search)
         progress.say(str(result))
     return result
 
@@ -95,11 +97,12 @@ def explain(
     settings = EXPLAIN_OPTIONS.read(options, explain)
     size = as_count("batch_size", batch_size)
     inputs = Inputs(target, data, sample, val_data, optimizer, loss_fn, compute_loss, autocast, state, trainer)
+    ranks = inputs.ranks(Needs.REPORT)
     with Progress(settings.verbose) as progress:
 
         def work(workload: Workload) -> Report:
             return workload.with_what_it_needs(functools.partial(report_on, workload, size, settings, progress))
 
-        report = with_workload(inputs, settings, progress, work)
+        report = with_workload(inputs, ranks, settings, progress, work)
         progress.say(str(report))
     return report

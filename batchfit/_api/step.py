@@ -14,6 +14,7 @@ from batchfit._data.data import Data
 from batchfit._plan.run import Run
 from batchfit._trial.closures import outer_variables
 from batchfit._trial.device import Step
+from batchfit._trial.ranks import Ranks
 from batchfit._trial.snapshot import Snapshot
 from batchfit._trial.workload import Anatomy, Workload
 
@@ -44,22 +45,23 @@ def _framework_of(step: Any, state: State) -> Framework:
 
 
 class StepWorkload(Workload):
-    def __init__(self, step: Any, state: State, optimizer: Any, data: Data, trains: bool) -> None:
+    def __init__(self, step: Any, state: State, optimizer: Any, data: Data, trains: bool, ranks: Ranks) -> None:
         try:
             inspect.signature(step).bind(2)
         except TypeError as error:
             raise InputError(f"The step function must take the batch size as its one argument: {error}.") from None
-        self._step, self.trains = step, trains
+        self._step, self.trains, self.ranks = step, trains, ranks
         self._state = [*state, *([optimizer] if optimizer is not None else [])]
         self._framework = _framework_of(step, self._state)
         self.device = self._framework.device(self._state)
         candidates = [optimizer] if optimizer is not None else state
         facts = (framework.optimizer_facts(candidate) for candidate in candidates for framework in registry.loaded())
-        self.run = Run(data, optimizer=next(filter(None, facts), None))
+        self.run = Run(data, devices=ranks.data_parallel, optimizer=next(filter(None, facts), None))
 
     def train_step(self, size: int) -> Step:
         def step() -> object:
-            with self._framework.training_step(self._state) if self.trains else contextlib.nullcontext():
+            training = self._framework.training_step(self._state) if self.trains else contextlib.nullcontext()
+            with self.ranks.alone(), training:
                 return self._step(size)
 
         return step

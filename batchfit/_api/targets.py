@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from batchfit._api.shards import of_all_ranks
 from batchfit._api.step import StepWorkload, as_state
 from batchfit._backends import registry
 from batchfit._core.errors import InputError, warn
@@ -11,6 +12,7 @@ from batchfit._core.options import Options
 from batchfit._core.progress import Progress
 from batchfit._data.data import Data
 from batchfit._plan.run import Run
+from batchfit._trial.ranks import Needs, Ranks
 from batchfit._trial.workload import Workload
 
 Value = TypeVar("Value")
@@ -30,6 +32,10 @@ class Inputs:
     state: Any
     trainer: Any
 
+    def ranks(self, needs: Needs) -> Ranks:
+        state = [self.target, self.optimizer, *(() if self.state is None else as_state(self.state))]
+        return next(filter(None, (framework.ranks(state, needs) for framework in registry.loaded())), Ranks())
+
     def allow(self, what: str, *names: str) -> None:
         for field in dataclasses.fields(self)[1:]:
             if field.name not in names and getattr(self, field.name) is not None:
@@ -40,7 +46,9 @@ class Inputs:
             raise InputError(f"To build batches for {what}, pass data= (the training set) or sample= (one batch).")
 
 
-def with_workload(inputs: Inputs, options: Options, progress: Progress, work: Callable[[Workload], Value]) -> Value:
+def with_workload(
+    inputs: Inputs, ranks: Ranks, options: Options, progress: Progress, work: Callable[[Workload], Value]
+) -> Value:
     """A callback, not a return value: a LightningModule is only a workload while its trainer runs."""
     target = inputs.target
     registry.refuse_keras_2(target)
@@ -56,30 +64,38 @@ def with_workload(inputs: Inputs, options: Options, progress: Progress, work: Ca
         inputs.need_rows("a Keras model")
         return work(for_call(target, inputs.data, inputs.sample, inputs.val_data, options, progress))
     if registry.is_instance(target, "torch.nn", "Module"):
-        return work(_module(inputs, options, progress))
+        with ranks.together():
+            workload = _module(inputs, ranks, options, progress)
+        return work(workload)
     if callable(target) and not isinstance(target, type):
-        return work(_step(inputs, options))
+        with ranks.together():
+            workload = _step(inputs, ranks, options)
+        return work(workload)
     raise InputError(
         f"The target is {target!r:.80}, which cannot be run. Pass a function step(batch_size), a torch.nn.Module, "
         "a compiled keras.Model or a LightningModule."
     )
 
 
-def _module(inputs: Inputs, options: Options, progress: Progress) -> Workload:
+def _module(inputs: Inputs, ranks: Ranks, options: Options, progress: Progress) -> Workload:
     from batchfit._backends.torch.data import for_call
     from batchfit._backends.torch.module import ModuleWorkload, Recipe
+    from batchfit._backends.torch.sharding import reshard
 
     names = ("data", "sample", "val_data", "optimizer", "loss_fn", "compute_loss", "autocast", "state")
     inputs.allow("a torch module", *names)
     inputs.need_rows("a torch module")
     recipe = Recipe(inputs.optimizer, inputs.loss_fn, inputs.compute_loss, inputs.autocast, options.training)
+    reshard(inputs.target.modules())
     recipe.check(inputs.target)
-    train = for_call(inputs.data, "training", progress, inputs.sample)
-    val = None if inputs.val_data is None else for_call(inputs.val_data, "validation", progress)
-    return ModuleWorkload(inputs.target, recipe, Run(train, val), as_state(inputs.state or ()))
+    train = of_all_ranks(for_call(inputs.data, "training", progress, inputs.sample), inputs.data, ranks)
+    val = Data() if inputs.val_data is None else for_call(inputs.val_data, "validation", progress)
+    val = of_all_ranks(val, inputs.val_data, ranks)  # on every rank, though only one may validate
+    run = Run(train, None if inputs.val_data is None else val, ranks.data_parallel)
+    return ModuleWorkload(inputs.target, recipe, run, as_state(inputs.state or ()), ranks)
 
 
-def _step(inputs: Inputs, options: Options) -> Workload:
+def _step(inputs: Inputs, ranks: Ranks, options: Options) -> Workload:
     inputs.allow("a step function", "data", "optimizer", "state")
     state = [] if inputs.state is None else as_state(inputs.state)
     # A step function builds its own batches, so of its data only the length and the batch size count.
@@ -88,7 +104,8 @@ def _step(inputs: Inputs, options: Options) -> Workload:
     if inputs.data is not None and not (data.rows or data.batch_size):
         kind = type(inputs.data).__name__
         raise InputError(f"The rows of data ({kind}) cannot be counted. Pass max_batch_size= instead.")
-    workload = StepWorkload(inputs.target, state, inputs.optimizer, data, options.training)
+    data = of_all_ranks(data, inputs.data, ranks)
+    workload = StepWorkload(inputs.target, state, inputs.optimizer, data, options.training, ranks)
     if inputs.state is None and options.training:
         warn(
             "No state= was given, so the updates that the trials make will stay. "

@@ -8,6 +8,7 @@ from batchfit._data.data import Data
 from batchfit._data.scan import Scan
 from batchfit._plan.run import OptimizerFacts
 from batchfit._trial.device import Device
+from batchfit._trial.ranks import Needs, Ranks
 from batchfit._trial.snapshot import Saver
 from batchfit._trial.workload import Anatomy
 
@@ -25,6 +26,10 @@ class Framework:
 
     def device(self, state: State) -> Device:
         return Device()
+
+    def ranks(self, state: State, needs: Needs) -> Ranks | None:
+        """Those that a step on this state needs. Refuses a kind that cannot be searched."""
+        return None
 
     def devices_in_use(self) -> list[Device]:
         """Those that can be read without starting a runtime."""

@@ -41,6 +41,8 @@ class Found:
     limited_by: LimitedBy
     max_fit: int
     notes: tuple[str, ...] = ()
+    #: The rank that found it, if this one could have taken more.
+    by_rank: int | None = None
 
 
 class TrySize(Protocol):

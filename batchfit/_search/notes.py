@@ -47,8 +47,10 @@ def on_answer(runner: Runner, found: Found, sizes: Sizes, space: Space, request:
 
 
 def bound_beside_the_device(runner: Runner, found: Found) -> list[str]:
-    """What stopped the search, if a larger card would not have helped."""
+    """What stopped the search, if a larger card here would not have helped."""
     forecast, device = Forecast(runner.training, found.max_fit), runner.device
+    if found.limited_by == "memory" and found.by_rank is not None:
+        return [f"rank {found.by_rank} has the least room, and sets this size"]
     if found.limited_by != "memory" or device.on_host or forecast.limit > _NEAR_THE_BOUND * found.max_fit:
         return []
     if device.largest_tensor and forecast.limits.get(TENSOR) == forecast.limit:
@@ -85,7 +87,8 @@ def _what_memory_allows(found: Found, runner: Runner, options: Options) -> str:
 
 def _odd_trials(runner: Runner, found: Found) -> list[str]:
     passed, notes = [trial for trial in runner.training if trial.fits], []
-    if (once := max(trial.batch_size for trial in passed)) > 2 * found.max_fit:
+    once = max(trial.batch_size for trial in passed)
+    if once > 2 * found.max_fit and any(trial.batch_size < once and not trial.fits for trial in runner.training):
         notes.append(
             f"batch size {once:,} ran at first, and later much smaller ones failed: another process took memory, "
             "or the step keeps some; batchfit.explain() finds leaks"

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from batchfit._core.errors import BatchFitError, InputError, warn
+from batchfit._core.errors import InputError, warn
 from batchfit._core.options import Options
 from batchfit._core.progress import Progress
 from batchfit._core.report import NothingFitsError
@@ -17,7 +17,7 @@ from batchfit._plan.rates import RateRule
 from batchfit._plan.run import Run, Sizes
 from batchfit._plan.space import Space, training_space
 from batchfit._recovery.shortage import Splitting
-from batchfit._search import content, in_parts, notes, orders, own_batches, throughput, validation
+from batchfit._search import agreement, content, in_parts, notes, orders, own_batches, throughput, validation
 from batchfit._search.bracket import Found, runs, search, surveying
 from batchfit._trial import meter
 from batchfit._trial.forecast import Forecast
@@ -52,7 +52,8 @@ def find_limits(workload: Workload, request: Request, progress: Progress) -> Lim
     adds_up = limits.sizes.accumulation_steps > 1 or limits.max_fit < limits.sizes.batch_size
     if adds_up and workload.can_accumulate and not workload.accumulates:
         workload.accumulates = True
-        limits = _search(workload, request, progress)
+        with workload.ranks.together():
+            limits = _search(workload, request, progress)
     return limits
 
 
@@ -71,10 +72,11 @@ def _refuse_what_cannot_work(run: Run, request: Request) -> None:
 
 
 def _search(workload: Workload, request: Request, progress: Progress) -> Limits:
-    options, together = request.search_options, workload.ranks.together
-    together(lambda: _refuse_what_cannot_work(workload.run, request))
+    options = request.search_options
+    agreement.refuse_unlike_ranks(workload)
+    _refuse_what_cannot_work(workload.run, request)
     limit = None if options.memory_limit is None else parse_bytes(options.memory_limit, workload.device.total())
-    together(lambda: explain.refuse_if_hopeless(workload, options, limit))
+    explain.refuse_if_hopeless(workload, options, limit)
     with trials_on(workload, limit, options.margin, progress) as runner:
         found, val_size, speeds = _sizes(runner, request, progress)
         splitting = in_parts.for_the_run(runner, found, options)
@@ -101,23 +103,22 @@ def _search(workload: Workload, request: Request, progress: Progress) -> Limits:
 
 def _sizes(runner: Runner, request: Request, progress: Progress) -> tuple[Found, int | None, dict[int, float]]:
     """Those that memory allows, or else the user's own, if the run would not be theirs at another."""
-    workload, options, together = runner.workload, request.search_options, runner.workload.ranks.together
+    workload, options, gather = runner.workload, request.search_options, runner.workload.ranks.gather
     # Only now, since a trainer has just made its optimizers.
-    space = together(lambda: training_space(options, workload.run))
-    safe = together(lambda: _largest_safe(runner, space, options, continues=request.kept is not None))
-    fast, speeds = together(lambda: _fast_enough(runner, space, safe, options, progress))
-    found, val_size = _agreed(runner, *together(lambda: _with_validation(runner, space, fast, options)), options)
-    mismatches = workload.ranks.gather(together(lambda: own_batches.mismatch_at(runner, found.size)))
+    space = training_space(options, workload.run)
+    safe = _largest_safe(runner, space, options, continues=request.kept is not None)
+    fast, speeds = _fast_enough(runner, space, safe, options, progress)
+    found, val_size, unequal = agreement.agreed(runner, space, *_with_validation(runner, space, fast, options), options)
+    mismatches = gather(unequal or own_batches.mismatch_at(runner, found.size))
     if (mismatch := next(filter(None, mismatches), None)) is None:
         return found, val_size, speeds
     own = workload.run.batch_size or 0
     # Batches that would mean something else at a smaller size are better split.
-    is_split = mismatch.harm is Harm.MEANING and together(lambda: in_parts.can_train(runner, mismatch.reason, options))
-    if found.size != own and mismatch.harm is not Harm.FAILURE and not all(workload.ranks.gather(is_split)):
-        is_possible = together(lambda: _own_size_is_possible(runner, space, found, options))
-        if not all(workload.ranks.gather(is_possible)):
-            warn(note := f"your own batch size of {own:,} cannot be kept here, though {mismatch.reason}")
-            return dataclasses.replace(found, notes=(*found.notes, note)), val_size, speeds
+    is_split = mismatch.harm is Harm.MEANING and in_parts.can_train(runner, mismatch.reason, options)
+    needs_own_size = found.size != own and mismatch.harm is not Harm.FAILURE and not all(gather(is_split))
+    if needs_own_size and not all(gather(_own_size_is_possible(runner, space, found, options))):
+        warn(note := f"your own batch size of {own:,} cannot be kept here, though {mismatch.reason}")
+        return dataclasses.replace(found, notes=(*found.notes, note)), val_size, speeds
     workload.run = workload.run.keeping_own_batches(mismatch.reason)
     is_settled = found.size == own or found.limited_by == "own_batches"
     return (found, val_size, speeds) if is_settled else _sizes(runner, request, progress)
@@ -251,19 +252,3 @@ def _with_validation(runner: Runner, space: Space, found: Found, options: Option
     note = "one attribute sizes both training and validation, and validation fits less"
     val_size, _ = validation.with_the_same_rows(runner, shared.size, options)
     return Found(shared.size, "memory", found.max_fit, (*found.notes, note)), val_size
-
-
-def _agreed(runner: Runner, own: Found, val_size: int | None, options: Options) -> tuple[Found, int | None]:
-    """The smallest sizes of all ranks, once they have run on this one too."""
-    everyones = runner.workload.ranks.gather((own, val_size))
-    smallest = min((found for found, _ in everyones), key=lambda found: found.size)
-
-    def confirm() -> None:
-        if not _runs(runner, smallest.size, options):
-            raise BatchFitError(
-                f"Batch size {smallest.size:,} failed here although {own.size:,} had run. "
-                "Something else is taking memory on this device; set memory_limit to leave it room."
-            ) from runner.error
-
-    runner.workload.ranks.together(confirm)
-    return smallest, min((size for _, size in everyones if size), default=None)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import itertools
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +16,7 @@ from batchfit._trial.device import Step
 from batchfit._trial.frames import is_raised_by_users_code
 from batchfit._trial.oom import Verdict, classify, drop_tracebacks, is_batch_norm_on_one_row, poisons_the_device
 from batchfit._trial.pipeline_state import save_pipeline
+from batchfit._trial.ranks import Joint
 from batchfit._trial.reading import MeasuredTrial, Reading
 from batchfit._trial.snapshot import Snapshot
 from batchfit._trial.workload import Workload
@@ -40,7 +42,7 @@ class Runner:
 
     @property
     def notes(self) -> tuple[str, ...]:
-        notes = (*self.workload.run.notes, *self.snapshot.notes, *self.device.notes)
+        notes = (*self.workload.run.notes, *self.snapshot.notes, *self.device.notes, *self.workload.ranks.notes)
         if self._instrument_failure is None:
             return notes
         cause = f"this step's memory could not be followed op by op ({self._instrument_failure})"
@@ -77,6 +79,24 @@ class Runner:
         steps, self._has_stepped = 1 if self._has_stepped else 2, True
         trial = self._try("batch", lambda _: make_step(), size, steps, [], survey=True, is_shown=False)
         return trial or self.look_at(size, turn)
+
+    def train_with_all_ranks(self, size: int, steps: int) -> Joint:
+        """From the run's start, with the real collectives. Nothing is measured, as that may repeat a rank's step."""
+        ranks = self.workload.ranks
+        self.roll_back()
+        self._progress.busy(f"batch {size:,} on all ranks")
+        count = max(steps, 2, *ranks.gather(len(self.turns)))
+
+        def work() -> None:
+            step = self.workload.train_loop(size)
+            for turn in itertools.islice(itertools.cycle(self.turns), count):
+                self.workload.turn = turn
+                self.device.wait(step())
+
+        with self.device.trial(survey=False):
+            ending = ranks.in_lockstep(work)
+        self.roll_back()
+        return ending
 
     def validate(self, size: int, steps: int, survey: bool = False, confirming: bool = False) -> MeasuredTrial:
         """Every trial of validation starts as the run's will: after training."""

@@ -3,13 +3,13 @@
 import abc
 import collections
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
 from batchfit._core.errors import InputError
 from batchfit._core.report import NothingFitsError
-from batchfit._plan.run import Run
+from batchfit._plan.run import Run, Sizes
 from batchfit._trial.device import Device, Step
 from batchfit._trial.frames import Layers
 from batchfit._trial.oom import is_oom
@@ -93,14 +93,26 @@ class Workload(abc.ABC):
         return False
 
     def with_what_it_needs(self, trials: Callable[[], Value]) -> Value:
+        """If they fail on one rank they fail on all."""
         run = self.run
         try:
-            return trials()
+            with self.ranks.together():
+                return trials()
         except Exception as error:
             if isinstance(error, InputError | NothingFitsError) or is_oom(error) or not self.prepare_further():
                 raise
         self.run = run
-        return trials()
+        with self.ranks.together():
+            return trials()
+
+    def batches_per_epoch(self, sizes: Sizes) -> Hashable:
+        """What ranks must have in common, lest one wait for another at an epoch's end. None if it is not known."""
+        return self.run.data.batches_per_epoch(sizes.global_batch_size)
+
+    def val_batches(self, size: int) -> Hashable:
+        """The same, of validation."""
+        assert self.run.validation
+        return self.run.validation.batches_per_epoch(size * self.run.devices)
 
     def order_varies(self) -> bool:
         """Whether the run compiles the step for itself, and may get its ops in another order than the trials did."""

@@ -91,10 +91,14 @@ def test_limit_5000_and_nothing_fits():
     assert (model.batch_size, model.sizes) == (10, [])
 
 
-def test_sharded_strategies_are_refused():
-    strategy = type("FSDPStrategy", (pl.strategies.SingleDeviceStrategy,), {})()
-    with pytest.raises(batchfit.BatchFitError, match="does not support FSDPStrategy"):
-        trainer(sizer(), strategy=strategy).fit(Net(), loader())
+@pytest.mark.parametrize(("kind", "name"), [("DeepSpeedStrategy", "DeepSpeed"), ("XLAStrategy", "TPUs")])
+def test_unsupported_strategies_are_refused_by_name(kind, name):
+    strategy, module = type(kind, (pl.strategies.SingleDeviceStrategy,), {}), OwnLoaders()
+    with pytest.raises(batchfit.InputError, match=f"does not support {name}"):
+        trainer(sizer(), strategy=strategy()).fit(module)
+    with pytest.raises(batchfit.InputError, match=f"does not support {name}"):
+        batchfit.find_max_batch(module, trainer=trainer(strategy=strategy()))
+    assert module.sizes == []
 
 
 class AveragedAtStart(pl.Callback):

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from batchfit._backends.torch.sharding import own_part
 from batchfit._trial.objects import Undo
 from batchfit._trial.stash import Stash
 
@@ -27,17 +28,18 @@ def copy_of(tensor: Any, stash: Stash) -> Callable[[], Any]:
 
 
 def restorer(tensor: Any, values: Any, stash: Stash) -> Undo:
-    """A function that gives `tensor` what `values` holds now."""
+    """A function that gives `tensor` what `values` holds now. Of a sharded one, only this rank's part."""
+    values = own_part(values)
     read, device, layout = copy_of(values, stash), values.device, values.layout
     # Expanded views and inference tensors cannot be written, by a trial either.
     strides = zip(values.shape, values.stride(), strict=True) if layout == torch.strided else ()
     writable = not values.is_inference() and all(stride or length < 2 for length, stride in strides)
 
     def restore() -> None:
-        saved = read()
-        if layout != torch.strided or (tensor.shape, tensor.dtype) != (saved.shape, saved.dtype):
-            tensor.data = saved.to(device, copy=True)
+        saved, target = read(), own_part(tensor)
+        if layout != torch.strided or (target.shape, target.dtype) != (saved.shape, saved.dtype):
+            target.data = saved.to(device, copy=True)
         elif writable:
-            tensor.data.copy_(saved)
+            target.data.copy_(saved)
 
     return restore

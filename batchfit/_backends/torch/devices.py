@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from batchfit._backends.torch import allocations, compiling, records
+from batchfit._backends.torch import allocations, compiling, records, sharding
 from batchfit._backends.torch.state import reachable, storage_bytes
 from batchfit._backends.torch.tracer import Tracer
 from batchfit._core.errors import BatchFitError
@@ -30,7 +30,7 @@ class TorchDevice(Device):
         self._compilations = 0
 
     def _tensors(self) -> list[Any]:
-        return [value for value in reachable(self._roots()) if isinstance(value, torch.Tensor)]
+        return [sharding.own_part(value) for value in reachable(self._roots()) if isinstance(value, torch.Tensor)]
 
     def _traced(self, step: Step, layers: Layers | None = None) -> Tracer:
         with Tracer(self.device, self._tensors(), layers) as tracer:
@@ -82,6 +82,9 @@ class Cpu(TorchDevice):
     def held(self) -> int:
         return storage_bytes(gc.get_objects(), self.device)
 
+    def resident(self) -> int:
+        return storage_bytes(self._tensors(), self.device)
+
     def measure(self, step: Step) -> Reading | None:
         self.only_looked = self._is_tracing = False
         if not self.is_instrumented:
@@ -98,7 +101,7 @@ class Cpu(TorchDevice):
             return None
         if not records.are_affordable(foreseen):
             return self._by_tracer(step)
-        resident = storage_bytes(self._tensors(), self.device)
+        resident = self.resident()
         growth, known.profiled[size] = allocations.growth_by_operation(step)
         peak_by_op = {key: resident + more for key, more in growth.items()}
         peak = max([resident, *peak_by_op.values()])
@@ -260,6 +263,8 @@ def main_device(roots: Iterable[object]) -> Any:
     """Where most of the weights are; with none to go by, the accelerator if there is one."""
     weight: collections.Counter[Any] = collections.Counter()
     for value in reachable(roots):
+        if (device := sharding.computing_device(value)) is not None:
+            return device
         if isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value):
             weight[value.device] += value.numel() * value.requires_grad + 1
     if weight:

@@ -10,12 +10,14 @@ from batchfit._backends.framework import Framework, State
 from batchfit._backends.torch import devices, optimizers, schedules, steering, tensors, wrappers  # noqa: F401 - registers
 from batchfit._backends.torch.anatomy import anatomy_of
 from batchfit._backends.torch.data import from_loader
+from batchfit._backends.torch.ranks import ranks_behind
 from batchfit._backends.torch.state import TorchSaver, reachable, started_accelerators
 from batchfit._data.data import Data
 from batchfit._data.scan import Scan
 from batchfit._data.views import detached
 from batchfit._plan.run import OptimizerFacts
 from batchfit._trial.device import Device
+from batchfit._trial.ranks import Needs, Ranks
 from batchfit._trial.workload import Anatomy
 
 
@@ -32,6 +34,9 @@ class Torch(Framework):
 
     def device(self, state: State) -> Device:
         return devices.device_for(devices.main_device(state), lambda: state)
+
+    def ranks(self, state: State, needs: Needs) -> Ranks | None:
+        return ranks_behind(state, needs)
 
     def devices_in_use(self) -> list[Device]:
         return [devices.device_for(backend.__name__.split(".")[-1], list) for backend in started_accelerators()]

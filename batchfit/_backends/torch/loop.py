@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from batchfit._backends.torch import wrappers
+from batchfit._backends.torch import sharding, wrappers
 from batchfit._backends.torch.devices import device_for, main_device
 from batchfit._backends.torch.gradients import leaves_of
 from batchfit._backends.torch.in_parts import LOSS, GradientWork, Tracked
@@ -22,6 +22,11 @@ from batchfit._trial.device import Device
 
 class Loop:
     def __init__(self, model: Any, compute_loss: Callable[[Any, Any], Any], scaler: Any) -> None:
+        if sharding.is_sharded(model):
+            raise InputError(
+                "Guard cannot run a sharded model's batch in parts, since each part would need the other ranks. "
+                "Size the batch with find_max_batch(), and call backward() yourself."
+            )
         self.tracked, self._compute_loss = Tracked(model), compute_loss
         own = wrappers.backward_of(model)
         self.backward = dataclasses.replace(own, scaler=scaler or own.scaler)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from batchfit._backends import registry
-from batchfit._backends.torch import averages, optimizers, wrappers
+from batchfit._backends.torch import averages, optimizers, sharding, wrappers
 from batchfit._backends.torch.anatomy import anatomy_of
 from batchfit._backends.torch.devices import device_for, main_device
 from batchfit._backends.torch.inputs import layer_inputs_of
@@ -17,6 +17,7 @@ from batchfit._core.errors import InputError
 from batchfit._data.batches import map_leaves
 from batchfit._plan.run import Run
 from batchfit._trial.device import Step
+from batchfit._trial.ranks import Ranks
 from batchfit._trial.snapshot import Snapshot
 from batchfit._trial.workload import Anatomy, LayerInputs, Workload
 
@@ -58,8 +59,8 @@ class Recipe:
 class ModuleWorkload(Workload):
     can_accumulate = True
 
-    def __init__(self, model: Any, recipe: Recipe, run: Run, state: Sequence[object]) -> None:
-        self._model, self._recipe, self.trains = model, recipe, recipe.trains
+    def __init__(self, model: Any, recipe: Recipe, run: Run, state: Sequence[object], ranks: Ranks) -> None:
+        self._model, self._recipe, self.trains, self.ranks = model, recipe, recipe.trains, ranks
         self._optimizer = wrappers.bare(recipe.optimizer)
         facts = optimizers.facts(self._optimizer) if self._optimizer else None
         if recipe.optimizer is None and self.trains:
@@ -124,7 +125,7 @@ class ModuleWorkload(Workload):
             self._scaler.scale(loss).backward()
             return loss
 
-        with torch.enable_grad(), self._backward.around(), optimizers.ensuring_state([optimizer]):
+        with self.ranks.alone(), torch.enable_grad(), self._backward.around(), optimizers.ensuring_state([optimizer]):
             if isinstance(optimizer, torch.optim.LBFGS):
                 optimizer.step(forward_and_backward)
                 return
@@ -134,7 +135,7 @@ class ModuleWorkload(Workload):
 
     def _evaluate(self, host_batch: Any) -> None:
         batch, recipe = self._on_device(host_batch), self._recipe
-        with in_eval_mode(self._model), torch.no_grad(), self._autocast():
+        with self.ranks.alone(), in_eval_mode(self._model), torch.no_grad(), self._autocast():
             if self.trains or recipe.loss_fn or recipe.compute_loss:
                 self._loss(batch, {})
             else:
@@ -203,7 +204,9 @@ def in_eval_mode(model: Any) -> Iterator[None]:
 
 
 def _inside(model: Any) -> Any:
-    """Past the wrappers of Fabric and `torch.compile`, whose `forward` takes anything."""
+    """Past the wrappers of DDP, FSDP, Fabric and `torch.compile`, whose `forward` takes anything."""
+    if isinstance(model, torch.nn.parallel.DistributedDataParallel) or sharding.is_older_wrapper(model):
+        return _inside(model.module)
     inner = (vars(model).get("_modules") or {}) if not isinstance(model, torch.jit.ScriptModule) else {}
     return next((_inside(inner[name]) for name in ("_original_module", "_orig_mod") if name in inner), model)
 

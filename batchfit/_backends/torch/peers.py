@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from batchfit._backends.torch import ddp
 from batchfit._recovery.work import CannotRecoverError
 
 
@@ -45,8 +45,8 @@ class Peers:
 
 
 def peers_of(model: Any) -> Peers:
-    wrapper = next((module for module in model.modules() if isinstance(module, DistributedDataParallel)), None)
-    return Peers() if wrapper is None else _OtherRanks(wrapper)
+    wrappers = ddp.wrappers_in([model])
+    return _OtherRanks(wrappers[0]) if wrappers else Peers()
 
 
 class _StandIn(torch.autograd.Function):
@@ -102,16 +102,11 @@ class _OtherRanks(Peers):
             with wrapper.no_sync():
                 self._call(None)
         self._broadcasts = self._begun.count
-        with _forward_replaced(wrapper, self._call_inner), _NoCollectives():
+        with ddp.bypassed(wrapper), _NoCollectives():
             yield
 
-    def _call_inner(self, *inputs: Any, **keywords: Any) -> Any:
-        if devices := self._wrapper.device_ids:
-            (inputs,), (keywords,) = self._wrapper.to_kwargs(inputs, keywords, devices[0])
-        return self._wrapper.module(*inputs, **keywords)
-
     def _call(self, output: Any) -> Any:
-        with _forward_replaced(self._wrapper.module, lambda _: output):
+        with ddp.forward_replaced(self._wrapper.module, lambda _: output):
             return self._wrapper(None)
 
     def stand_in(self, loss: Any, weights: Iterable[Any]) -> Any:
@@ -130,15 +125,3 @@ class _OtherRanks(Peers):
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
-
-
-@contextlib.contextmanager
-def _forward_replaced(module: Any, forward: Any) -> Iterator[None]:
-    own = vars(module).get("forward")
-    vars(module)["forward"] = forward
-    try:
-        yield
-    finally:
-        del vars(module)["forward"]
-        if own is not None:
-            vars(module)["forward"] = own

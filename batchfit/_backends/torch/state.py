@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from batchfit._backends.torch import copies
+from batchfit._backends.torch import copies, sharding
 from batchfit._backends.torch.frozen import FrozenWeights
 from batchfit._core.errors import InputError
 from batchfit._trial.objects import holds_state, may_be_data, shallow_restorer
@@ -47,6 +47,7 @@ class TorchSaver(Saver):
 def _save_owner(owner: Any, snapshot: Snapshot) -> None:
     """Weights, buffers and optimizer state are saved whatever their size."""
     if isinstance(owner, torch.nn.Module):
+        sharding.save(owner, snapshot)
         own = [*owner.parameters(recurse=False), *owner.buffers(recurse=False)]
     else:
         own = [value for state in owner.state.values() for value in state.values() if torch.is_tensor(value)]
@@ -88,8 +89,16 @@ def _remove_hooks(tensor: Any, name: str) -> None:
         hooks.clear()
 
 
+def _is_leaf(tensor: Any) -> bool:
+    """`is_leaf` raises for some views of a weight that has been updated since, as FSDP leaves them on its modules."""
+    is_such_a_view = type(tensor) is torch.Tensor and tensor._is_view() and tensor._base.requires_grad
+    return not is_such_a_view and tensor.is_leaf
+
+
 def _save_tensor(tensor: Any, snapshot: Snapshot, is_weight: bool = False) -> None:
-    if tensor.is_leaf and tensor.requires_grad:
+    if sharding.is_freed(tensor):
+        return
+    if _is_leaf(tensor) and tensor.requires_grad:
         _save_gradient(tensor, snapshot)
     if isinstance(tensor, torch.nn.Parameter) or tensor.requires_grad:
         _save_hooks(tensor, snapshot)
@@ -100,7 +109,7 @@ def _save_tensor(tensor: Any, snapshot: Snapshot, is_weight: bool = False) -> No
         snapshot.on_restore(copies.restorer(tensor, tensor, snapshot.stash))
     needs_grad = tensor.requires_grad
     snapshot.on_restore(
-        lambda: tensor.is_leaf and tensor.requires_grad != needs_grad and tensor.requires_grad_(needs_grad)
+        lambda: _is_leaf(tensor) and tensor.requires_grad != needs_grad and tensor.requires_grad_(needs_grad)
     )
 
 
@@ -125,7 +134,7 @@ def reachable(roots: Iterable[object]) -> Iterator[object]:
         seen.add(id(value))
         yield value
         if isinstance(value, torch.Tensor):
-            children: Iterable[object] = [value.grad] if value.is_leaf else []
+            children: Iterable[object] = [value.grad] if _is_leaf(value) else []
         elif isinstance(value, dict | list | tuple | collections.deque):
             items = value.values() if isinstance(value, dict) else value
             children = items if is_root or len(value) <= MOST_OBJECTS else ()
@@ -139,7 +148,7 @@ def reachable(roots: Iterable[object]) -> Iterator[object]:
 
 def storage_bytes(values: Iterable[Any], device: Any = None) -> int:
     """The memory behind the tensors among `values`, with what they share counted once."""
-    tensors = (value for value in values if issubclass(type(value), torch.Tensor))
+    tensors = (sharding.own_part(value) for value in values if issubclass(type(value), torch.Tensor))
     built = (tensor for tensor in tensors if not torch.nn.parameter.is_lazy(tensor))
     dense = (tensor for tensor in built if tensor.layout == torch.strided and device in (None, tensor.device))
     # The fake tensors of `torch.compile` claim a device, but their storage is on `meta`.

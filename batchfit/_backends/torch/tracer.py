@@ -5,12 +5,13 @@ import dataclasses
 import math
 import weakref
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from batchfit._backends.torch.sharding import own_part
 from batchfit._trial.device import TracedTensor
 from batchfit._trial.frames import Layers, place_of_caller
 
@@ -33,6 +34,7 @@ class Tracer(TorchDispatchMode):
         self._device, self._layers = device, layers
         self._calls: collections.Counter[str] = collections.Counter()
         self._watched: dict[int, weakref.ref[Any]] = {}
+        self._bytes: dict[int, int] = {}
         self._forward_places: dict[int, str] = {}
         self._clock = 0
         self.live = 0
@@ -45,7 +47,21 @@ class Tracer(TorchDispatchMode):
             self._watch(tensor, None)
         self.live_at_start = self.live
 
+    def __enter__(self) -> Self:
+        # FSDP gathers and frees weights by resizing their storage, which is no op.
+        self._resize = resize = torch.UntypedStorage.resize_
+
+        def noted_resize(storage: Any, nbytes: int) -> Any:
+            resized = resize(storage, nbytes)
+            if storage.device == self._device:
+                self._count(storage, None)
+            return resized
+
+        torch.UntypedStorage.resize_ = noted_resize
+        return super().__enter__()
+
     def __exit__(self, *raised: Any) -> None:
+        torch.UntypedStorage.resize_ = self._resize
         super().__exit__(*raised)
         self._watched.clear()  # each refers back to the tracer, and would wait for the collector
 
@@ -53,19 +69,22 @@ class Tracer(TorchDispatchMode):
         """Count a tensor's storage, unless it is counted already."""
         if not isinstance(tensor, torch.Tensor) or tensor.device != self._device or tensor.layout != torch.strided:
             return False
-        storage = tensor.untyped_storage()
-        key, nbytes = storage._cdata, storage.nbytes()
+        return self._count(tensor.untyped_storage(), index)
+
+    def _count(self, storage: Any, index: int | None) -> bool:
+        key = storage._cdata
+        self.live += storage.nbytes() - self._bytes.get(key, 0)
+        self._bytes[key] = storage.nbytes()
         if key in self._watched:
             return False
 
         def release(_: object) -> None:
             del self._watched[key]
-            self.live -= nbytes
+            self.live -= self._bytes.pop(key)
             if index is not None:
                 self.made[index] = dataclasses.replace(self.made[index], died=self._clock + 1)
 
         self._watched[key] = weakref.ref(storage, release)
-        self.live += nbytes
         return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -73,7 +92,7 @@ class Tracer(TorchDispatchMode):
         name = func.overloadpacket.__name__
         place = "" if self._layers is None else self._place(name)
         inputs = None
-        for tensor in tree_leaves(output):
+        for tensor in map(own_part, tree_leaves(output)):
             if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
                 continue
             if tensor.untyped_storage()._cdata in self._watched:
@@ -81,7 +100,7 @@ class Tracer(TorchDispatchMode):
             # A view of something that is not ours, such as the data set, costs nothing.
             inputs = inputs or {
                 given.untyped_storage()._cdata
-                for given in tree_leaves((args, kwargs))
+                for given in map(own_part, tree_leaves((args, kwargs)))
                 if isinstance(given, torch.Tensor) and given.layout == torch.strided
             }
             index = None if self._layers is None else len(self.made)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from batchfit._backends.torch import sharding
 from batchfit._backends.torch.devices import device_for
 from batchfit._core.errors import warn
 from batchfit._core.options import Options
@@ -16,7 +17,7 @@ from batchfit._core.record import Record
 from batchfit._core.recovery import Recovery
 from batchfit._core.result import Result
 from batchfit._explain.leaks import Watcher
-from batchfit._hosts.lightning import checkpoints, internals
+from batchfit._hosts.lightning import checkpoints, internals, strategies
 from batchfit._hosts.lightning.attribute import Attribute
 from batchfit._hosts.lightning.base import Callback
 from batchfit._hosts.lightning.host import LightningHost
@@ -37,6 +38,8 @@ class Sizing(Callback):
     _evaluation: contextlib.ExitStack | None = None
     _net: Net | None = None
     _needs_net = False
+    #: For a checkpoint that comes after the search, as those of sharded runs do.
+    _late_recount: float | None = None
     _splitting = Splitting()
 
     def __init__(self, options: Options, attribute: str = "batch_size", sample: Any = None) -> None:
@@ -58,7 +61,7 @@ class Sizing(Callback):
         return Result.from_dict(json.loads(text)) if text else None
 
     def _publish(self, result: Result, trainer: Any) -> None:
-        if trainer.local_rank == 0 or not internals.starts_processes_in_fit(trainer):
+        if trainer.local_rank == 0 or not strategies.starts_processes_in_fit(trainer):
             text = json.dumps(result.to_dict()).encode().ljust(_MAILBOX_BYTES, b"\0")
             self._mailbox.copy_(torch.frombuffer(bytearray(text), dtype=torch.uint8))
 
@@ -78,7 +81,8 @@ class Sizing(Callback):
         outranked = self.gives_way and any(
             isinstance(callback, Sizing) and not callback.gives_way for callback in trainer.callbacks
         )
-        self._needs_net = self._options.recover and not outranked and not internals.is_sharded(trainer)
+        steps_alone = not (strategies.shards_the_model(trainer) or strategies.runs_on_xla(trainer))
+        self._needs_net = self._options.recover and not outranked and steps_alone
         self._splitting = Splitting.after(self.result)
         if stage == "fit":
             self.recoveries = []
@@ -122,6 +126,8 @@ class Sizing(Callback):
             self._hold({})
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._late_recount:
+            internals.recount_batches(checkpoint, self._late_recount)
         self._checkpoint = checkpoint if self._cleanup and self._watcher is None else None
 
     def _searched(self, trainer: Any, progress: Progress) -> LightningHost | None:
@@ -135,6 +141,8 @@ class Sizing(Callback):
 
     def _size(self, trainer: Any, make_optimizers: Callable[[], None]) -> None:
         assert self._cleanup
+        if path := strategies.path_of_late_checkpoint(trainer):
+            self._checkpoint = checkpoints.read_ahead(path)
         with Progress(self._options.verbose and trainer.is_global_zero) as progress:
             if (host := self._searched(trainer, progress)) is None:
                 make_optimizers()
@@ -142,6 +150,7 @@ class Sizing(Callback):
             result = host.apply(make_optimizers, self._cleanup)
             self._announce(result, progress)
         self._record, self._live_rate, self._checkpoint = host.record, host.live_rate, None
+        self._late_recount = host.batches_for_one if path else None
         self._splitting = host.decision.limits.splitting
         self._raised_for_the_fit = host.attributes_for_evaluation(result)
         self._attribute_in_validation = host.attribute_in_validation(result)
@@ -168,10 +177,12 @@ class Sizing(Callback):
             self._net.close()
         if self._cleanup:
             self._cleanup.close()
-        self._attribute_in_validation = None
+        self._attribute_in_validation = self._late_recount = None
         self._cleanup = self._net = self._live_rate = self._watcher = self._checkpoint = None
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        if self._watcher and strategies.shards_the_model(trainer):
+            sharding.note_that_errors_end_the_run(exception)
         self.teardown(trainer, pl_module, "fit")
 
 

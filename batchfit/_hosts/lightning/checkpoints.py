@@ -1,6 +1,9 @@
 """The plan in a checkpoint. Plain numbers, so that it loads without batchfit."""
 
+import pickle
+import zipfile
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from batchfit._core import stored
@@ -24,6 +27,34 @@ def record_of(plan: Plan, schedule_sizes: Sizes | None) -> dict[str, Any]:
     fields["schedule_batch_size"] = schedule_sizes.batch_size
     fields["schedule_effective_batch_size"] = schedule_sizes.effective_batch_size
     return {"format_version": 2, **fields}
+
+
+class _Skipped:
+    """Stands for any class or function that a pickle names, and for what is made of it."""
+
+    def __init__(self, *_: object, **__: object) -> None:
+        pass
+
+    __call__ = __setstate__ = __setitem__ = append = extend = __init__
+
+
+class _PlainValues(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        return _Skipped
+
+    def persistent_load(self, key: Any) -> None:
+        return None
+
+
+def read_ahead(path: Any) -> dict[str, Any]:
+    """Our record alone, from a sharded run's checkpoint: one file, or a folder of shards with the rest beside them.
+
+    It loads no tensor and runs no code, so whether to trust the file stays Lightning's decision.
+    """
+    with zipfile.ZipFile(Path(path, "meta.pt") if Path(path).is_dir() else path) as archive:
+        name = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
+        with archive.open(name) as file:
+            return {KEY: _PlainValues(file).load().get(KEY)}
 
 
 def read(checkpoint: Mapping[str, Any], devices: int) -> tuple[Plan | None, Sizes | None]:

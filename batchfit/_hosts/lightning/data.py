@@ -19,7 +19,7 @@ from batchfit._data.data import Data, Harm, Mismatch, other_rows
 from batchfit._data.rows import Rows
 from batchfit._data.scan import Scan
 from batchfit._data.views import detached, view_of
-from batchfit._hosts.lightning import internals
+from batchfit._hosts.lightning import internals, strategies
 from batchfit._hosts.lightning.attribute import Attribute, others_with
 from batchfit._hosts.overrides import Override
 from batchfit._trial.objects import reads_a_stream
@@ -275,4 +275,4 @@ def _for_trainer(trainer: Any, loader: Any, original: Any) -> Any:
 def _share_of(trainer: Any, loader: Any) -> float:
     """The share of a loader's rows that one rank sees."""
     is_split = isinstance(loader, DataLoader) and internals.adds_distributed_sampler(trainer, loader)
-    return 1 / trainer.world_size if is_split else 1
+    return 1 / strategies.data_parallel_ranks(trainer) if is_split else 1

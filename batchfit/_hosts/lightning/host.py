@@ -28,6 +28,8 @@ from batchfit._plan.plan import FoundRate, Plan
 class LightningHost(driver.Host):
     #: Set for the Tuner: between its search and the fit, the user may choose a size or a rate.
     searched_earlier = False
+    #: The batches that the fit takes for each that its checkpoint has counted.
+    batches_for_one = 1.0
 
     def __init__(self, trainer: Any, workload: LightningWorkload, options: Options, checkpoint: Any = None) -> None:
         """`checkpoint` is the one that the fit resumes from."""
@@ -118,9 +120,9 @@ class LightningHost(driver.Host):
         if isinstance(trainer.val_check_interval, int) and trainer.check_val_every_n_epoch is not None:
             batches = length.batches_per_epoch(trainer, self._train, plan.batch_size)
             trainer.val_check_interval = int(min(trainer.val_check_interval, batches))
-        before = (self._stored or self._workload.own).accumulation_steps
-        if self._checkpoint and before != plan.accumulation_steps:
-            internals.recount_batches(self._checkpoint, plan.accumulation_steps / before)
+        self.batches_for_one = plan.accumulation_steps / (self._stored or self._workload.own).accumulation_steps
+        if self._checkpoint:
+            internals.recount_batches(self._checkpoint, self.batches_for_one)
         self._checkpoint = None
 
     def _resize_training(self, size: int) -> None:

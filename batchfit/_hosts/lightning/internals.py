@@ -9,7 +9,10 @@ import tempfile
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from torch.nn.parallel import DistributedDataParallel
+
 from batchfit._core.errors import InputError, needs_temporary_space
+from batchfit._hosts.lightning import strategies
 from batchfit._hosts.overrides import Override
 from batchfit._trial.oom import is_oom
 
@@ -31,17 +34,8 @@ def is_overridden(hook: str, module: Any) -> bool:
     return part(module, "utilities.model_helpers").is_overridden(hook, module)
 
 
-def is_sharded(trainer: Any) -> bool:
-    lineage = " ".join(kind.__name__ for kind in type(trainer.strategy).__mro__)
-    return any(name in lineage for name in ("FSDP", "DeepSpeed", "ModelParallel", "XLA"))
-
-
 def refuse_unsupported(trainer: Any) -> None:
-    if is_sharded(trainer):
-        raise InputError(
-            f"batchfit does not support {type(trainer.strategy).__name__} yet: its ranks need each other in every "
-            "step, so one that runs out of memory would leave the rest waiting. Remove BatchFit, or use DDP."
-        )
+    strategies.refuse_unsupported(trainer)
     if "dataloader_iter" in inspect.signature(trainer.lightning_module.training_step).parameters:
         raise InputError("training_step takes `dataloader_iter`, so batchfit cannot hand it a batch. Take `batch`.")
 
@@ -75,10 +69,6 @@ def stage_of(trainer: Any) -> str:
 
 def exit_quietly(trainer: Any) -> BaseException:
     return part(trainer, "utilities.exceptions")._TunerExitException()
-
-
-def starts_processes_in_fit(trainer: Any) -> bool:
-    return "MultiProcessing" in type(trainer.strategy.launcher).__name__
 
 
 def adds_distributed_sampler(trainer: Any, loader: Any) -> bool:
@@ -272,7 +262,8 @@ class Steps:
         self._call = part(trainer, "trainer.call")
         self._stages = part(trainer, "trainer.states").RunningStage
         self._taken = 0
-        trainer.strategy.model = self._module  # without DDP's wrapper, which would wait for the other ranks
+        if isinstance(trainer.strategy.model, DistributedDataParallel):  # the strategy would call its reducer
+            trainer.strategy.model = self._module
 
     def make_optimizers(self, loaders: Any, batches: float, accumulates: bool) -> None:
         trainer = self._trainer

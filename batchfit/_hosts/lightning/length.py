@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from batchfit._hosts.lightning import internals
+from batchfit._hosts.lightning import internals, strategies
 from batchfit._hosts.lightning.data import Loaders, limited
 from batchfit._plan.pace import Pace
 from batchfit._plan.run import Length, Sizes
@@ -23,7 +23,7 @@ def pace_of(trainer: Any, train: Loaders, own: Sizes, now: Sizes) -> Pace:
         return batches if batches == math.inf else math.ceil(batches / sizes.accumulation_steps)
 
     def rows_per_update(sizes: Sizes) -> float:
-        return min(sizes.effective_batch_size, train.rows(trainer.world_size) or math.inf)
+        return min(sizes.effective_batch_size, train.rows(strategies.data_parallel_ranks(trainer)) or math.inf)
 
     return Pace(
         updates(own),

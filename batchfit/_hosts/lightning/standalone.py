@@ -14,7 +14,7 @@ from batchfit._core.errors import InputError
 from batchfit._core.options import Options
 from batchfit._core.progress import Progress
 from batchfit._data import batches
-from batchfit._hosts.lightning import internals
+from batchfit._hosts.lightning import internals, strategies
 from batchfit._hosts.lightning.base import Callback
 from batchfit._hosts.lightning.workload import LightningWorkload
 from batchfit._hosts.overrides import Override
@@ -46,10 +46,16 @@ class _StopEarly(Callback):
 
 def run_started(trainer: Any, start: Callable[[], object], work: Callable[[], Value]) -> Value:
     """`start` calls `fit` or its like. `work` runs in place of the loop."""
-    if internals.starts_processes_in_fit(trainer):
+    if strategies.starts_processes_in_fit(trainer):
         raise InputError(
             f"{type(trainer.strategy).__name__} starts new processes for each call here, and an answer found in them "
             'would not reach the fit that follows. Use Trainer(callbacks=[BatchFit()]), or strategy="ddp".'
+        )
+    strategies.refuse_unsupported(trainer)
+    if strategies.shards_the_model(trainer):
+        raise InputError(
+            f"{type(trainer.strategy).__name__} would shard the model for this search, and again for the fit that "
+            "follows. Use Trainer(callbacks=[BatchFit()])."
         )
     stop = _StopEarly(work)
     try:

@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,15 +18,19 @@ from batchfit._backends.torch.ranks import TorchRanks
 from batchfit._core.errors import InputError
 from batchfit._core.options import Options
 from batchfit._core.progress import Progress
-from batchfit._hosts.lightning import internals, length, preparing
+from batchfit._hosts.lightning import internals, length, preparing, strategies
 from batchfit._hosts.lightning.attribute import Attribute
 from batchfit._hosts.lightning.base import Callback
 from batchfit._hosts.lightning.data import Loaders, limited
 from batchfit._hosts.lightning.schedules import Schedules
-from batchfit._plan.run import Run
+from batchfit._plan.run import Run, Sizes
 from batchfit._trial.device import Step
 from batchfit._trial.snapshot import Snapshot
 from batchfit._trial.workload import Anatomy, LayerInputs, Workload
+
+
+def _counted(batches: list[float]) -> Hashable:
+    return None if math.inf in batches else tuple(batches)
 
 
 class LightningWorkload(Workload):
@@ -41,11 +46,12 @@ class LightningWorkload(Workload):
         # Our own callback holds the checkpoint that a fit resumes from, which is no part of a step's memory.
         self._callbacks = [callback for callback in trainer.callbacks if not isinstance(callback, Callback)]
         self._preparing: list[Any] = []
-        self.ranks: TorchRanks = TorchRanks(trainer.num_devices)
+        self.ranks = TorchRanks([trainer.strategy.model], strategies.data_parallel_ranks(trainer))
         self.device = device_for(trainer.strategy.root_device, self._on_device)
-        self.run = self.ranks.together(lambda: self._read_data(options, progress, sample))
+        with self.ranks.together():
+            self.run = self._read_data(options, progress, sample)
         self.can_accumulate = self._module.automatic_optimization and not length.schedules_accumulation(trainer)
-        self.can_split = options.recover and self.trains
+        self.can_split = options.recover and self.trains and not strategies.shards_the_model(trainer)
         self.accumulates = self.run.accumulation > 1
         self.schedules = Schedules(self.train, self.attribute)
 
@@ -53,7 +59,7 @@ class LightningWorkload(Workload):
         return [self._module, *self._trainer.optimizers, *self._callbacks, *self._preparing]
 
     def _read_data(self, options: Options, progress: Progress, sample: Any) -> Run:
-        trainer, devices = self._trainer, self._trainer.world_size
+        trainer, devices = self._trainer, self.ranks.data_parallel
         if not internals.DataSource(trainer, self._stage).exists:
             raise InputError(
                 "There is no data. Pass a loader or a datamodule, or give the module its dataloader hooks."
@@ -87,6 +93,19 @@ class LightningWorkload(Workload):
         is_one_size = shares_attribute and val.own_size == self.train.own_size
         return dataclasses.replace(run, validation=validation, one_size_for_both=is_one_size)
 
+    def batches_per_epoch(self, sizes: Sizes) -> Hashable:
+        trainer = self._trainer
+        if not self.trains:
+            return _counted(self.train.batches(sizes.batch_size))
+        in_the_run = math.inf if trainer.max_steps == -1 else trainer.max_steps * sizes.accumulation_steps
+        return _counted([min(length.batches_per_epoch(trainer, self.train, sizes.batch_size), in_the_run)])
+
+    def val_batches(self, size: int) -> Hashable:
+        assert self.val
+        if self.val.row_limit:
+            return math.ceil(self.val.row_limit / size)
+        return _counted([limited(batches, self._trainer.limit_val_batches) for batches in self.val.batches(size)])
+
     @contextlib.contextmanager
     def staged(self) -> Iterator[None]:
         with self.attribute.at(self.attribute.value), internals.unobserved(self._trainer):
@@ -118,7 +137,7 @@ class LightningWorkload(Workload):
             return
         trainer, train = self._trainer, self.train
         batches = length.batches_per_epoch(trainer, train, train.own_size)
-        with self.ranks.local_collectives(), self.attribute.at(self.attribute.users_value):
+        with self.ranks.alone(), self.attribute.at(self.attribute.users_value):
             self._steps.make_optimizers(train.loaded, batches, self.accumulates and self._module.automatic_optimization)
             schedulers = self.schedules.note_built(trainer)
             for built in (*trainer.optimizers, *schedulers):  # they may be the user's, and outlive the search
@@ -150,7 +169,7 @@ class LightningWorkload(Workload):
 
         def step() -> None:
             with (
-                self.ranks.local_collectives(),
+                self.ranks.alone(),
                 self.attribute.at(self.train.attribute_value(size)),
                 torch.enable_grad(),
                 optimizers.ensuring_state(self._trainer.optimizers),
@@ -182,7 +201,7 @@ class LightningWorkload(Workload):
     def _evaluating(self, loaders: Loaders, size: int) -> Iterator[None]:
         is_trainings = loaders is self.val and loaders.attribute.name == self.attribute.name
         value = None if is_trainings and not self.run.one_size_for_both else loaders.attribute_value(size)
-        with self.ranks.local_collectives(), loaders.attribute.at(value), in_eval_mode(self._module), torch.no_grad():
+        with self.ranks.alone(), loaders.attribute.at(value), in_eval_mode(self._module), torch.no_grad():
             yield
 
     def _evaluation(self, stage: str, loaders: Loaders, size: int, with_hook: bool = False) -> Step:

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
+from batchfit._backends.torch import sharding
 from batchfit._backends.torch.devices import device_for
 from batchfit._core.errors import BatchFitError, warn
 from batchfit._core.options import Options
@@ -76,21 +77,31 @@ class Finder:
         internals.refuse_unsupported(self._trainer)
         with contextlib.ExitStack() as run:
             self._size(arguments.get("resume_from_checkpoint"), run)
-            return loop(batch_size=self.result.batch_size if self.result else batch_size, **arguments)
+            try:
+                return loop(batch_size=self.result.batch_size if self.result else batch_size, **arguments)
+            except Exception as error:
+                if sharding.is_sharded(self._trainer.model):
+                    sharding.note_that_errors_end_the_run(error)
+                raise
 
     def _size(self, checkpoint: str | None, run: contextlib.ExitStack) -> None:
         trainer, options, history = self._trainer, self._options, history_in(checkpoint)
+        internals.shard_model(trainer)
         with Progress(options.verbose and trainer.is_world_process_zero()) as progress:
             workload = TrainerWorkload(trainer, options, progress, self._sample)
-            self.result, self.recoveries, self._splitting = None, [], Splitting()
+            self.result, self.recoveries, self._splitting, weighing = None, [], Splitting(), None
             if decision := _decided(workload, options, progress, history):
+                # Ranks that weighed their losses differently would make a wrong update.
+                weighing = workload.ranks.gather(workload.weighing)[0]
                 self.result = driver.apply(decision, TrainerHost(trainer, workload, history, run))
                 self._splitting = decision.limits.splitting
                 progress.say(str(self.result))
-        if options.recover:
+        if workload.is_sharded and not workload.keeps_whole_gradients:
+            run.enter_context(internals.reducing_each_batch(trainer))
+        if workload.can_split:
             run.callback(Net(trainer, "training", options, self.recoveries, self._splitting).close)
-        if self.result and workload.weighing in (Weighing.BATCHES, Weighing.SUMMED_BATCHES):
-            weigh_as_the_own_run(trainer, workload.run, workload.own.batch_size, workload.weighing, run)
+        if weighing in (Weighing.BATCHES, Weighing.SUMMED_BATCHES):
+            weigh_as_the_own_run(trainer, workload.run, workload.own.batch_size, weighing, run)
         device = device_for(trainer.args.device, list)
         watcher = Watcher(lambda: [device], quiet_steps=(self.result and self.result.steps_per_epoch) or 0)
 
@@ -107,7 +118,7 @@ class Finder:
             if trainer.args.eval_accumulation_steps is None:
                 trainer.args.eval_accumulation_steps = 1
                 stack.callback(setattr, trainer.args, "eval_accumulation_steps", None)
-            if self._options.recover:
+            if self._options.recover and not (trainer.is_fsdp_enabled or sharding.is_sharded(trainer.model)):
                 stage = "validation" if trainer.is_in_train else "test"
                 splitting = self._splitting if trainer.is_in_train else Splitting.after(self.result)
                 stack.callback(Net(trainer, stage, self._options, self.recoveries, splitting).close)

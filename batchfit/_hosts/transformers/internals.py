@@ -3,10 +3,12 @@
 import contextlib
 import copy
 import math
-import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
+
+from batchfit._backends.torch import sharding
 from batchfit._core.errors import InputError
 from batchfit._hosts.overrides import Override
 
@@ -20,8 +22,20 @@ def refuse_unsupported(trainer: Any) -> None:
     args, kind = trainer.args, trainer.accelerator.distributed_type.name
     if args.deepspeed or kind == "DEEPSPEED":
         raise InputError("batchfit does not support DeepSpeed, which owns the batch size and the step. Remove one.")
-    if kind != "NO" and not kind.startswith("MULTI_"):
-        raise InputError(f"batchfit does not support the Trainer under {kind}. It runs on one device, or with DDP.")
+    if kind == "XLA":
+        raise InputError("batchfit does not support TPUs or other XLA devices. Set the batch size yourself.")
+    if kind == "FSDP" and not trainer.accelerator.is_fsdp2:
+        raise InputError('batchfit does not support the Trainer under FSDP 1. Pass fsdp_config={"version": 2}.')
+    if kind not in ("NO", "FSDP") and not kind.startswith("MULTI_"):
+        raise InputError(f"batchfit does not support the Trainer under {kind}. Use one device, DDP or FSDP.")
+    layout = getattr(getattr(trainer.model, "config", None), "distributed_config", None)
+    if (getattr(layout, "pp_size", None) or 1) > 1:
+        raise InputError("batchfit does not support pipeline parallelism. Shard the model with FSDP.")
+    rows_of_one_rank = trainer._train_batch_size * args.gradient_accumulation_steps
+    if trainer.get_total_train_batch_size(args) != rows_of_one_rank * args.world_size:
+        raise InputError("batchfit does not support the Trainer under tensor, context or sequence parallelism.")
+    if args.world_size > 1 and trainer.accelerator.split_batches:
+        raise InputError("batchfit does not support split_batches=True. Turn it off, and give the size of one device.")
     if args.n_gpu > 1:
         raise InputError(
             f"The Trainer would spread each batch over {args.n_gpu} cards with DataParallel, which batchfit cannot "
@@ -29,6 +43,38 @@ def refuse_unsupported(trainer: Any) -> None:
         )
     if args.auto_find_batch_size:
         raise InputError("auto_find_batch_size=True would restart the run that batchfit has sized. Remove it.")
+
+
+def shard_model(trainer: Any) -> None:
+    """As the loop would in a moment. It leaves a model alone that is sharded already."""
+    if trainer.is_fsdp_enabled and not sharding.is_sharded(trainer.model):
+        # accelerate insists on an optimizer, which it points at the shards.
+        optimizer = trainer.optimizer or torch.optim.SGD(trainer.model.parameters())
+        trainer.model = trainer.model_wrapped = trainer.accelerator.prepare(trainer.model, optimizer)[0]
+        trainer.accelerator.free_memory()
+        if hasattr(trainer.model, "generate"):
+            torch.distributed.fsdp.register_fsdp_forward_method(trainer.model, "generate")
+
+
+def _deferral(trainer: Any) -> tuple[Any, str]:
+    """The method under which the loop runs all batches of an update but the last. FSDP then keeps whole gradients."""
+    is_the_trainers = getattr(trainer, "is_distributed_loading_by_transformers", False)
+    return (trainer, "_defer_fsdp_gradient_reduction") if is_the_trainers else (trainer.accelerator, "no_sync")
+
+
+def defers_reducing(trainer: Any) -> bool:
+    """Whether the user's own run does."""
+    reduces_each_batch = trainer.accelerator.gradient_state.plugin_kwargs.get("sync_each_batch")
+    return trainer.args.gradient_accumulation_steps > 1 and not reduces_each_batch
+
+
+def reducing_deferred(trainer: Any) -> contextlib.AbstractContextManager[None]:
+    owner, name = _deferral(trainer)
+    return getattr(owner, name)() if owner is trainer else owner.no_sync(trainer.model)
+
+
+def reducing_each_batch(trainer: Any) -> Override:
+    return Override(*_deferral(trainer), lambda *_, **__: contextlib.nullcontext())
 
 
 def set_sizes(trainer: Any, batch_size: int, accumulation: int) -> None:
@@ -43,10 +89,6 @@ def sizes_of(trainer: Any) -> tuple[int, int]:
 def set_evaluation_size(trainer: Any, batch_size: int) -> None:
     trainer.args.per_device_eval_batch_size = batch_size
     vars(trainer).pop("_eval_dataloaders", None)  # those with persistent workers are kept
-
-
-def ranks_on_this_host() -> int:
-    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
 @contextlib.contextmanager
@@ -81,7 +123,10 @@ def model_for_trials(trainer: Any) -> Any:
     """With its precision, and without DDP's wrapper. It changes the model, so that must have been saved."""
     trainer.accelerator._models.clear()
     trainer.accelerator.gradient_state._set_sync_gradients(True)
-    return trainer.accelerator.prepare_model(trainer.model, evaluation_mode=True)
+    if trainer.is_fsdp_enabled:  # FSDP sets the precision
+        return trainer.model
+    is_placed = sharding.is_sharded(trainer.model)
+    return trainer.accelerator.prepare_model(trainer.model, False if is_placed else None, evaluation_mode=True)
 
 
 def as_one_update(trainer: Any, batches: Sequence[Any]) -> tuple[list[Any], Any]:

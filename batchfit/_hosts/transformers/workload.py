@@ -4,13 +4,13 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from batchfit._backends import registry
-from batchfit._backends.torch import averages, optimizers, wrappers
+from batchfit._backends.torch import averages, optimizers, sharding, wrappers
 from batchfit._backends.torch.anatomy import anatomy_of
 from batchfit._backends.torch.devices import device_for
 from batchfit._backends.torch.module import in_eval_mode
@@ -22,7 +22,7 @@ from batchfit._data.data import Mismatch
 from batchfit._hosts.transformers import data, internals
 from batchfit._hosts.transformers.regrouping import Examples, keeps_the_update, weighing_of
 from batchfit._hosts.transformers.weighing import Weighing
-from batchfit._plan.run import Run
+from batchfit._plan.run import Run, Sizes
 from batchfit._recovery.intact import fresh
 from batchfit._trial.device import Step
 from batchfit._trial.oom import poisons_the_device
@@ -31,6 +31,7 @@ from batchfit._trial.workload import Anatomy, Workload
 
 #: How much is compared to see that regrouping keeps the update: batches, their rows, and values of each gradient.
 _COMPARED_BATCHES, _MOST_ROWS, _COMPARED_VALUES = 3, 32, 1000
+_DEALT_OUT = "accelerate gives each rank as many batches of a stream"
 _NOT_SIZED = "evaluation was not sized"
 
 
@@ -43,10 +44,13 @@ class TrainerWorkload(Workload):
     def __init__(self, trainer: Any, options: Options, progress: Progress, sample: Any) -> None:
         self._trainer, self._keeps_the_recipe = trainer, options.effective_batch_size == "keep"
         self._buckets: list[Any] = []
-        self.ranks: TorchRanks = TorchRanks(internals.ranks_on_this_host())
+        self.is_sharded = sharding.is_sharded(trainer.model)
+        self.keeps_whole_gradients = self.is_sharded and internals.defers_reducing(trainer)
+        self.ranks = TorchRanks([trainer.model_wrapped], trainer.args.world_size)
         self.device = device_for(trainer.args.device, lambda: [trainer.model, trainer.optimizer, self._buckets])
-        self.can_split = options.recover
-        self.run = self.ranks.together(lambda: self._read_data(progress, sample))
+        self.can_split = options.recover and not self.is_sharded
+        with self.ranks.together():
+            self.run = self._read_data(progress, sample)
 
     def _read_data(self, progress: Progress, sample: Any) -> Run:
         trainer, (size, accumulation) = self._trainer, internals.sizes_of(self._trainer)
@@ -63,6 +67,12 @@ class TrainerWorkload(Workload):
         self.own = run.sizes_at(run.batch_size or size, accumulation)
         length = data.length_of(trainer, run.updates_per_epoch(self.own))
         return dataclasses.replace(run, length=length, val_size_is_chosen=True)
+
+    def batches_per_epoch(self, sizes: Sizes) -> Hashable:
+        return super().batches_per_epoch(sizes) or _DEALT_OUT
+
+    def val_batches(self, size: int) -> Hashable:
+        return super().val_batches(size) or _DEALT_OUT
 
     def prepare_further(self) -> bool:
         self._skips_validation = self.run.validation is not None
@@ -105,10 +115,11 @@ class TrainerWorkload(Workload):
 
     def _gradients(self, batches: Sequence[Any], factors: Sequence[float]) -> list[Any]:
         self._model.zero_grad()
-        with self.ranks.local_collectives(), internals.without_noise(self._model), torch.enable_grad():
+        with self.ranks.alone(), internals.without_noise(self._model), torch.enable_grad():
             for loss, factor in zip(self._each_loss(batches), factors, strict=True):
                 (loss * factor).backward()
-        gradients = (weight.grad.to_dense().flatten() for weight in self._model.parameters() if weight.grad is not None)
+        own = (sharding.own_part(weight.grad) for weight in self._model.parameters() if weight.grad is not None)
+        gradients = (gradient.to_dense().flatten() for gradient in own)
         return [gradient[:: 1 + len(gradient) // _COMPARED_VALUES].float().clone() for gradient in gradients]
 
     def _each_loss(self, batches: Sequence[Any]) -> Iterator[Any]:
@@ -119,7 +130,7 @@ class TrainerWorkload(Workload):
             yield internals.loss_without_backward(trainer, step)
 
     def _losses(self, batches: Sequence[Any]) -> list[float]:
-        with self.ranks.local_collectives(), internals.without_noise(self._model), torch.no_grad():
+        with self.ranks.alone(), internals.without_noise(self._model), torch.no_grad():
             return list(map(float, self._each_loss(batches)))
 
     @contextlib.contextmanager
@@ -128,7 +139,7 @@ class TrainerWorkload(Workload):
         if self._skips_validation:
             self.run = dataclasses.replace(self.run, validation=None).with_note(f"{_NOT_SIZED}, since its step failed")
         # DDP will hold a second copy of the gradients, and has not wrapped the model yet.
-        if trainer.args.world_size > 1 and trainer.model_wrapped is trainer.model:
+        if trainer.args.world_size > 1 and trainer.model_wrapped is trainer.model and not self.is_sharded:
             self._buckets += [torch.zeros_like(weight) for weight in trainer.model.parameters() if weight.requires_grad]
         try:
             steps = data.pace_of(trainer, self.run, self.own, self.own).own_steps
@@ -162,12 +173,16 @@ class TrainerWorkload(Workload):
         scaler = trainer.accelerator.scaler or torch.amp.GradScaler("cpu", enabled=False)
 
         def step() -> None:
-            with self.ranks.local_collectives(), torch.enable_grad(), optimizers.ensuring_state([self._optimizer]):
+            with self.ranks.alone(), torch.enable_grad(), optimizers.ensuring_state([self._optimizer]):
                 (inputs,), tokens = internals.as_one_update(trainer, [batch])
+                if self.accumulates and self.keeps_whole_gradients:
+                    with internals.reducing_deferred(trainer):
+                        trainer.training_step(self._model, fresh(inputs), tokens)
                 trainer.training_step(self._model, inputs, tokens)
                 if trainer.args.max_grad_norm:
                     scaler.unscale_(self._optimizer)
-                    torch.nn.utils.clip_grad_norm_(trainer.model.parameters(), trainer.args.max_grad_norm)
+                    whole = [weight for weight in trainer.model.parameters() if not sharding.is_dtensor(weight)]
+                    torch.nn.utils.clip_grad_norm_(whole, trainer.args.max_grad_norm)
                 scaler.step(self._optimizer)
                 scaler.update()
                 trainer.model.zero_grad(set_to_none=not self.accumulates)
@@ -180,7 +195,7 @@ class TrainerWorkload(Workload):
 
         def step() -> None:
             loss_only = trainer.compute_metrics is None or trainer.args.prediction_loss_only
-            with self.ranks.local_collectives(), in_eval_mode(trainer.model):
+            with self.ranks.alone(), in_eval_mode(trainer.model):
                 _, logits, labels = trainer.prediction_step(self._model, batch, loss_only)
                 if logits is not None and trainer.preprocess_logits_for_metrics:
                     trainer.preprocess_logits_for_metrics(logits, labels)
