@@ -28,3 +28,8 @@ def let_gloo_finish_at_exit():
     That is torch's own race, which a busy machine loses, and torch offers no way to wait for those threads.
     """
     atexit.register(time.sleep, 1)
+
+
+def torchrun(module, *arguments, ranks=2, check=True):
+    launch = ("--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", ranks, "-m", module)
+    return run_module("torch.distributed.run", *launch, *arguments, check=check, OMP_NUM_THREADS="1")

@@ -47,4 +47,4 @@ def cap_card(framework):
 def report(result, **more):
     errors = sum(trial.outcome == "out of memory" for trial in result.trials)
     facts = {"size": result.batch_size, "errors": errors, "limited_by": result.limited_by, "trials": len(result.trials)}
-    print("RESULT", json.dumps(facts | {"device": result.device} | more))
+    print(f"RESULT {json.dumps(facts | {'device': result.device} | more)}\n", end="")  # in one write, for ranks
