@@ -18,7 +18,7 @@ KERAS_PIPELINES := tests/keras/test_same_run.py tests/keras/test_recovery.py
 FASHION_MNIST ?= /usr/share/datasets/fashion-mnist
 
 .PHONY: demo test test-end-to-end test-oldest test-oldest-torch test-gpu notebooks lint stubs release
-.PHONY: bench bench-card bench-gpu bench-survival bench-quality bench-explain bench-trainer
+.PHONY: bench bench-card bench-gpu bench-survival bench-quality bench-explain bench-trainer bench-ranks
 
 demo: $(VENV)/demo-installed
 	$(BIN)/python examples/demo.py
@@ -39,6 +39,7 @@ test-oldest: $(OLDEST)/installed
 	KERAS_BACKEND=tensorflow $(OLDEST)/bin/pytest $(PARALLEL) tests/tensorflow tests/jax tests/lightning \
 		tests/keras/test_callback.py tests/keras/test_rates.py tests/keras/test_recovery.py \
 		tests/recovery/test_lightning.py tests/end_to_end/test_ddp.py tests/end_to_end/test_tensorflow_pool.py
+	$(OLDEST)/bin/pytest $(PARALLEL) tests/end_to_end/test_ranks.py -k "lightning_job or keras"
 	KERAS_BACKEND=jax $(OLDEST)/bin/pytest $(PARALLEL) $(OLDEST_KERAS_CALL)
 
 # Not in CI: the oldest torch comes with 5 GB of CUDA libraries.
@@ -85,6 +86,9 @@ bench-quality: $(VENV)/dev-installed | $(FASHION_MNIST)
 
 bench-trainer: $(VENV)/dev-installed
 	$(BIN)/python -m benchmarks.trainer
+
+bench-ranks: $(VENV)/dev-installed
+	$(BIN)/python -m benchmarks.ranks
 
 bench-explain: $(VENV)/dev-installed
 	$(BIN)/python -m benchmarks.prediction
