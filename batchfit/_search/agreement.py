@@ -67,7 +67,7 @@ def _below(found: Found, space: Space) -> Found:
     size = space.at_most(max(_STEP_BACK * found.size, min(found.size - 1, space.at_least(1) or 1)))
     if not size or found.limited_by == "own_batches":
         raise NothingFitsError(f"Batch size {problem}, and no smaller one is allowed. Shard the model more finely.")
-    return _with_note(Found(size, "memory", size, found.notes), problem)
+    return _with_note(Found(size, "memory", size, size, found.notes), problem)
 
 
 def _downwards(size: int | None, space: Space) -> Iterator[int]:

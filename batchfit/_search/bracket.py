@@ -1,7 +1,8 @@
 """Chooses each size to try. Pure arithmetic on the trials so far.
 
 A bracket [largest that fits, smallest that fails] narrows until it is within the tolerance. Bisection is
-the guarantee; in `auto` mode a forecast from measured memory picks better sizes while it keeps being right.
+the guarantee; in `auto` mode a forecast from measured memory picks better sizes while it keeps being right, and
+takes the shortcuts that spare the trials at the boundary.
 """
 
 import math
@@ -15,9 +16,12 @@ from batchfit._core.result import LimitedBy
 from batchfit._core.trial import Outcome
 from batchfit._data.batches import LARGEST_BATCH
 from batchfit._plan.space import Space
+from batchfit._search import shortcuts
 from batchfit._trial.forecast import SURVEY_SIZES, Forecast
 from batchfit._trial.reading import MeasuredTrial
 
+#: A search may stop this far short of the boundary, so a size within it may yet fit. Tuned on a CPU.
+UNCERTAIN_EDGE = 1.15
 #: How fast the size grows while memory does not. Tuned on a CPU.
 _BLIND_GROWTH = 8
 #: A forecast is checked at a quarter of its limit, unless a trial has already come this near. Tuned on a CPU.
@@ -26,6 +30,8 @@ _NEAR_ENOUGH = 12
 _LEAP, _CAUTIOUS_LEAP = 2, 1.3
 #: Trials that the forecast may choose after one has failed. Bisection does the rest. Tuned on a CPU.
 _SECOND_CHANCES = 3
+#: After this many foreseen answers that their own trials belie, the boundary is searched for.
+_FORESEEN_ANSWERS = 2
 
 
 @dataclass(frozen=True)
@@ -33,13 +39,19 @@ class Move:
     size: int
     #: Set when this size is the answer, provided that it runs.
     limited_by: LimitedBy | None = None
+    #: Set when the answer comes from the forecast: the boundary that it predicts.
+    foreseen_limit: int = 0
+    #: It goes past what the forecast can vouch for, so a failure says little of where the boundary is.
+    is_a_leap: bool = False
 
 
 @dataclass(frozen=True)
 class Found:
     size: int
     limited_by: LimitedBy
+    #: The largest size that ran, and the largest that is thought to fit. No size need have run near the second.
     max_fit: int
+    limit: int
     notes: tuple[str, ...] = ()
     #: The rank that found it, if this one could have taken more.
     by_rank: int | None = None
@@ -50,30 +62,45 @@ class TrySize(Protocol):
         """A `confirming` trial may be the last one, so it starts as the real run will."""
 
 
-def search(run: TrySize, space: Space, options: Options) -> Found | None:
-    """Try sizes until there is an answer. None means that no allowed size fits."""
-    trials: list[MeasuredTrial] = []
-    top = space.at_most(space.maximum)
-    while move := next_move(trials, space, options):
+def search(run: TrySize, space: Space, options: Options, opening: Sequence[int] = ()) -> Found | None:
+    """Try sizes until there is an answer, those in `opening` first. None means that no allowed size fits."""
+    trials = [run(size, 1, confirming=False) for size in opening]
+    top, belied = space.at_most(space.maximum), 0
+    # Bisecting down from a failed leap would meet more errors, so it counts only once the search comes near it again.
+    failed_leap: MeasuredTrial | None = None
+    while move := _next_move(trials, space, options, may_leap=not failed_leap, may_foresee=belied < _FORESEEN_ANSWERS):
+        if failed_leap and failed_leap.batch_size <= max(move.size, move.foreseen_limit):
+            trials.append(failed_leap)
+            failed_leap = None
+            continue
         confirming = move.limited_by is not None or move.size == top
         steps = options.steps_per_trial if confirming else 1
         if not any(trial.confirms(move.size, steps) for trial in trials):
             trials.append(run(move.size, steps, confirming=confirming))
             if not trials[-1].fits:
+                failed_leap = trials.pop() if move.is_a_leap else failed_leap
                 continue
-        if move.limited_by:
-            return Found(move.size, move.limited_by, _bracket(trials)[0])
+        max_fit, _ = _bracket(trials)
+        if move.foreseen_limit:
+            forecast = Forecast(trials, max_fit)
+            if not shortcuts.is_belied(move.size, forecast, space, options):
+                return Found(move.size, "memory", max_fit, forecast.limit)
+            belied += 1
+        elif move.limited_by:
+            return Found(move.size, move.limited_by, max_fit, max_fit)
     return None
 
 
 def surveying(run: Callable[..., MeasuredTrial], options: Options) -> TrySize:
     """Marks the first few trials of a search as a survey, unless one of them may be the answer."""
-    sizes: list[int] = []
+    passed: list[int] = []
 
     def try_size(size: int, steps: int, *, confirming: bool) -> MeasuredTrial:
-        sizes.append(size)
-        is_early = options.mode == "auto" and len(sizes) <= SURVEY_SIZES
-        return run(size, steps, survey=is_early and not confirming, confirming=confirming)
+        is_early = options.mode == "auto" and len(passed) < SURVEY_SIZES
+        trial = run(size, steps, survey=is_early and not confirming, confirming=confirming)
+        if trial.fits or not confirming:  # a failed leap takes no survey's place
+            passed.append(size)
+        return trial
 
     return try_size
 
@@ -89,7 +116,9 @@ def _bracket(trials: Sequence[MeasuredTrial]) -> tuple[int, int]:
     return max((trial.batch_size for trial in trials if trial.fits and trial.batch_size < high), default=0), high
 
 
-def next_move(trials: Sequence[MeasuredTrial], space: Space, options: Options) -> Move | None:
+def _next_move(
+    trials: Sequence[MeasuredTrial], space: Space, options: Options, may_leap: bool, may_foresee: bool
+) -> Move | None:
     low, high = _bracket(trials)
     top = space.at_most(space.maximum) or 0
     if not low:
@@ -105,9 +134,26 @@ def next_move(trials: Sequence[MeasuredTrial], space: Space, options: Options) -
     cap = min(top, high - 1, forecast.safe)
     if options.tolerance and _room_binds(forecast, options):  # then the boundary need not be found
         cap = min(cap, forecast.roomy if forecast.roomy > low * (1 + options.tolerance) else low)
-    if size := _next_probe(trials, forecast, cap, options):
-        return Move(size)
-    return _answer(trials, forecast, space, options)
+    is_steered = options.mode == "auto" and high > LARGEST_BATCH
+    if is_steered and may_leap and (size := shortcuts.towards_the_expected(low, forecast, space)) and size <= cap:
+        return Move(size, is_a_leap=size == top)
+    size = _next_probe(trials, forecast, cap, options)
+    if is_steered and may_foresee and size and (move := _instead_of(size, low, forecast, space, options)):
+        return move
+    return Move(size) if size else _answer(trials, forecast, space, options)
+
+
+def _instead_of(probe: int, low: int, forecast: Forecast, space: Space, options: Options) -> Move | None:
+    """A probe as large as the answer costs as much, so the answer is tried in its place."""
+    wanted = shortcuts.with_margin(forecast, options)
+    if not shortcuts.may_be_foreseen(forecast, options) or probe < int(wanted):
+        return None
+    size = space.at_most(max(wanted, 2))
+    if size is None or size == space.at_most(space.maximum) or probe == space.own_size:
+        return None
+    if shortcuts.is_borne_out(low, forecast, options):
+        return Move(size, "memory", foreseen_limit=forecast.limit)
+    return Move(min(probe, forecast.limit // 2))
 
 
 def _room_binds(forecast: Forecast, options: Options) -> bool:
@@ -139,7 +185,7 @@ def _grow(trials: Sequence[MeasuredTrial], forecast: Forecast, cap: int, toleran
     room_for_a_parabola = math.sqrt(max(1.0, forecast.headroom))
     if cap <= min(low * room_for_a_parabola, forecast.limit):
         return cap
-    target = _just_under(forecast.limit, tolerance)
+    target = shortcuts.just_under(forecast.limit, tolerance)
     if forecast.evidence < SURVEY_SIZES:
         if forecast.evidence == 1:
             target = int(low * forecast.headroom)
@@ -165,19 +211,17 @@ def _narrow(trials: Sequence[MeasuredTrial], forecast: Forecast, tolerance: floa
     if since_failure > _SECOND_CHANCES or forecast.evidence < 2:
         return None
     if forecast.limit < high:
-        return _just_under(forecast.limit, tolerance)
+        return shortcuts.just_under(forecast.limit, tolerance)
     # Failing just short of the forecast is fragmentation, and the boundary is near.
     retreat = math.ceil(high / (1 + max(0.04, forecast.blur) * 2 ** (since_failure - 1)))
     return retreat if high >= 0.75 * forecast.limit and 2 * retreat > low + high else None
 
 
-def _just_under(limit: int, tolerance: float) -> int:
-    return math.ceil(limit * (1 - tolerance / 2))
-
-
 def _answer(trials: Sequence[MeasuredTrial], forecast: Forecast, space: Space, options: Options) -> Move | None:
     low, high = _bracket(trials)
     at_top = low == space.at_most(space.maximum)
+    if at_top and low == space.own_size:  # it needs no margin, being no riskier than without batchfit
+        return Move(low, space.capped_by)
     limited_by: LimitedBy = "memory"
     if at_top or space.powers_only or (_room_binds(forecast, options) and high > LARGEST_BATCH):
         # The boundary was not located, so only the forecast can tell whether the margin is there.

@@ -37,8 +37,7 @@ def for_heavier_batches(runner: Runner, space: Space, found: Found, options: Opt
 
 def _search_on(turns: tuple[int, ...], runner: Runner, space: Space, found: Found, options: Options) -> Found | None:
     runner.turns = turns
-    runner.on_lighter_batches += runner.training
-    runner.training.clear()
+    runner.set_trials_aside()
     lower = dataclasses.replace(space, maximum=found.size, capped_by=found.limited_by)
     return search(surveying(runner.train, options), lower, options)
 

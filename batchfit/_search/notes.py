@@ -38,7 +38,7 @@ def on_answer(runner: Runner, found: Found, sizes: Sizes, space: Space, request:
     if space.divides and sizes.accumulation_steps > 1 and found.size != space.own_size:
         notes.append(f"BatchNorm and pairwise losses still see batches of {found.size:,}")
         is_capped = found.limited_by == space.capped_by
-        usable = space.maximum if is_capped else min(space.maximum, int(found.max_fit * (1 - options.margin)))
+        usable = space.maximum if is_capped else min(space.maximum, int(found.limit * (1 - options.margin)))
         if 2 * found.size < usable and found.limited_by != "throughput":
             warnings.insert(0, _divides_badly(sizes, run.devices, usable))
     for warning in warnings:
@@ -51,7 +51,7 @@ def bound_beside_the_device(runner: Runner, found: Found) -> list[str]:
     forecast, device = Forecast(runner.training, found.max_fit), runner.device
     if found.limited_by == "memory" and found.by_rank is not None:
         return [f"rank {found.by_rank} has the least room, and sets this size"]
-    if found.limited_by != "memory" or device.on_host or forecast.limit > _NEAR_THE_BOUND * found.max_fit:
+    if found.limited_by != "memory" or device.on_host or forecast.limit > _NEAR_THE_BOUND * found.limit:
         return []
     if device.largest_tensor and forecast.limits.get(TENSOR) == forecast.limit:
         largest = format_bytes(device.largest_tensor)

@@ -17,15 +17,12 @@ from batchfit._plan.rates import RateRule
 from batchfit._plan.run import Run, Sizes
 from batchfit._plan.space import Space, training_space
 from batchfit._recovery.shortage import Splitting
-from batchfit._search import agreement, content, in_parts, notes, orders, own_batches, throughput, validation
-from batchfit._search.bracket import Found, runs, search, surveying
+from batchfit._search import accumulation, agreement, content, in_parts, notes, orders, own_batches, throughput, validation
+from batchfit._search.bracket import UNCERTAIN_EDGE, Found, runs, search
 from batchfit._trial import meter
 from batchfit._trial.forecast import Forecast
 from batchfit._trial.runner import Runner, trials_on
 from batchfit._trial.workload import Workload
-
-#: A search may stop this far short of the boundary, so a size within it may yet fit. Tuned on a CPU.
-_UNCERTAIN_EDGE = 1.15
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +47,7 @@ def find_limits(workload: Workload, request: Request, progress: Progress) -> Lim
     limits = workload.with_what_it_needs(lambda: _search(workload, request, progress))
     # Accumulation takes memory, and is left out of the trials until it turns out to be needed.
     adds_up = limits.sizes.accumulation_steps > 1 or limits.max_fit < limits.sizes.batch_size
-    if adds_up and workload.can_accumulate and not workload.accumulates:
+    if adds_up and workload.can_accumulate and not all(workload.ranks.gather(workload.accumulates)):
         workload.accumulates = True
         with workload.ranks.together():
             limits = _search(workload, request, progress)
@@ -91,7 +88,7 @@ def _search(workload: Workload, request: Request, progress: Progress) -> Limits:
         val_size,
         found.max_fit,
         "earlier_run" if is_imposed and is_capped else found.limited_by,
-        tuple(trial.without_readings() for trial in (*runner.on_lighter_batches, *runner.training)),
+        tuple(trial.without_readings() for trial in (*runner.set_aside, *runner.training)),
         tuple(trial.without_readings() for trial in runner.validation),
         runner.device.name,
         None if other_bound else meter.budget_of(answer.readings, runner.device),
@@ -129,7 +126,7 @@ def _own_size_is_possible(runner: Runner, space: Space, found: Found, options: O
     if (space.divides or own) % own or not own_batches.is_safe_to_try(runner, own):
         return False
     turns = runner.turns
-    if not (own <= _UNCERTAIN_EDGE * found.max_fit or found.limited_by != "memory"):
+    if not (own <= UNCERTAIN_EDGE * found.limit or found.limited_by != "memory"):
         return False
     is_possible = own_batches.own_size_runs(runner, options)
     runner.turns = runner.turns if is_possible else turns
@@ -144,7 +141,7 @@ def _largest_safe(runner: Runner, space: Space, options: Options, continues: boo
     if runner.workload.run.data.fixed:
         return _own_size(runner, options)
     try:
-        found = search(surveying(runner.train, options), space, options)
+        found = accumulation.search_with_room(runner, space, options)
     except Exception as error:
         if reason := own_batches.reason_from(error, runner, options):
             runner.workload.run = runner.workload.run.keeping_own_batches(reason)
@@ -162,7 +159,7 @@ def _largest_safe(runner: Runner, space: Space, options: Options, continues: boo
         found = _in_any_order(runner, space, found, options)
     if settled and _stays_at(settled, found, runner, space, options):
         limited_by = space.capped_by if settled == top and space.capped_by else found.limited_by
-        return Found(settled, limited_by, max(found.max_fit, settled), found.notes)
+        return Found(settled, limited_by, max(found.max_fit, settled), max(found.limit, settled), found.notes)
     return _not_shrunk_for_what_will_not_come(runner, space, found, options)
 
 
@@ -174,9 +171,11 @@ def _own_size(runner: Runner, options: Options) -> Found:
     )
     may_run = not has_failed and (own_batches.is_safe_to_try(runner, space.maximum) or not runner.workload.can_split)
     if may_run and own_batches.own_size_runs(runner, options):
-        return Found(space.maximum, "own_batches", max(trial.batch_size for trial in runner.training if trial.fits))
+        max_fit = max(trial.batch_size for trial in runner.training if trial.fits)
+        return Found(space.maximum, "own_batches", max_fit, max_fit)
     if size := in_parts.for_training(runner, options):
-        return Found(size, "own_batches", size, (f"your batches do not fit, so each is run in parts of {size:,} rows",))
+        note = f"your batches do not fit, so each is run in parts of {size:,} rows"
+        return Found(size, "own_batches", size, size, (note,))
     raise NothingFitsError(
         f"Your own batches of {space.maximum:,} do not fit, and they cannot be resized: {run.data.fixed}. "
         "Make the data with a smaller batch size.",
@@ -190,8 +189,8 @@ def _not_shrunk_for_what_will_not_come(runner: Runner, space: Space, found: Foun
     own, unpadded = run.batch_size, run.data.trial_rows.unpadded
     if not (unpadded and own and found.size < own == space.at_most(own) and found.limited_by == "memory"):
         return found
-    if unpadded.likely_share(own, found.max_fit) <= _UNCERTAIN_EDGE and own_batches.own_size_runs(runner, options):
-        return Found(own, "memory", max(own, found.max_fit), found.notes)
+    if unpadded.likely_share(own, found.limit) <= UNCERTAIN_EDGE and own_batches.own_size_runs(runner, options):
+        return Found(own, "memory", max(own, found.max_fit), max(own, found.limit), found.notes)
     runner.turns = turns
     return found
 
@@ -202,7 +201,7 @@ def _stays_at(size: int | None, found: Found, runner: Runner, space: Space, opti
         return False
     if size > found.max_fit:
         forecast = Forecast(runner.training, found.max_fit)
-        may_fit = size <= _UNCERTAIN_EDGE * found.max_fit or size <= forecast.limit < LARGEST_BATCH
+        may_fit = size <= UNCERTAIN_EDGE * found.limit or size <= forecast.limit < LARGEST_BATCH
         has_failed = any(trial.batch_size <= size and not trial.fits for trial in runner.training)
         if has_failed or not may_fit or size > forecast.safe:
             return False
@@ -218,7 +217,7 @@ def _in_any_order(runner: Runner, space: Space, found: Found, options: Options) 
         if not (fitting := search(runner.train, lower, options)):
             raise explain.nothing_fits(runner, lower) from runner.error
         size = fitting.size
-    return Found(size, "memory", found.max_fit, (reason,))
+    return Found(size, "memory", found.max_fit, found.limit, (reason,))
 
 
 def _fast_enough(
@@ -251,4 +250,4 @@ def _with_validation(runner: Runner, space: Space, found: Found, options: Option
         raise validation.does_not_fit(runner, f"fits {val_size:,} rows, less than any size allowed for training")
     note = "one attribute sizes both training and validation, and validation fits less"
     val_size, _ = validation.with_the_same_rows(runner, shared.size, options)
-    return Found(shared.size, "memory", found.max_fit, (*found.notes, note)), val_size
+    return Found(shared.size, "memory", found.max_fit, found.limit, (*found.notes, note)), val_size

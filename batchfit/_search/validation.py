@@ -50,7 +50,7 @@ def validation_size(runner: Runner, training_size: int, options: Options) -> int
     if found is None:
         raise does_not_fit(runner, "does not fit at any batch size")
     size, own = found.size, min(run.val_batch_size or 0, space.maximum)
-    if options.keeps_own_size and size < own <= found.max_fit and runs(runner.validate, runner.validation, own, rules):
+    if options.keeps_own_size and size < own <= found.limit and runs(runner.validate, runner.validation, own, rules):
         return wanted if own == space.maximum else own
     if size == space.maximum:
         return wanted

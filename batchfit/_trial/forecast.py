@@ -166,6 +166,11 @@ class Forecast:
         self.longest_leap = min(
             (curve.largest_despite_noise(low) for curve in curves if curve.latest.fatal), default=LARGEST_BATCH
         )
+        #: The largest size that those pools hold even if all of the step's memory grows with its square.
+        self.safe_as_a_parabola = min(
+            (low * math.sqrt(max(1.0, curve.headroom(low))) for curve in curves if curve.latest.fatal),
+            default=LARGEST_BATCH,
+        )
         #: The largest size that each pool is predicted to hold. A fatal one counts even if it was last read earlier.
         self.limits = {
             pool: curve.largest_within(curve.aim, low)
@@ -176,6 +181,8 @@ class Forecast:
         #: The largest size predicted to fit, and the largest that is safe to try.
         self.limit = min(self.limits.values(), default=LARGEST_BATCH)
         self.safe = min((limit for limit, reading in limits if reading.fatal), default=LARGEST_BATCH)
+        #: The size that would fill a budget to its last byte. Unlike `limit`, it may be below `low`.
+        self.brim = min((curve.largest_within(curve.latest.budget or 0) for curve in curves), default=LARGEST_BATCH)
         self.blur = max((reading.blur for limit, reading in limits if limit == self.limit), default=0.0)
         #: The largest size that leaves a caching allocator room to pack its blocks badly.
         self.roomy = _largest_with_room(by_pool.get(DEVICE), curve_of(trials, TENSOR))

@@ -27,8 +27,8 @@ class Runner:
         self.workload, self.device, self.snapshot, self.limit = workload, workload.device, snapshot, limit
         self.training: list[MeasuredTrial] = []
         self.validation: list[MeasuredTrial] = []
-        #: Training trials that say nothing any more, since heavier batches have been found.
-        self.on_lighter_batches: list[MeasuredTrial] = []
+        #: Training trials that say nothing any more, since the step has become heavier.
+        self.set_aside: list[MeasuredTrial] = []
         #: The framework's error at the smallest size that raised one.
         self.error: BaseException | None = None
         self.last_size = 0
@@ -57,6 +57,10 @@ class Runner:
         make_step = self._loop if confirming else self._single_step
         trial = self._try("batch", make_step, size, count, self.training, survey, is_warm)
         return trial or self.train(size, steps, survey, confirming)
+
+    def set_trials_aside(self) -> None:
+        self.set_aside += self.training
+        self.training.clear()
 
     def _single_step(self, size: int) -> Step:
         return self._in_turns(lambda: self.workload.train_step(size)(), self.turns)

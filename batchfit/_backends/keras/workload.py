@@ -87,13 +87,20 @@ class KerasWorkload(Workload):
                 internals.build(self._model, self._batch_to_build_on())
                 # A model may make its layers as it is built.
                 self.run = dataclasses.replace(self.run, averages=_moving_averages(self._model))
-            if self.accumulates and self.run.accumulation == 1:
-                # Keras keeps a sum of the gradients, and makes their mean beside it.
-                self._ballast += [
-                    keras.ops.zeros(weight.shape, weight.dtype) for weight in self._model.trainable_weights * 2
-                ]
+            self._has_room_to_accumulate = self.run.accumulation > 1
+            self._make_room_to_accumulate()
             self._make_room_for_arrays()
             yield
+
+    def ready(self) -> None:
+        self._make_room_to_accumulate()
+
+    def _make_room_to_accumulate(self) -> None:
+        if self.accumulates and not self._has_room_to_accumulate:
+            # Keras keeps a sum of the gradients, and makes their mean beside it.
+            weights = self._model.trainable_weights
+            self._ballast += [keras.ops.zeros(weight.shape, weight.dtype) for weight in weights * 2]
+            self._has_room_to_accumulate = True
 
     def _make_room_for_arrays(self) -> None:
         sizes = self._backend.copied_bytes(self._arrays_to_come)
