@@ -1,4 +1,4 @@
-"""Shows the search: one live line in a terminal or a notebook, plain lines in a log."""
+"""Shows the search: one live line in a terminal or a notebook. A log gets plain lines, if the search is slow."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from batchfit._core.trial import Trial
 from batchfit._core.units import format_bytes
 
 _SECONDS_BETWEEN_UPDATES = 1.0
+#: A log that stays silent for longer looks as if the job hangs.
+_SLOW_SECONDS = 15.0
 
 
 class Progress:
@@ -22,7 +24,8 @@ class Progress:
         self._live: Live | None = None
         self._notebook_cell: Any = None
         self._last_trial = ""
-        self._last_update = time.monotonic()
+        self._started = self._last_update = self._last_logged = time.monotonic()
+        self._held_back: list[str] = []
 
     def __enter__(self) -> Progress:
         return self
@@ -42,14 +45,20 @@ class Progress:
         line = f"{label} {trial.batch_size:,}: {trial.outcome}{peak}, {trial.seconds:.1f} s"
         self._last_trial = f"  (last: {line})"
         if not self._show_live(line):
-            self.say(f"batchfit: {line}")
+            self._log(line)
 
     def busy(self, doing: str) -> None:
         """For long loops: may be called at every turn, and shows one now and then."""
         if time.monotonic() - self._last_update >= _SECONDS_BETWEEN_UPDATES:
             self._last_update = time.monotonic()
-            if not self._show_live(doing):
-                self.say(f"batchfit: {doing}")
+            if not self._show_live(doing) and self._last_update - self._last_logged >= _SLOW_SECONDS:
+                self._log(doing)
+
+    def _log(self, line: str) -> None:
+        self._held_back.append(f"batchfit: {line}")
+        if time.monotonic() - self._started >= _SLOW_SECONDS:
+            self.say("\n".join(self._held_back))
+            self._held_back, self._last_logged = [], time.monotonic()
 
     def say(self, text: str) -> None:
         if self._verbose:
@@ -69,7 +78,9 @@ class Progress:
             if self._live is None:
                 # No refresh thread: it would need memory at the very moment when there is none.
                 self._live = Live(console=self._console, transient=True, auto_refresh=False)
-                self._live.start()
+                with self._console:  # in one write: nothing would show the cursor again after SIGTERM
+                    self._live.start()
+                    self._console.show_cursor()
             self._live.update(Text(line), refresh=True)
         else:
             return False

@@ -45,7 +45,7 @@ class Result:
     Attributes:
         batch_size: The rows for one device. That very size ran.
         global_batch_size: `batch_size` times the number of devices.
-        max_fit: The largest size that ran, before the margin.
+        max_fit: The largest size that ran. It is `batch_size` itself where the boundary was predicted and not run.
         limited_by: What kept the size from being larger.
         val_batch_size: The size for validation; None without validation data.
         accumulation_steps: Batches per update.
@@ -110,8 +110,7 @@ class Result:
     def _summary(self) -> list[str]:
         limit = _LIMITS_IN_WORDS.get(self.limited_by, self.limited_by)
         if self.limited_by == "memory":
-            budget = f" in {format_bytes(self.budget_bytes)}" if self.budget_bytes else ""
-            limit += f" ({self.max_fit:,} ran{budget} on {self.device})"
+            limit += f" ({self._memory_in_words()} on {self.device})"
         lines = [f"batchfit: batch size {self.batch_size:,}, limited by {limit}"]
         if self.effective_batch_size != self.batch_size:
             parts = [f"{self.batch_size:,}"]
@@ -127,6 +126,13 @@ class Result:
             rate = "" if self.learning_rate is None else f"{self.learning_rate:.3g}, "
             lines.append(f"  learning rate: {rate}{change} ({self.lr_reason})")
         return list(map(printable, lines + [f"  note: {note}" for note in self.notes]))
+
+    def _memory_in_words(self) -> str:
+        if not self.budget_bytes:
+            return f"{self.max_fit:,} was the largest that ran"
+        budget = f"a budget of {format_bytes(self.budget_bytes)}"
+        peaks = {trial.batch_size: trial.peak_bytes for trial in self.trials if trial.fits}
+        return f"it takes {format_bytes(peak)} of {budget}" if (peak := peaks.get(self.batch_size)) else budget
 
     def with_notes(self, *notes: str) -> Result:
         """A copy with more notes."""

@@ -17,6 +17,8 @@ SplitBatch = Callable[[Any, int], Iterable[Any]]
 
 class Part(abc.ABC):
     rows: int
+    #: What to do if a step fails on a part, but not for lack of memory.
+    advice = "If its rows are not along the first axis of every array, pass split_batch=."
 
     @property
     @abc.abstractmethod
@@ -74,6 +76,8 @@ class Slice(Part):
 
 
 class _SplitByUser(Part):
+    advice = "Check that the step can take the parts that your split_batch makes."
+
     def __init__(self, batch: Any, split_batch: SplitBatch) -> None:
         self._batch, self._split_batch = batch, split_batch
         self.rows = sum(1 for _ in split_batch(batch, 1))

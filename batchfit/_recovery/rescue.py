@@ -17,7 +17,6 @@ from batchfit._recovery.split import Split, after_error
 from batchfit._recovery.work import Context, Work
 from batchfit._trial.oom import Verdict, classify, drop_tracebacks
 
-_FEWER_ROWS = "BatchNorm, and losses that compare rows, now see fewer of them"
 _WAS_WRITTEN = (
     "batchfit cannot run this batch again in parts. The step had already changed it in place, as no step before it "
     "did. Write x = x / 255 in place of x /= 255."
@@ -113,4 +112,5 @@ class Rescue:
             f"At {self._stage} step {step:,} a batch of {split.whole.rows:,} rows {happened}. batchfit ran it in "
             f"{len(split.parts):,} parts{outcome}, and will split others like it. No row is lost"
         )
-        warn(f"{message}, but {_FEWER_ROWS}." if self._stage == "training" else f"{message}.")
+        has_batch_norm = self._stage == "training" and work.has_batch_norm()
+        warn(f"{message}, but BatchNorm now sees fewer at a time." if has_batch_norm else f"{message}.")

@@ -120,6 +120,6 @@ class Split:
             if not (self._means_memory(error) or isinstance(error, BatchFitError)):
                 error.add_note(
                     f"batchfit was running a batch of {self.whole.rows:,} rows in parts, for lack of memory. "
-                    "If its rows are not along the first axis of every array, pass split_batch=."
+                    f"{self.whole.advice}"
                 )
             raise

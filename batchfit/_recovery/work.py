@@ -28,6 +28,9 @@ class Work(abc.ABC):
     def whole(self) -> Any:
         """The step as it is without batchfit."""
 
+    def has_batch_norm(self) -> bool:
+        return False
+
     def in_parts(self) -> Context:
         """Surrounds all calls of `numbers` and `run`."""
         return contextlib.nullcontext()

@@ -26,7 +26,8 @@ def on_answer(runner: Runner, found: Found, sizes: Sizes, space: Space, request:
     if found.limited_by == "own_batches":
         notes.append(f"your own batches are kept, and were tried as they are: {run.data.fixed}")
     elif found.limited_by == "quality":
-        notes.append(_what_memory_allows(found, runner, options))
+        notes.append(f"the size stops at {found.size:,} because {quality.bearable(options, run).reason}")
+        notes += _what_memory_allows(found, runner, options)
     elif options.training and not (options.guards_quality or request.kept):
         notes += quality.cautions(options, run, sizes)
     if found.limited_by == "min_steps_per_epoch" and run.data.rows_at_least:
@@ -36,11 +37,12 @@ def on_answer(runner: Runner, found: Found, sizes: Sizes, space: Space, request:
         )
     warnings = _odd_trials(runner, found)
     if space.divides and sizes.accumulation_steps > 1 and found.size != space.own_size:
-        notes.append(f"BatchNorm and pairwise losses still see batches of {found.size:,}")
+        if runner.workload.anatomy().has_batch_norm:
+            notes.append(f"BatchNorm sees {found.size:,} rows at a time, not the whole effective batch")
         is_capped = found.limited_by == space.capped_by
         usable = space.maximum if is_capped else min(space.maximum, int(found.limit * (1 - options.margin)))
         if 2 * found.size < usable and found.limited_by != "throughput":
-            warnings.insert(0, _divides_badly(sizes, run.devices, usable))
+            warnings = _divides_badly(sizes, run.devices, usable) + warnings
     for warning in warnings:
         warn(warning)
     return notes + warnings
@@ -65,24 +67,22 @@ def bound_beside_the_device(runner: Runner, found: Found) -> list[str]:
     ]
 
 
-def _what_memory_allows(found: Found, runner: Runner, options: Options) -> str:
+def _what_memory_allows(found: Found, runner: Runner, options: Options) -> list[str]:
+    """Empty where objective="memory" would give no more."""
     run, forecast = runner.workload.run, Forecast(runner.training, found.max_fit)
     # Where no growth was seen, the forecast can only say how far one could go if all of the step's memory grew.
     is_located = forecast.evidence > 1 and forecast.limit < LARGEST_BATCH
     room = (forecast.limit if is_located else found.max_fit * forecast.headroom) * (1 - options.margin)
     room = min(room, forecast.roomy)
-    allowed = f"at least {found.max_fit:,}"
-    if room > found.max_fit:
-        allowed = f"{'about' if is_located else 'at least'} {float(f'{room:.2g}'):,.0f} (an estimate)"
     largest = training_space(dataclasses.replace(options, objective="memory"), run)
+    if min(room, largest.maximum) < found.size + 1:
+        return []
+    allowed = f"{'about' if is_located else 'at least'} {float(f'{room:.2g}'):,.0f} (an estimate)"
     bound = {"dataset": "the data set", "min_steps_per_epoch": f"{options.min_steps_per_epoch} updates an epoch"}
-    taken = ""
+    taken = "would use that"
     if largest.capped_by and (largest.maximum < room or not is_located):
-        taken = f", up to {largest.maximum:,} ({bound.get(largest.capped_by, largest.capped_by)})"
-    return (
-        f"memory would allow {allowed}; the size stops at {found.size:,} because "
-        f'{quality.bearable(options, run).reason}; objective="memory" takes it all{taken}'
-    )
+        taken = f"would go up to {largest.maximum:,} ({bound.get(largest.capped_by, largest.capped_by)})"
+    return [f'memory would allow {allowed}; objective="memory" {taken}']
 
 
 def _odd_trials(runner: Runner, found: Found) -> list[str]:
@@ -105,15 +105,17 @@ def _odd_trials(runner: Runner, found: Found) -> list[str]:
     return notes
 
 
-def _divides_badly(sizes: Sizes, devices: int, usable: int) -> str:
+def _divides_badly(sizes: Sizes, devices: int, usable: int) -> list[str]:
     def divides_well(count: int) -> bool:
         return any(0.75 * usable <= size <= usable for size in divisors(count))
 
     per_device = sizes.effective_batch_size // devices
+    if divides_well(per_device):  # something else has made the size small, such as multiple_of
+        return []
     below = next(filter(divides_well, range(per_device, 0, -1)))
     above = next(filter(divides_well, range(per_device, per_device + usable + 1)))
-    return (
+    return [
         f"an effective batch of {sizes.effective_batch_size:,} divides badly: it runs as {sizes.accumulation_steps} "
         f"steps of {sizes.batch_size:,} where {usable:,} could be used; "
         f"effective_batch_size={below * devices} or {above * devices} would be faster"
-    )
+    ]

@@ -17,7 +17,17 @@ from batchfit._plan.rates import RateRule
 from batchfit._plan.run import Run, Sizes
 from batchfit._plan.space import Space, training_space
 from batchfit._recovery.shortage import Splitting
-from batchfit._search import accumulation, agreement, content, in_parts, notes, orders, own_batches, throughput, validation
+from batchfit._search import (
+    accumulation,
+    agreement,
+    content,
+    in_parts,
+    notes,
+    orders,
+    own_batches,
+    throughput,
+    validation,
+)
 from batchfit._search.bracket import UNCERTAIN_EDGE, Found, runs, search
 from batchfit._trial import meter
 from batchfit._trial.forecast import Forecast
@@ -77,8 +87,9 @@ def _search(workload: Workload, request: Request, progress: Progress) -> Limits:
     with trials_on(workload, limit, options.margin, progress) as runner:
         found, val_size, speeds = _sizes(runner, request, progress)
         splitting = in_parts.for_the_run(runner, found, options)
-    space = training_space(options, workload.run)
-    sizes = space.sizes_at(space.maximum if found.limited_by == "own_batches" else found.size, workload.run)
+        space = training_space(options, workload.run)
+        sizes = space.sizes_at(space.maximum if found.limited_by == "own_batches" else found.size, workload.run)
+        on_answer = notes.on_answer(runner, found, sizes, space, request)  # while the model is in training's mode
     answer = next(trial for trial in reversed(runner.training) if trial.batch_size == found.size)
     other_bound = notes.bound_beside_the_device(runner, found)
     is_imposed = request.kept and sizes.effective_batch_size != request.options.effective_batch_size
@@ -93,7 +104,7 @@ def _search(workload: Workload, request: Request, progress: Progress) -> Limits:
         runner.device.name,
         None if other_bound else meter.budget_of(answer.readings, runner.device),
         tuple(sorted(speeds.items())),
-        (*runner.notes, *found.notes, *other_bound, *notes.on_answer(runner, found, sizes, space, request)),
+        (*runner.notes, *found.notes, *other_bound, *on_answer),
         splitting,
     )
 

@@ -37,6 +37,8 @@ class Anatomy:
     layers: Layers = field(default_factory=dict)
     #: The optimizer's state as it is now; None if it cannot be seen.
     optimizer_bytes: int | None = None
+    #: A layer normalises by the statistics of each batch.
+    has_batch_norm: bool = False
 
 
 class Workload(abc.ABC):

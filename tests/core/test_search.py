@@ -10,7 +10,7 @@ from batchfit._core.options import Options
 from batchfit._core.trial import Outcome
 from batchfit._data.data import Data
 from batchfit._plan.run import Run
-from batchfit._plan.space import training_space
+from batchfit._plan.space import Space, training_space
 from batchfit._search.bracket import search
 from batchfit._trial.reading import DEVICE, MeasuredTrial, Reading
 
@@ -44,6 +44,27 @@ class Machine:
     @property
     def sizes(self):
         return [each.batch_size for each in self.trials]
+
+    @property
+    def rows(self):
+        return sum(each.batch_size * each.steps for each in self.trials)
+
+
+def metered(limit, fixed=0, quadratic=0, detailed=True):
+    """`fixed` is the model's share of the budget, and `quadratic` the parabola's share of the rest."""
+    budget = 80 * GIB
+    resident = int(fixed * budget)
+
+    def read(size):
+        share = size / (limit + 0.5)
+        backward = resident + int((budget - resident) * ((1 - quadratic) * share + quadratic * share**2))
+        if not detailed:
+            return Reading(backward, resident, budget=budget)
+        # At small sizes the optimizer step is the peak, and hides the slope.
+        peak_by_op = {"backward": backward, "update": resident + (budget - resident) // 3}
+        return Reading(max(peak_by_op.values()), resident, peak_by_op, budget)
+
+    return Machine(limit, read)
 
 
 def test_binsearch_doubles_then_bisects_then_confirms():
@@ -106,25 +127,62 @@ def test_the_only_allowed_multiple_is_tried_even_inside_the_tolerance():
     quadratic=st.sampled_from([0, 0, 0.3, 0.9, 1]),
     detailed=st.booleans(),
 )
-def test_auto_takes_six_sizes_and_five_times_the_answer_in_rows(limit, fixed, quadratic, detailed):
-    budget = 80 * GIB
-    resident = int(fixed * budget)
-
-    def read(size):
-        share = size / (limit + 0.5)
-        backward = resident + int((budget - resident) * ((1 - quadratic) * share + quadratic * share**2))
-        if not detailed:
-            return Reading(backward, resident, budget=budget)
-        # At small sizes the optimizer step is the peak, and hides the slope.
-        moments = {"backward": backward, "update": resident + (budget - resident) // 3}
-        return Reading(max(moments.values()), resident, moments, budget)
-
-    machine = Machine(limit, read)
+def test_auto_takes_five_sizes_and_two_and_a_half_times_the_answer_in_rows(limit, fixed, quadratic, detailed):
+    machine = metered(limit, fixed, quadratic, detailed)
     found = machine.search()
     assert 0.85 * limit <= found.size <= 0.9 * limit
-    assert len(set(machine.sizes)) <= 6
-    assert sum(each.batch_size * each.steps for each in machine.trials) <= 5 * found.size
+    assert len(set(machine.sizes)) <= 5
+    # Whole peaks that show no growth at first are approached warily, and have a test of their own.
+    is_wary = quadratic == 1 and not detailed
+    assert machine.rows <= (5 if is_wary else 2.5) * found.size
     assert all(each.fits for each in machine.trials)
+
+
+@pytest.mark.xfail(strict=True, reason="the second size vouches for twice itself only, so they take 3.1 times")
+def test_whole_peaks_of_a_pure_parabola_take_two_and_a_half_times_the_answer_in_rows():
+    machine = metered(386_800, quadratic=1, detailed=False)
+    assert machine.search().size * 2.5 >= machine.rows
+
+
+@seeded
+@given(limit=st.integers(57, 2_000_000), share=st.floats(0.01, 1), fixed=st.floats(0, 0.9), detailed=st.booleans())
+def test_an_own_size_that_fits_takes_three_sizes_even_without_a_margin(limit, share, fixed, detailed):
+    machine, own = metered(limit, fixed, detailed=detailed), max(2, int(0.98 * share * limit))
+    assert search(machine, Space(maximum=own, capped_by="quality", own_size=own), Options()).size == own
+    assert len(set(machine.sizes)) <= 3
+
+
+def test_a_leap_to_the_own_size_that_a_parabola_defeats_costs_one_error():
+    machine = metered(5000, quadratic=1)
+    found = search(machine, Space(maximum=20_000, capped_by="quality", own_size=20_000), Options())
+    assert 0.85 * 5000 <= found.size <= 0.9 * 5000
+    assert [each.batch_size for each in machine.trials if not each.fits] == [20_000]
+
+
+def test_no_leap_is_made_where_a_parabola_would_be_fatal():
+    machine = Machine(math.inf, lambda size: Reading((1 << 20) + 100 * size**2, budget=GIB, fatal=True))
+    search(machine, Space(maximum=20_000, capped_by="quality", own_size=20_000), Options())
+    assert all(each.fits for each in machine.trials)
+
+
+@pytest.mark.parametrize("later_slope", [0.5, 1.15])
+def test_a_foreseen_answer_that_its_own_trial_belies_is_not_returned(later_slope):
+    def peak(size):
+        return int(100_000 * (min(size, 4000) + later_slope * max(0, size - 4000)))
+
+    limit = max(size for size in range(30_000) if peak(size) <= GIB)
+    machine = Machine(limit, lambda size: Reading(peak(size), budget=GIB))
+    assert 0.85 * limit <= machine.search().size <= 0.9 * limit
+
+
+def test_a_foreseen_answer_that_fails_is_followed_by_a_search_for_the_boundary():
+    machine = Machine(8000, lambda size: Reading(100_000 * size, budget=GIB))
+    assert 0.85 * 8000 <= machine.search().size <= 0.9 * 8000
+
+
+@pytest.mark.parametrize("options", [{"tolerance": 0}, {"margin": 0}])
+def test_without_a_tolerance_or_a_margin_the_boundary_itself_runs(options):
+    assert metered(5000).search(**options).max_fit >= 0.98 * 5000
 
 
 def lying_meter(seed, budget=GIB):
@@ -211,5 +269,5 @@ def test_a_peak_hidden_behind_fixed_scratch_space_provokes_no_error():
 def test_a_size_just_over_the_budget_is_followed_by_one_just_under_it():
     # Concave, as when a compiled step's temporaries replace the eager ones.
     machine = Machine(math.inf, lambda size: Reading(int(10_000 * size * (1 + min(size, 900) / 3000)), budget=32 << 20))
-    assert machine.search().max_fit > 0.98 * (32 << 20) / 13_000
+    assert machine.search().limit > 0.98 * (32 << 20) / 13_000
     assert len(set(machine.sizes)) <= 8

@@ -149,7 +149,7 @@ def test_a_failed_trials_activations_are_freed_before_the_next():
 def test_effective_batch_64_at_a_limit_of_20():
     result = find(limited_to(20), effective_batch_size=64, base_batch_size=64, lr_scaling="linear")
     assert (result.batch_size, result.accumulation_steps, result.lr_factor) == (16, 4, 1)
-    assert "BatchNorm and pairwise losses still see batches of 16" in str(result)
+    assert result.notes == ()
 
 
 def test_an_effective_batch_that_divides_badly_names_neighbours():
@@ -211,27 +211,6 @@ def test_a_result_stored_in_format_1_opens_whole():
     stored = json.loads((Path(__file__).parent / "result_format_1.json").read_text())
     opened = batchfit.Result.from_dict(stored).to_dict()
     assert all(opened[name] == value for name, value in stored.items() if name != "format_version")
-
-
-def test_a_log_gets_plain_lines(capsys):
-    result = find(limited_to(5), mode="power")
-    printed = capsys.readouterr().out
-    assert "batchfit: batch 8: out of memory" in printed
-    assert printed.endswith(f"{result}\n")
-    assert "\x1b" not in printed
-    assert "pass base_batch_size=" in printed
-
-
-def test_a_terminal_gets_one_live_line(capsys, monkeypatch):
-    monkeypatch.setenv("FORCE_COLOR", "1")
-    monkeypatch.setenv("TERM", "xterm")
-    find(limited_to(5), mode="power")
-    assert "\x1b[2Kbatchfit: trying batch 8" in capsys.readouterr().out
-
-
-def test_verbose_false_prints_nothing(capsys):
-    find(limited_to(5), verbose=False)
-    assert capsys.readouterr() == ("", "")
 
 
 def test_a_limit_that_collapses_during_the_search_is_pointed_out():

@@ -52,10 +52,11 @@ def sized(*callbacks, model=None, data=None, options=None, **arguments):
 def test_the_size_follows_the_run(callbacks, arguments, size, reason):
     result = sized(*callbacks, **arguments)
     assert (result.batch_size, result.limited_by) == (size, "quality")
-    (line,) = (note for note in result.notes if reason in note)
-    assert line.startswith("memory would allow about")
-    assert "(an estimate)" in line
-    assert 'objective="memory" takes it all' in line
+    why, what_memory_allows, *_ = result.notes
+    assert why.startswith(f"the size stops at {size} because")
+    assert reason in why
+    assert what_memory_allows.startswith("memory would allow about")
+    assert '(an estimate); objective="memory" would' in what_memory_allows
 
 
 def test_a_stream_counts_once():

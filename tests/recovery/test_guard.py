@@ -198,7 +198,7 @@ def test_it_warns_once():
         train(net(Narrow(8)), mean_loss, batches(), verbose=False)
     (message,) = (str(warning.message) for warning in caught)
     assert message.startswith("At training step 3 a batch of 20 rows ran out of memory. batchfit ran it in 4 parts")
-    assert "BatchNorm" in message
+    assert message.endswith("No row is lost.")
 
 
 @dataclasses.dataclass

@@ -41,7 +41,9 @@ class Keras(Framework):
                 optimizers += internals.parts_of(root)
         slots = {id(slot): steps.variable_bytes(slot) for optimizer in optimizers for slot in optimizer.variables}
         names = {id(layer): (layer.name, type(layer).__name__) for layer in layers}
-        return Anatomy(weights, names, sum(slots.values()) if slots else None)
+        return Anatomy(
+            weights, names, sum(slots.values()) if slots else None, any(map(internals.batch_norms_of, roots))
+        )
 
     def optimizer_facts(self, optimizer: object) -> OptimizerFacts | None:
         if not isinstance(optimizer, keras.optimizers.Optimizer):

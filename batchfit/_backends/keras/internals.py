@@ -14,6 +14,11 @@ def layers_of(layer: Any) -> list[Any]:
     return layer._flatten_layers()
 
 
+def batch_norms_of(layer: Any) -> list[Any]:
+    """A frozen one goes by its stored statistics, and is left out."""
+    return [part for part in layers_of(layer) if isinstance(part, keras.layers.BatchNormalization) and part.trainable]
+
+
 def build(model: Any, batch: Any) -> None:
     """As `fit` does before its first step. TensorFlow's builds during the step, unless it is distributed."""
     if keras.backend.backend() != "tensorflow" or (not model.built and type(model).call is not keras.Model.call):

@@ -168,8 +168,7 @@ class KerasWorkload(Workload):
 def _moving_averages(model: Any) -> tuple[MovingAverage, ...]:
     found = [
         MovingAverage(f"{layer.name} ({type(layer).__name__})", layer.momentum, "momentum", follows_batches=True)
-        for layer in internals.layers_of(model)
-        if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
+        for layer in internals.batch_norms_of(model)
     ]
     found += [
         MovingAverage(f"the EMA of {type(optimizer).__name__}", optimizer.ema_momentum, "ema_momentum")

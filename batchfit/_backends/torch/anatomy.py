@@ -21,4 +21,10 @@ def anatomy_of(roots: Sequence[object]) -> Anatomy:
                 weights.setdefault(id(tensor), Weight(where, tuple(tensor.shape), nbytes, tensor.requires_grad))
     layers = {id(module): (path, type(module).__name__) for path, module in modules if path}
     states = [root.state for root in roots if isinstance(root, torch.optim.Optimizer)]
-    return Anatomy(list(weights.values()), layers, storage_bytes(reachable(states)) if states else None)
+    optimizer_bytes = storage_bytes(reachable(states)) if states else None
+    return Anatomy(list(weights.values()), layers, optimizer_bytes, any(map(has_batch_norm, models)))
+
+
+def has_batch_norm(model: torch.nn.Module) -> bool:
+    """One in eval mode goes by its stored statistics, and so does not count."""
+    return any(isinstance(layer, torch.nn.modules.batchnorm._BatchNorm) and layer.training for layer in model.modules())

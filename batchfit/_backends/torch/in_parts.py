@@ -10,6 +10,7 @@ import torch
 
 from batchfit._backends import registry
 from batchfit._backends.torch import tensors
+from batchfit._backends.torch.anatomy import has_batch_norm
 from batchfit._backends.torch.gradients import Gradients, requiring_gradients
 from batchfit._backends.torch.peers import peers_of
 from batchfit._backends.torch.state import TorchSaver
@@ -58,6 +59,9 @@ class TorchWork(Work):
         self.tracked, self._module = tracked, module
         self.has_run_forward = False
         tracked.peers.begin_batch()
+
+    def has_batch_norm(self) -> bool:
+        return has_batch_norm(self.tracked.model)
 
     @abc.abstractmethod
     def forward(self, batch: Any) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 import keras
 
 from batchfit._backends import registry
+from batchfit._backends.keras.internals import batch_norms_of
 from batchfit._core.options import Options
 from batchfit._core.recovery import Recovery
 from batchfit._hosts.keras import internals
@@ -70,6 +71,9 @@ class _Step(Work):
         self.loss = None if function.kind == "predict" else _LOSS
         self._gradients: Any = None
         self._rows_done, self._has_updated = 0, False
+
+    def has_batch_norm(self) -> bool:
+        return bool(batch_norms_of(self._function.model))
 
     def whole(self) -> Any:
         self._function.before_step()

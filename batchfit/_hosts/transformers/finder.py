@@ -101,7 +101,7 @@ class Finder:
         if workload.can_split:
             run.callback(Net(trainer, "training", options, self.recoveries, self._splitting).close)
         if weighing in (Weighing.BATCHES, Weighing.SUMMED_BATCHES):
-            weigh_as_the_own_run(trainer, workload.run, workload.own.batch_size, weighing, run)
+            weigh_as_the_own_run(trainer, workload.run, workload.own.batch_size, weighing, workload.has_batch_norm, run)
         device = device_for(trainer.args.device, list)
         watcher = Watcher(lambda: [device], quiet_steps=(self.result and self.result.steps_per_epoch) or 0)
 

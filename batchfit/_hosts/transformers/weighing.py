@@ -54,7 +54,7 @@ def _pieces(rows: Sequence[int], own_size: int) -> list[list[int]]:
 
 
 def weigh_as_the_own_run(
-    trainer: Any, run: Run, own_size: int, weighing: Weighing, stack: contextlib.ExitStack
+    trainer: Any, run: Run, own_size: int, weighing: Weighing, has_batch_norm: bool, stack: contextlib.ExitStack
 ) -> None:
     try:
         with registry.random_state_kept():
@@ -62,7 +62,7 @@ def weigh_as_the_own_run(
     except CannotSplitError:
         return
     # A cut would part the rows of a pair, and might leave BatchNorm a single one.
-    may_cut = rows_of_one == 1 and not any(average.follows_batches for average in run.averages)
+    may_cut = rows_of_one == 1 and not has_batch_norm
     #: For each batch that is still to come in this update, the rows and the factor of each of its pieces.
     to_come: list[list[tuple[int, float]]] = []
 

@@ -11,7 +11,7 @@ import torch
 
 from batchfit._backends import registry
 from batchfit._backends.torch import averages, optimizers, sharding, wrappers
-from batchfit._backends.torch.anatomy import anatomy_of
+from batchfit._backends.torch.anatomy import anatomy_of, has_batch_norm
 from batchfit._backends.torch.devices import device_for
 from batchfit._backends.torch.module import in_eval_mode
 from batchfit._backends.torch.ranks import TorchRanks
@@ -39,6 +39,8 @@ class TrainerWorkload(Workload):
     can_accumulate = True
     #: Known once the search has looked at a size that would regroup the user's updates.
     weighing: Weighing | None = None
+    #: As the trials found it: a pretrained model is in eval mode before and after them.
+    has_batch_norm = False
     _skips_validation = False
 
     def __init__(self, trainer: Any, options: Options, progress: Progress, sample: Any) -> None:
@@ -79,11 +81,10 @@ class TrainerWorkload(Workload):
         return self._skips_validation
 
     def _lone_row(self, size: int) -> Mismatch | None:
-        rows, has_batch_norm = self.run.rows or 0, any(average.follows_batches for average in self.run.averages)
-        is_left_over = rows % size == 1 and not self.run.data.drop_last and self.run.devices == 1
-        return (
-            Mismatch(f"at {size:,} BatchNorm would get a batch of one row") if has_batch_norm and is_left_over else None
-        )
+        is_left_over = (self.run.rows or 0) % size == 1 and not self.run.data.drop_last and self.run.devices == 1
+        if is_left_over and self.has_batch_norm:
+            return Mismatch(f"at {size:,} BatchNorm would get a batch of one row")
+        return None
 
     def _other_update(self, size: int) -> Mismatch | None:
         if not self._keeps_the_recipe:
@@ -165,6 +166,7 @@ class TrainerWorkload(Workload):
         if self.run.validation:
             internals.prepare_evaluation(trainer)
         trainer.model.train().zero_grad()
+        self.has_batch_norm = has_batch_norm(trainer.model)
         found = averages.moving_averages(trainer.model, trainer.callback_handler.callbacks)
         self.run = dataclasses.replace(self.run, optimizer=optimizers.facts(self._optimizer), averages=found)
 
