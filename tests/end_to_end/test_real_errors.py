@@ -1,33 +1,39 @@
 """Each job meets a real allocator, gets an answer and trains at it. The GPU tests run some of them on a card.
 
-`auto` sees the cap and stays under it, so the jobs that must meet an error use `power`.
+With the default options batchfit sees the cap and stays under it. It meets the allocator's errors at a cliff that no
+forecast shows, and in `power` mode.
 """
 
 import json
 
 import pytest
 
+from tests.end_to_end.jobs.capping import CLIFF
 from tests.processes import run_module
 from tests.rig import tensorflow_pool
 
 CAPS = {"MALLOC_MMAP_THRESHOLD_": "65536", "CUDA_VISIBLE_DEVICES": "", **tensorflow_pool.settings(256)}
 
 
-def run(script, job, mode, device="cpu", **environment):
+def run(script, job, way, device="cpu", **environment):
     printed = run_module(
-        f"tests.end_to_end.jobs.{script}", job, device, mode, **(CAPS if device == "cpu" else {}), **environment
+        f"tests.end_to_end.jobs.{script}", job, device, way, **(CAPS if device == "cpu" else {}), **environment
     )
     print(printed.stdout)
     facts = json.loads(printed.stdout.rpartition("RESULT")[2])
     assert facts["limited_by"] == "memory"
     assert facts["trained"]
-    assert mode == "power" or not facts.get("wasteful")
+    assert way == "power" or not facts.get("wasteful")
     return facts
 
 
-@pytest.mark.parametrize("job", ["cnn", "float16", "compiled", "distilgpt2", "callback", "tuner"])
+@pytest.mark.parametrize("job", ["float16", "compiled", "callback", "tuner"])
 def test_torch(job):
-    assert run("torch_job", job, "power")["errors"]
+    assert run("torch_job", job, "auto")["errors"] == 0
+
+
+def test_logits_that_a_loop_keeps_are_not_in_the_forecast_and_cost_the_search_one_error():
+    assert run("torch_job", "distilgpt2", "auto")["errors"] == 1
 
 
 @pytest.mark.parametrize(
@@ -40,13 +46,38 @@ def test_torch(job):
     ],
 )
 def test_keras_tensorflow_and_jax(backend, job):
-    assert run("keras_job", job, "power", KERAS_BACKEND=backend)["errors"]
+    assert run("keras_job", job, "auto", KERAS_BACKEND=backend)["errors"] == 0
+
+
+@pytest.mark.parametrize(
+    ("script", "job", "backend"),
+    [
+        *(("torch_job", job, "") for job in ("cnn", "float16", "callback", "tuner")),
+        *(("keras_job", "fit", backend) for backend in ("tensorflow", "torch")),
+    ],
+)
+def test_the_defaults_find_a_cliff_by_its_errors(script, job, backend):
+    facts = run(script, job, "cliff", KERAS_BACKEND=backend)
+    assert facts["errors"]
+    assert 0.8 * CLIFF <= facts["size"] <= 0.9 * CLIFF
+
+
+@pytest.mark.parametrize(
+    ("script", "job", "backend"),
+    [
+        ("torch_job", "compiled", ""),
+        *(("keras_job", job, "tensorflow") for job in ("xla", "gradient_tape")),
+        *(("keras_job", job, "jax") for job in ("fit", "jax_step")),
+    ],
+)
+def test_power_mode_outlives_the_errors_of_compilers_and_tapes(script, job, backend):
+    assert run(script, job, "power", KERAS_BACKEND=backend)["errors"]
 
 
 @pytest.mark.parametrize("job", ["cnn", "variable"])
-def test_a_known_budget_is_reached_in_six_sizes_without_any_error(job):
+def test_a_known_budget_is_reached_in_five_sizes_without_any_error(job):
     facts = run("torch_job", job, "auto")
-    assert (facts["errors"], facts["trials"] <= 6) == (0, True)
+    assert (facts["errors"], facts["trials"] <= 5) == (0, True)
 
 
 def test_the_instruments_do_not_abort_a_process_under_a_cap():
@@ -74,6 +105,6 @@ def test_room_is_left_for_what_fit_puts_in_the_pool_after_the_search(job):
 
 def test_mirrored_strategy_searches_per_replica():
     assert run_module("tests.end_to_end.jobs.mirrored_job", KERAS_BACKEND="tensorflow").stdout.split()[-2:] == [
-        "20",
-        "40",
+        "18",
+        "36",
     ]

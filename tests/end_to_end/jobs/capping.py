@@ -6,6 +6,18 @@ import psutil
 
 #: What a job may take of a card, so that it lasts no longer on a large one.
 CARD_CAP = 3 << 30
+#: In the "cliff" way, a step on more rows than this asks for more memory than any cap here allows.
+CLIFF = 24
+
+
+def options_for(way):
+    """A job runs with the defaults ("auto"), with them against a "cliff", or in "power" mode."""
+    return {"mode": "power"} if way == "power" else {}
+
+
+def workspace_bytes(way, rows):
+    """As when a library changes its algorithm at some size. No forecast sees it coming, so the allocator refuses."""
+    return (rows > CLIFF) * (2 * CARD_CAP if way == "cliff" else 0)
 
 
 def cap_process(mebibytes):

@@ -9,8 +9,6 @@ import batchfit
 from batchfit.keras import BatchFit
 from tests.rig import tensorflow_pool
 
-OPTIONS = {"objective": "memory", "min_steps_per_epoch": 1}
-
 
 def wide_model(inputs, width):
     model = keras.Sequential([keras.Input((inputs,)), keras.layers.Dense(width), keras.layers.Dense(1)])
@@ -23,21 +21,25 @@ def rows(count, width):
 
 
 def optimizer_state():
-    callback = BatchFit(**OPTIONS)
-    wide_model(8, 20_000).fit(*rows(30_000, 8), validation_split=0.1, callbacks=[callback], verbose=0)
+    callback = BatchFit()
+    wide_model(8, 20_000).fit(
+        *rows(30_000, 8), batch_size=27_000, validation_split=0.1, callbacks=[callback], verbose=0
+    )
     return callback.result
 
 
 def validation_arrays():
-    callback = BatchFit(**OPTIONS)
+    callback = BatchFit()
     model = wide_model(128, 4000)
-    model.fit(*rows(16_000, 128), validation_data=rows(140_000, 128), callbacks=[callback], verbose=0)
+    model.fit(
+        *rows(16_000, 128), batch_size=16_000, validation_data=rows(140_000, 128), callbacks=[callback], verbose=0
+    )
     return callback.result
 
 
 def training_arrays():
     model, data = wide_model(128, 4000), rows(140_000, 128)
-    result = batchfit.find_max_batch(model, data, **OPTIONS)
+    result = batchfit.find_max_batch(model, data)
     model.fit(*data, batch_size=result.batch_size, verbose=0)
     return result
 

@@ -21,5 +21,5 @@ class Lookup(keras.layers.Layer):
 tensorflow_pool.take_in_one_piece()
 model = keras.Sequential([keras.Input((), dtype="int32"), Lookup(), keras.layers.Dense(1)])
 model.compile("sgd", "mse")
-result = batchfit.find_max_batch(model, (np.zeros(8, "int32"), np.zeros(8)), min_steps_per_epoch=1, verbose=False)
+result = batchfit.find_max_batch(model, (np.zeros(8, "int32"), np.zeros(8)), verbose=False)
 print(max(trial.peak_bytes for trial in result.trials) / (4 * WORDS * WIDTH))

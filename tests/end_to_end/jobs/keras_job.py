@@ -1,4 +1,4 @@
-"""Keras, TensorFlow and JAX against their real allocators. Arguments: job, device, mode."""
+"""Keras, TensorFlow and JAX against their real allocators. Arguments: job, device, way (see `capping.py`)."""
 
 import sys
 
@@ -8,13 +8,13 @@ import pytest
 
 import batchfit
 from batchfit.keras import BatchFit
-from tests.end_to_end.jobs.capping import cap_card, cap_process, report
+from tests.end_to_end.jobs.capping import CLIFF, cap_card, cap_process, options_for, report, workspace_bytes
 from tests.rig import tensorflow_pool
 
-job, device, mode = sys.argv[1:]
+job, device, way = sys.argv[1:]
 ON_CARD = device == "cuda"
 WIDTH, LENGTH, ROWS = (512, 512, 3000) if ON_CARD else (512, 64, 1200)
-OPTIONS = {"mode": mode, "min_steps_per_epoch": 1, "margin": 0.1 if ON_CARD else 0.2}  # a pool this small fragments
+OPTIONS = options_for(way)
 #: XLA aborts if one of its small allocations is the one to fail, so no power of two may come near these caps.
 JAX_FIT_CAP, JAX_STEP_CAP = 600, 450
 X, Y = np.ones((ROWS, LENGTH, 2), "float32"), np.ones((ROWS, 1), "float32")
@@ -24,8 +24,23 @@ elif keras.backend.backend() == "tensorflow":
     tensorflow_pool.take_in_one_piece()
 
 
+class Workspace(keras.layers.Layer):
+    def compute_output_shape(self, shape):
+        return shape
+
+    def call(self, x):
+        rows = keras.ops.shape(x)[0]
+        if not isinstance(rows, int):  # TensorFlow's graph leaves the batch axis open
+            floats = keras.ops.cast(rows > CLIFF, "int64") * (workspace_bytes(way, CLIFF + 1) // 4)
+        else:
+            floats = workspace_bytes(way, rows) // 4
+        return x + keras.ops.sum(keras.ops.zeros((floats + 1,)))
+
+
 def net(width=WIDTH, jit_compile="auto"):
     hidden = [keras.layers.Dense(width, "tanh"), keras.layers.BatchNormalization(), keras.layers.Dense(width, "tanh")]
+    if way == "cliff":
+        hidden.append(Workspace())
     model = keras.Sequential(
         [keras.Input(X.shape[1:]), *hidden, keras.layers.GlobalAveragePooling1D(), keras.layers.Dense(1)]
     )
@@ -35,26 +50,27 @@ def net(width=WIDTH, jit_compile="auto"):
 
 def cap():
     if not ON_CARD and keras.backend.backend() != "tensorflow":  # whose cap is set in the environment
-        net().fit(X[:64], Y[:64], verbose=0)
+        net().fit(X[:64], Y[:64], batch_size=16, verbose=0)
         cap_process(JAX_FIT_CAP if keras.backend.backend() == "jax" else 250)
 
 
-def finished(history):
-    return int(np.isfinite(history.history["loss"]).sum())
+def updates(history):
+    assert np.isfinite(history.history["loss"]).all()
+    return int(keras.ops.convert_to_numpy(history.model.optimizer.iterations))
 
 
 def fit():
     cap()
     model, callback = net(jit_compile=True) if job == "xla" else net(), BatchFit(**OPTIONS)
     history = model.fit(X, Y, batch_size=ROWS, callbacks=[callback], verbose=0)
-    assert int(model.optimizer.iterations.numpy()) == callback.result.steps_per_epoch
-    report(callback.result, trained=finished(history))
+    assert updates(history) == callback.result.steps_per_epoch
+    report(callback.result, trained=updates(history))
 
 
 def call():
     model = net()
     result = batchfit.find_max_batch(model, (X, Y), **OPTIONS)
-    report(result, trained=finished(model.fit(X, Y, batch_size=result.batch_size, verbose=0)))
+    report(result, trained=updates(model.fit(X, Y, batch_size=result.batch_size, verbose=0)))
 
 
 def tuner():
@@ -67,7 +83,7 @@ def tuner():
     search.search(X[:1000], Y[:1000], batch_size=1000, verbose=0)
     sizes = [trial.metrics.get_last_value("batch_size") for trial in search.oracle.trials.values()]
     assert 1000 > sizes[0] > max(sizes[1:])
-    report(hypermodel.result, trained=len(sizes))
+    report(hypermodel.result, trained=sum(trial.status == "COMPLETED" for trial in search.oracle.trials.values()))
 
 
 def gradient_tape():
@@ -104,7 +120,8 @@ def gradient_tape():
         < 1.1 * explained.max_batch(explained.budget_bytes)
     )
     assert batchfit.scale_learning_rate(optimizer, result) == (result.batch_size / 8) ** 0.5
-    report(result, trained=sum(np.isfinite(step(result.batch_size)).item() for _ in range(3)))
+    assert all(np.isfinite(step(result.batch_size)) for _ in range(3))
+    report(result, trained=int(optimizer.iterations))
 
 
 def records():
@@ -144,8 +161,8 @@ def records():
     assert explained.peak_bytes > explained.budget_bytes
     assert any("frames" in each.where and each.shape == (128, 4000, 64) for each in explained.largest)
     history = model.fit(clips(128), callbacks=[callback], shuffle=False, verbose=0)
-    assert int(model.optimizer.iterations.numpy()) == 600 // callback.result.batch_size
-    report(callback.result, trained=finished(history))
+    assert updates(history) == 600 // callback.result.batch_size
+    report(callback.result, trained=updates(history))
 
 
 def jax_step():
@@ -157,10 +174,11 @@ def jax_step():
         gradients = jax.grad(lambda each: jnp.mean(jnp.tanh(jnp.tanh(x @ each[0]) @ each[1]) ** 2))(weights)
         return jax.tree.map(lambda weight, gradient: weight - 0.1 * gradient, weights, gradients)
 
-    state = {"weights": [jnp.full((2, WIDTH), 0.01), jnp.full((WIDTH, WIDTH), 0.01)]}
+    state = {"weights": [jnp.full((2, WIDTH), 0.01), jnp.full((WIDTH, WIDTH), 0.01)], "updates": 0}
 
     def step(size):
         state["weights"] = update(state["weights"], jnp.ones((size, LENGTH, 2)))
+        state["updates"] += 1
 
     jax.block_until_ready(update(state["weights"], jnp.ones((5, LENGTH, 2))))
     if not ON_CARD:
@@ -169,7 +187,8 @@ def jax_step():
     assert (state["weights"][1] == 0.01).all()
     for _ in range(3):
         step(result.batch_size)
-    report(result, trained=int((state["weights"][1] < 0.01).all()))
+    assert (state["weights"][1] < 0.01).all()
+    report(result, trained=state["updates"])
 
 
 {"xla": fit, **globals()}[job]()

@@ -12,12 +12,12 @@ tf.config.set_logical_device_configuration(
 )
 x, y = arrays()
 with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
-    model, typed = net(gate=Gate(20), stateful=False), net(keras.optimizers.SGD(0.04), Gate(), stateful=False)
-callback = sizer(None, margin=0, tolerance=0)
+    model, typed = net(gate=Gate(20), stateful=False), net(keras.optimizers.SGD(0.036), Gate(), stateful=False)
+callback = sizer(None)
 with pytest.raises(batchfit.BatchFitError, match=r"over 2 devices\. Use 32 or 34"):
     model.fit(x, y, callbacks=[sizer(effective_batch_size=33)])
 model.fit(x, y, batch_size=10, validation_data=(x, y), callbacks=[callback], verbose=0)
-typed.fit(x, y, batch_size=40, validation_data=(x, y), verbose=0)
+typed.fit(x, y, batch_size=36, validation_data=(x, y), verbose=0)
 assert_same_weights(model, typed)
 model._distribute_strategy = type("MultiWorkerMirroredStrategy", (), {"num_replicas_in_sync": 4})()
 with pytest.raises(batchfit.BatchFitError, match="does not support MultiWorkerMirroredStrategy"):

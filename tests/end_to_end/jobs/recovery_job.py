@@ -89,7 +89,7 @@ def on_device(*callbacks, **arguments):
 
 
 def fit(model, loader, *callbacks):
-    on_device(callback := BatchFit(objective="memory", min_steps_per_epoch=1), *callbacks).fit(model, loader)
+    on_device(callback := BatchFit(), *callbacks).fit(model, loader)
     assert model.tally.ne(0).all()
     assert model.trainer.global_step == EPOCHS * callback.result.steps_per_epoch
     return callback
@@ -122,13 +122,13 @@ def leak():
 
 
 def run():
-    loader = DataLoader(range(ROWS), 16)
+    loader = DataLoader(range(ROWS), ROWS)  # too large, so that memory sets the size
     if job == "thaw":
         return fit(Model(), loader, pl.callbacks.BackboneFinetuning(1))
     if job == "penalty":
         return fit(Penalised(), loader)
     if job == "product":
-        return fit(model := Pairs(), DataLoader(range(ROWS), 16, collate_fn=model.collate))
+        return fit(model := Pairs(), DataLoader(range(ROWS), ROWS, collate_fn=model.collate))
     if job == "neighbour":
         callback = fit(model := Model(), loader, Neighbour())
         assert model.sizes[-2] == callback.result.batch_size, model.sizes

@@ -1,4 +1,4 @@
-"""Finds a size against the real allocator, and trains at it. Arguments: job, device, mode."""
+"""Finds a size against the real allocator, and trains at it. Arguments: job, device, way (see `capping.py`)."""
 
 import os
 import subprocess
@@ -9,12 +9,12 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 import batchfit
-from tests.end_to_end.jobs.capping import CARD_CAP, cap_card, cap_process, report
+from tests.end_to_end.jobs.capping import CARD_CAP, cap_card, cap_process, options_for, report, workspace_bytes
 
-job, device, mode = sys.argv[1:]
+job, device, way = sys.argv[1:]
 ON_CARD = device == "cuda"
 SIDE, STEPS = (128, 20) if ON_CARD else (32, 5)
-OPTIONS = {"mode": mode, "min_steps_per_epoch": 1}
+OPTIONS = options_for(way)
 if ON_CARD and job != "shared":
     cap_card("torch")
 
@@ -30,6 +30,7 @@ def images(size):
 
 
 def classify(model, batch):
+    torch.empty(workspace_bytes(way, len(batch[0])), dtype=torch.uint8, device=device)
     return nn.functional.cross_entropy(model(batch[0]), batch[1])
 
 
@@ -44,7 +45,9 @@ def search_and_train(model, batch_of, loss, allowance, autocast=None, steps=STEP
         scaler.scale(value).backward()
         scaler.step(optimizer)
         scaler.update()
-        return value.item()
+
+    def updates():
+        return max((int(state["step"]) for state in optimizer.state.values()), default=0)
 
     train(2)
     if not ON_CARD:
@@ -52,13 +55,16 @@ def search_and_train(model, batch_of, loss, allowance, autocast=None, steps=STEP
     result = batchfit.find_max_batch(
         model, sample=batch_of(2), optimizer=optimizer, autocast=autocast, **{"compute_loss": loss} | OPTIONS
     )
-    losses = [train(result.batch_size) for _ in range(steps)]
+    before = updates()
+    for _ in range(steps):
+        train(result.batch_size)
+    trained = updates() - before
     try:
         train(int(1.5 * result.batch_size) + 2)
         wasteful = True
     except RuntimeError as error:
         wasteful = not batchfit.is_oom(error)
-    report(result, trained=len(losses), wasteful=wasteful)
+    report(result, trained=trained, wasteful=wasteful)
 
 
 def under_lightning():
@@ -106,7 +112,7 @@ def under_lightning():
     fitted.fit(model)
     result = next(each.result for each in fitted.callbacks if hasattr(each, "result"))
     assert set(model.sizes) == {result.batch_size}
-    report(result, trained=len(model.sizes))
+    report(result, trained=fitted.global_step)
 
 
 def beside_another_process():
@@ -143,7 +149,7 @@ elif job == "distilgpt2":
         return {"input_ids": tokens, "labels": tokens}
 
     model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
-    OPTIONS |= {"min_batch_size": 8, "compute_loss": None}  # by its own `.loss`
+    OPTIONS |= {"compute_loss": None}  # by its own `.loss`
     search_and_train(model, text, lambda model, batch: model(**batch).loss, 700, steps=1)
 else:
     under_lightning()
