@@ -59,7 +59,7 @@ def print_totals(name, answers):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=60)
-    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--first-seed", type=int, default=harness.FIRST_SEED)
     arguments = parser.parse_args()
     seeds = range(arguments.first_seed, arguments.first_seed + arguments.jobs)
     harness.print_header("seed", "job", "true limit", "batchfit", *(f"Lightning {mode}" for mode in LIGHTNING_MODES))

@@ -16,6 +16,8 @@ from tests.rig import tensorflow_pool
 # Without it glibc keeps freed tensors, and a limit moves with the sizes that were tried before.
 os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
 os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+#: The first seed of the generated jobs. None from here on was used to build or mend anything.
+FIRST_SEED = 4000
 _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(["torch", "torch._dynamo", "lightning.pytorch", "batchfit.lightning"])
 
@@ -52,12 +54,12 @@ def completes(function, *arguments, **environment):
     return True
 
 
-def true_limit(fits, guess, tolerance=0.02):
-    """The largest size for which `fits(size)`, by brute force."""
-    low, high, size = 0, None, guess
+def true_limit(fits, tolerance=0.02):
+    """The largest size for which `fits(size)`, by doubling from 64 and then bisecting. No finder has a part in it."""
+    low, high, size = 0, None, 64
     while high is None or high - low > max(1, tolerance * low):
         low, high = (size, high) if fits(size) else (low, size)
-        size = (low + high) // 2 if high else int(1.07 * size) + 1
+        size = (low + high) // 2 if high else 2 * size
     return low
 
 

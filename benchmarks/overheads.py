@@ -130,6 +130,15 @@ def xla():
     return f"{count}; the steps that follow take {after / plain:.2f} times as long"
 
 
+def xla_where_the_quality_size_fits():
+    from batchfit.keras import BatchFit
+
+    x, callback = np.ones((20_000, 32, 8), "float32"), BatchFit(verbose=False)
+    keras_net(jit_compile=True).fit(x, x, batch_size=8, epochs=3, callbacks=[callback], verbose=0)
+    assert callback.result.limited_by == "quality"
+    return len({each.batch_size for each in callback.result.trials})
+
+
 def time_in(owner, name):
     """Times a method from now on. The steps' own noise would drown a comparison of two runs."""
     method, spent = getattr(owner, name), []
@@ -227,9 +236,10 @@ FIGURES = [
     ("Search time, data set 10 times larger", "unchanged", data_growth, {}),
     ("Saved state, model 10 times larger", "one host copy, none on the device", saved_state, {}),
     ("A frozen model larger than free RAM", "is sized", frozen_model, {}),
-    ("Compilations, `torch.compile`", "at most 6, and no slower after", torch_compile, {}),
-    ("Compilations, XLA on TensorFlow", "at most 6, and no slower after", xla, harness.tensorflow_cap(2048)),
-    ("Compilations, XLA on JAX", "at most 6, and no slower after", xla, {"KERAS_BACKEND": "jax"}),
+    ("Compilations, `torch.compile`", "at most 5, and no slower after", torch_compile, {}),
+    ("Compilations, XLA on TensorFlow", "at most 5, and no slower after", xla, harness.tensorflow_cap(2048)),
+    ("Compilations, XLA on JAX", "at most 5, and no slower after", xla, {"KERAS_BACKEND": "jax"}),
+    ("The same, where the quality size fits", "at most 3", xla_where_the_quality_size_fits, {"KERAS_BACKEND": "jax"}),
     ("Keras callback after the search", "under 1% of a step", keras_callback, {"KERAS_BACKEND": "tensorflow"}),
     ("`watch()`", "under 1% of a step", watch, {}),
     ("A healthy step under `Guard`", "under 1% more", healthy_loop, {}),

@@ -53,28 +53,56 @@ def keras_case(name):
     return model, {"sample": (np.ones((2, *shape), "float32"), np.ones(2, "float32"))}
 
 
-def measure(case, name):
+def predict(case, name):
     model, inputs = case(name)
     report = batchfit.explain(model, batch_size=2, **inputs)
     size = 16 * max(report.sizes_tried)
-    # From the second size on, the step is traced with the batch axis left open, as in a usual `fit`.
-    up_to_it = {"max_batch_size": size, "verbose": False}
-    # TensorFlow orders independent ops anew for each trace, which moves the peak by whole tensors.
-    last_trials = [batchfit.find_max_batch(model, **up_to_it, **inputs).trials[-1] for _ in range(TRACES)]
-    assert all(each.batch_size == size for each in last_trials)
-    peaks = [each.peak_bytes for each in last_trials]
-    return max(report.sizes_tried), size, np.interp(size, *np.array(report.curve, float).T), peaks
+    return max(report.sizes_tried), size, np.interp(size, *np.array(report.curve, float).T)
+
+
+def peaks_in_torch(name, size):
+    """A plain loop, and the sum of the allocations that torch's profiler lists. It is the same every time."""
+    import torch
+
+    with torch.profiler.profile(profile_memory=True) as profile:
+        model, inputs = torch_case(name)
+        optimizer, x = torch.optim.Adam(model.parameters()), torch.randn(size, *inputs["sample"].shape[1:])
+        for _ in range(2):
+            loss = inputs["compute_loss"](model, x)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return [np.cumsum([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]).max()]
+
+
+def peaks_in_tensorflow(name, size):
+    """Keras's own step, and the peak that TensorFlow's allocator reports."""
+    import tensorflow as tf
+
+    (model, inputs), peaks = keras_case(name), []
+    # Each trace orders independent ops anew, which moves the peak by whole tensors.
+    for _ in range(TRACES):
+        model.make_train_function(force=True)
+        # From the second size on, the step is traced with the batch axis left open, as in a usual `fit`.
+        for rows in (2, 3, size):
+            tf.config.experimental.reset_memory_stats("CPU:0")
+            model.train_on_batch(*(tf.ones((rows, *array.shape[1:])) for array in inputs["sample"]))
+        peaks.append(tf.config.experimental.get_memory_info("CPU:0")["peak"])
+    return peaks
 
 
 if __name__ == "__main__":
     harness.print_machine()
     harness.print_header("framework", "model", "largest tried", "batch", "predicted MiB", "measured MiB", "error")
-    for framework, case, environment in (
-        ("torch", torch_case, {}),
-        ("Keras on TensorFlow", keras_case, harness.tensorflow_cap(16_000) | {"TF_ENABLE_ONEDNN_OPTS": "1"}),
+    in_a_large_pool = harness.tensorflow_cap(16_000) | {"TF_ENABLE_ONEDNN_OPTS": "1"}
+    for framework, case, measure, environment in (
+        ("torch", torch_case, peaks_in_torch, {}),
+        ("Keras on TensorFlow", keras_case, peaks_in_tensorflow, in_a_large_pool),
     ):
         for name in ARCHITECTURES:
-            tried, size, predicted, peaks = harness.isolated(measure, case, name, **environment)
+            tried, size, predicted = harness.isolated(predict, case, name, **environment)
+            peaks = harness.isolated(measure, name, size, **environment)
             forecast, least, median, most = (each / 2**20 for each in (predicted, *np.percentile(peaks, (0, 50, 100))))
             measured = f"{median:,.1f}" + f" ({least:,.1f} to {most:,.1f})" * bool(most > 1.01 * least)
             error = f"{forecast / median - 1:+.1%}"

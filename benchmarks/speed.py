@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import time
+from unittest import mock
 
 import lightning.pytorch as pl
 import torch
@@ -11,6 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader, TensorDataset
 
 import batchfit
+from batchfit._trial import meter
 from benchmarks import harness
 
 ON_CARD = torch.cuda.device_count() > 0
@@ -18,6 +20,8 @@ DEVICE = "cuda" if ON_CARD else "cpu"
 #: MiB that training may take beyond a warmed-up process.
 CAP = 8192 if ON_CARD else 300
 ROWS = 1_000_000
+#: Each search is run this often, and the one with the median time is reported.
+RUNS = 3
 #: The sizes of the steps that were begun, and of those that ended. Global, so that no finder restores them.
 begun, ended = [], []
 
@@ -161,11 +165,17 @@ def keras_search(finder):
     model, x, y = keras_model()
     started = time.perf_counter()
     if finder == "batchfit":
-        result = batchfit.find_max_batch(model, (x, y), verbose=False)
-        size, tried = (
-            result.batch_size,
-            [(each.batch_size, each.steps, each.outcome == "out of memory") for each in result.trials],
-        )
+        # The result leaves out the steps that compare batches and op orders, so every step is counted as it runs.
+        measure, tried = meter.measure, []
+
+        def counted(device, *arguments):
+            tried.append((rows := device.subject[1], 1, True))
+            readings = measure(device, *arguments)
+            tried[-1] = (rows, 1, False)
+            return readings
+
+        with mock.patch.object(meter, "measure", counted):
+            size = batchfit.find_max_batch(model, (x, y), verbose=False).batch_size
     else:
         size, high, trying, tried = 0, None, 2, []
         while high is None or high - size > max(1, 0.02 * size):
@@ -184,13 +194,16 @@ def keras_search(finder):
 
 
 def compare(model, finders, run_search, survives, baseline):
-    first = run_search("batchfit", None)
-    limit = harness.true_limit(lambda size: survives(size, 2), int(first.size / 0.9))
-    searches = {"batchfit": first} | {each: run_search(each, 1 << (4 * limit).bit_length()) for each in finders}
+    limit = harness.true_limit(lambda size: survives(size, 2))
+    finders, start = ["batchfit", *finders], 1 << (4 * limit).bit_length()
+    rounds = [[run_search(finder, start) for finder in finders] for _ in range(RUNS)]
+    medians = (sorted(runs, key=lambda run: run.seconds)[RUNS // 2] for runs in zip(*rounds, strict=True))
+    searches = dict(zip(finders, medians, strict=True))
     for finder, found in searches.items():
-        shares = (f"{found.size:,} ({found.size / limit:.0%})", found.sizes, f"{found.rows / limit:.1f}", found.errors)
+        work = (found.sizes, f"{found.rows / found.size:.1f}", found.errors)
         time_taken = f"{found.seconds:.1f} ({found.seconds / searches[baseline].seconds:.2f})"
-        harness.print_row(model, finder, *shares, time_taken, "yes" if survives(found.size, 5) else "no")
+        survived = "yes" if survives(found.size, 5) else "no"
+        harness.print_row(model, finder, f"{found.size:,} ({found.size / limit:.0%})", *work, time_taken, survived)
 
 
 def main():
@@ -204,7 +217,7 @@ def main():
         "finder",
         "answer (of the true limit)",
         "sizes",
-        "rows / limit",
+        "rows / answer",
         "errors",
         "seconds (of the baseline)",
         "survives",

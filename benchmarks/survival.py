@@ -13,6 +13,7 @@ from benchmarks import harness
 KINDS = ("dense", "convolutional", "recurrent", "attention", "pairwise")
 FRAMEWORKS = ("torch", "Lightning", "Keras")
 FEATURES = 8
+LIGHTNING_MODES = {"its default, `power`": {}, "`binsearch`": {"mode": "binsearch", "max_trials": 14}}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -187,7 +188,7 @@ def epoch_with_batchfit(job):
     return result
 
 
-def epoch_with_lightnings_finder(job):
+def epoch_with_lightnings_finder(job, options):
     from lightning.pytorch.tuner import Tuner
 
     model, loader, _ = torch_parts(job)
@@ -195,30 +196,29 @@ def epoch_with_lightnings_finder(job):
     type(model).train_dataloader = lambda self: loader(training, self.batch_size)
     type(model).val_dataloader = lambda self: loader(validation, self.batch_size)
     harness.cap_process(job.cap)
-    Tuner(trainer := harness.quiet_trainer()).scale_batch_size(model, mode="binsearch", max_trials=14)
+    Tuner(trainer := harness.quiet_trainer()).scale_batch_size(model, **options)
     trainer.fit(model)
 
 
 def judge(job):
     traits = ", ".join([job.optimizer, *["ragged"] * job.ragged, *["heavy validation"] * job.heavy_validation])
-    theirs = (
-        harness.completes(epoch_with_lightnings_finder, job, **job.environment)
-        if job.framework == "Lightning"
-        else None
-    )
+    modes = LIGHTNING_MODES if job.framework == "Lightning" else {}
+    theirs = {
+        name: harness.completes(epoch_with_lightnings_finder, job, options, **job.environment)
+        for name, options in modes.items()
+    }
+    outcome = "; ".join(f"{name}: {'survived' if survived else 'died'}" for name, survived in theirs.items())
     row = [job.seed, job.framework, f"{job.kind}, {traits}"]
     try:
         result = harness.isolated(epoch_with_batchfit, job, **job.environment)
     except Exception as error:
-        harness.print_row(*row, f"DIED: {error!r:.200}", "", "", "", theirs)
+        harness.print_row(*row, f"DIED: {error!r:.200}", "", "", "", outcome)
         return None, theirs
     limit = harness.true_limit(
         lambda size: harness.completes(three_steps_on_the_longest_rows, job, size, **job.environment),
-        result.max_fit,
         0.035,
     )
     share = result.batch_size / limit
-    outcome = {None: "", True: "survived", False: "ran out of memory"}[theirs]
     harness.print_row(*row, result.batch_size, result.val_batch_size, limit, f"{share:.0%}", outcome)
     return share, theirs
 
@@ -226,6 +226,7 @@ def judge(job):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=30)
+    parser.add_argument("--first-seed", type=int, default=harness.FIRST_SEED)
     parser.add_argument("--frameworks", nargs="+", choices=FRAMEWORKS, default=FRAMEWORKS)
     parser.add_argument("--workers", type=int, default=2)
     arguments, _ = parser.parse_known_args()  # `make bench-survival` passes the same to the hostile jobs
@@ -233,12 +234,15 @@ def main():
     harness.print_header(
         "job", "framework", "model", "answer", "validation", "true limit", "share", "Lightning's finder"
     )
-    jobs = [each for each in map(Job.number, range(arguments.jobs)) if each.framework in arguments.frameworks]
+    seeds = range(arguments.first_seed, arguments.first_seed + arguments.jobs)
+    jobs = [each for each in map(Job.number, seeds) if each.framework in arguments.frameworks]
     with concurrent.futures.ThreadPoolExecutor(arguments.workers) as pool:
         ours, theirs = zip(*pool.map(judge, jobs), strict=True)
     shares = [each for each in ours if each]
     print(f"\nbatchfit: {len(shares)} of {len(ours)} survived, at {min(shares):.0%} to {max(shares):.0%} of the limit")
-    print(f"Lightning's finder: {theirs.count(True)} of {len(theirs) - theirs.count(None)} survived")
+    for name in LIGHTNING_MODES:
+        survived = [by_mode[name] for by_mode in theirs if by_mode]
+        print(f"Lightning's finder, {name}: {sum(survived)} of {len(survived)} survived")
     raise SystemExit(len(shares) < len(ours) or min(shares) < 0.8)
 
 

@@ -69,7 +69,7 @@ def summary(name, speeds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=60)
-    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--first-seed", type=int, default=harness.FIRST_SEED)
     parser.add_argument("--workers", type=int, default=2)
     arguments, _ = parser.parse_known_args()
     harness.print_machine()
