@@ -17,11 +17,12 @@ QUICK_JAX := XLA_FLAGS=--xla_backend_optimization_level=0 JAX_PERSISTENT_CACHE_M
 KERAS_PIPELINES := tests/keras/test_same_run.py tests/keras/test_recovery.py
 FASHION_MNIST ?= /usr/share/datasets/fashion-mnist
 
-.PHONY: demo test test-end-to-end test-oldest test-oldest-torch test-gpu notebooks lint stubs release
+.PHONY: demo test test-end-to-end test-oldest test-oldest-torch test-gpu notebooks notebook-outputs lint stubs release
 .PHONY: bench bench-card bench-gpu bench-survival bench-quality bench-explain bench-trainer bench-ranks
 
+# The variable makes glibc give freed tensors back, so that the cap on a CPU acts as a card does.
 demo: $(VENV)/demo-installed
-	$(BIN)/python examples/demo.py
+	MALLOC_MMAP_THRESHOLD_=65536 $(BIN)/python examples/demo.py
 
 test: $(VENV)/dev-installed
 	KERAS_BACKEND=tensorflow $(PYTEST) --ignore tests/end_to_end --ignore tests/gpu
@@ -55,6 +56,9 @@ test-gpu: $(VENV)-gpu-torch/installed $(VENV)-gpu-jax/installed $(VENV)-gpu-tens
 
 notebooks: $(VENV)/dev-installed
 	for notebook in notebooks/*.ipynb; do PATH="$(abspath $(BIN)):$$PATH" jupyter-execute --timeout 120 $$notebook || exit 1; done
+
+notebook-outputs: $(VENV)/dev-installed
+	PATH="$(abspath $(BIN)):$$PATH" python -m tests.notebook_outputs
 
 lint: $(VENV)/dev-installed
 	$(BIN)/ruff check .

@@ -1,42 +1,68 @@
-"""Finds the batch size and learning rate for a small residual network, and trains with them."""
+"""Sizes a run for 300 MiB of memory, and then outlives a real out-of-memory error in the middle of it."""
 
+import sys
+import warnings
+
+import psutil
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import batchfit
 
-
-class Residual(nn.Sequential):
-    def __init__(self, width: int) -> None:
-        super().__init__(nn.Conv2d(width, width, 3, padding=1), nn.BatchNorm2d(width), nn.ReLU())
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return x + super().forward(x)
-
-
-torch.manual_seed(0)
+MEMORY = 300 << 20
 device = "cuda" if torch.cuda.is_available() else "cpu"
-head = (nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10))
-model = nn.Sequential(nn.Conv2d(3, 32, 3, padding=1), Residual(32), Residual(32), *head).to(device)
-optimizer = torch.optim.Adam(model.parameters(), lr=2e-3)
 
-# Ten classes of noisy images, each with a tint of its own.
+
+def act_like_a_small_card() -> None:
+    """From here on, the allocator refuses what would go past `MEMORY`."""
+    if device == "cuda":
+        torch.cuda.set_per_process_memory_fraction(MEMORY / torch.cuda.get_device_properties(0).total_memory)
+    elif sys.platform == "linux":
+        process = psutil.Process()
+        process.rlimit(psutil.RLIMIT_DATA, (process.memory_info().data + MEMORY, psutil.RLIM_INFINITY))
+    else:
+        sys.exit("The demo caps its own memory, which takes Linux or a CUDA card. The README's examples run anywhere.")
+
+
+def compute_loss(model: nn.Module, batch: list[torch.Tensor]) -> torch.Tensor:
+    signals, labels = (column.to(device) for column in batch)
+    return nn.functional.cross_entropy(model(signals).mean(1), labels)
+
+
+def new_run() -> tuple[nn.Module, torch.optim.Optimizer]:
+    model = nn.Sequential(nn.Linear(4, 128), nn.GELU(), nn.Linear(128, 128), nn.GELU(), nn.Linear(128, 10)).to(device)
+    return model, torch.optim.Adam(model.parameters(), lr=1e-2)
+
+
+# Ten classes of noisy signals, each with an offset of its own.
+torch.manual_seed(0)
 labels = torch.randint(10, (6000,))
-images = torch.randn(6000, 3, 32, 32) + torch.randn(10, 3, 1, 1)[labels]
-loader = DataLoader(TensorDataset(images, labels), batch_size=32, shuffle=True)
+signals = torch.randn(6000, 256, 4) + torch.randn(10, 1, 4)[labels]
+loader = DataLoader(TensorDataset(signals, labels), batch_size=2048, shuffle=True)
 
-print("The rate was tuned for batches of 32. How many rows fit in 400 MiB?\n")
-result = batchfit.find_max_batch(
-    model, loader, optimizer=optimizer, loss_fn=nn.CrossEntropyLoss(), memory_limit="400MiB"
-)
+# torch loads much of itself during a first step, which should not count against the cap.
+spare_model, spare_optimizer = new_run()
+compute_loss(spare_model, [signals[:64], labels[:64]]).backward()
+spare_optimizer.step()
+act_like_a_small_card()
 
-print("\nOne epoch at that size and rate:")
+print("1. The recipe asks for batches of 2,048. What fits in 300 MiB?\n")
+model, optimizer = new_run()
+result = batchfit.find_max_batch(model, loader, optimizer=optimizer, compute_loss=compute_loss)
 batchfit.scale_learning_rate(optimizer, result)
-for step, (x, y) in enumerate(batchfit.rebatch(loader, result), 1):
-    loss = nn.functional.cross_entropy(model(x.to(device)), y.to(device))
-    optimizer.zero_grad()
-    loss.backward()
+
+print("\n2. One epoch at that size. From step 5 to step 7, something else takes half of the memory.\n")
+warnings.showwarning = lambda message, *_: print(f"  warning: {message}")
+guard, rows_trained = batchfit.Guard(model, compute_loss), 0
+for step, batch in enumerate(batchfit.rebatch(loader, result)):
+    if step in (5, 8):
+        neighbour = torch.empty(MEMORY // 2 if step == 5 else 0, dtype=torch.uint8, device=device)
+    loss = guard.backward(batch)
     optimizer.step()
-    if step == 1 or step % 5 == 0:
-        print(f"  step {step:>2} of {result.steps_per_epoch}: {len(x)} rows, loss {loss.item():.2f}")
+    optimizer.zero_grad()
+    rows_trained += len(batch[0])
+    if step % 3 == 0:
+        print(f"  step {step:>2}: loss {loss.item():.2f}")
+
+print(f"\nRows trained: {rows_trained:,} of {len(labels):,}. Out-of-memory errors survived: {len(guard.recoveries)}.")
