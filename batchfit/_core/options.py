@@ -123,7 +123,10 @@ _OWN_BOUNDS = ("max_batch_size", "min_steps_per_epoch", "effective_batch_size")
 #: How alike a misspelt name and an option must be, for the option to be suggested.
 _NEAR = 0.7
 _ELSEWHERE = {
-    "batch_size": "batchfit finds it. max_batch_size caps it, and base_batch_size is the one that your rate suits",
+    **dict.fromkeys(
+        ("batch_size", "train_batch_size", "per_device_train_batch_size"),
+        "batchfit finds it. max_batch_size caps it, and base_batch_size is the one that your rate suits",
+    ),
     "training": "it belongs to find_max_batch(), since a fit always trains",
     "warmup_steps": "the call changes nothing, so it cannot warm up; the callbacks can",
     **dict.fromkeys(("recover", "split_batch"), "the call does not run your loop; batchfit.Guard and the callbacks do"),
@@ -138,9 +141,10 @@ class OptionSet:
 
     def read(self, given: Mapping[str, Any], function: Callable[..., Any]) -> Options:
         for name in given.keys() - self._defaults.keys():
-            near = difflib.get_close_matches(name, inspect.signature(function).parameters, n=1, cutoff=_NEAR)
-            hint = f". Did you mean {near[0]!r}?" if near else ". help() lists those that it has."
-            hint = f": {_ELSEWHERE[name]}." if name in _ELSEWHERE else hint
+            known = inspect.signature(function).parameters
+            hint = ". help() lists those that it has."
+            for near in difflib.get_close_matches(name, {*known, *_ELSEWHERE}, n=1, cutoff=_NEAR):
+                hint = f". Did you mean {near!r}?" if near in known else f": {_ELSEWHERE[near]}."
             raise ArgumentError(f"{function.__qualname__.removesuffix('.__init__')}() has no option {name!r}{hint}")
         values: dict[str, Any] = {**self._defaults, **given}
         if values.get("objective") == "auto":

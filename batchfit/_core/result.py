@@ -117,7 +117,7 @@ class Result:
             if (devices := self.global_batch_size // self.batch_size) > 1:
                 parts.append(f"{devices} devices")
             if self.accumulation_steps > 1:
-                parts.append(f"{self.accumulation_steps} accumulation steps")
+                parts.append(f"{self.accumulation_steps:,} accumulation steps")
             lines.append(f"  effective batch: {self.effective_batch_size:,} = {' x '.join(parts)}")
         if self.val_batch_size is not None:
             lines.append(f"  validation batch: {self.val_batch_size:,}")

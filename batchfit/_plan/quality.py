@@ -122,9 +122,13 @@ def _too_large(options: Options, run: Run, sizes: Sizes) -> list[str]:
         asked, unit = f"an effective batch of {sizes.effective_batch_size:,}", run.accumulation * run.devices
     updates = run.updates_per_epoch(sizes) or 0
     if run.length is None:
+        ceilings = [bearable(options, dataclasses.replace(run, length=Length(epochs))) for epochs in _EXAMPLE_EPOCHS]
+        if ceilings[0].size == ceilings[-1].size:
+            return [
+                f"{asked} can cost accuracy; batchfit advises {advised.size * unit:,}, because {ceilings[-1].reason}"
+            ]
         advice = [
-            f"{bearable(options, dataclasses.replace(run, length=Length(epochs))).size * unit:,} for {epochs}"
-            for epochs in _EXAMPLE_EPOCHS
+            f"{ceiling.size * unit:,} for {epochs}" for ceiling, epochs in zip(ceilings, _EXAMPLE_EPOCHS, strict=True)
         ]
         left = f" (this leaves {counted(updates, 'update')} per epoch)" if updates else ""
         return [

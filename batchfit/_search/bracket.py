@@ -64,7 +64,7 @@ class TrySize(Protocol):
 
 def search(run: TrySize, space: Space, options: Options, opening: Sequence[int] = ()) -> Found | None:
     """Try sizes until there is an answer, those in `opening` first. None means that no allowed size fits."""
-    trials = [run(size, 1, confirming=False) for size in opening]
+    trials = _open_with(opening, run)
     top, belied = space.at_most(space.maximum), 0
     # Bisecting down from a failed leap would meet more errors, so it counts only once the search comes near it again.
     failed_leap: MeasuredTrial | None = None
@@ -89,6 +89,16 @@ def search(run: TrySize, space: Space, options: Options, opening: Sequence[int] 
         elif move.limited_by:
             return Found(move.size, move.limited_by, max_fit, max_fit)
     return None
+
+
+def _open_with(sizes: Sequence[int], run: TrySize) -> list[MeasuredTrial]:
+    """As many of them as stay far from the limit."""
+    trials: list[MeasuredTrial] = []
+    for size in sizes:
+        if trials and not (trials[-1].fits and 2 * size <= Forecast(trials, trials[-1].batch_size).limit):
+            break
+        trials.append(run(size, 1, confirming=False))
+    return trials
 
 
 def surveying(run: Callable[..., MeasuredTrial], options: Options) -> TrySize:
@@ -153,7 +163,7 @@ def _instead_of(probe: int, low: int, forecast: Forecast, space: Space, options:
         return None
     if shortcuts.is_borne_out(low, forecast, options):
         return Move(size, "memory", foreseen_limit=forecast.limit)
-    return Move(min(probe, forecast.limit // 2))
+    return Move(min(probe, max(low + 1, forecast.limit // 2)))
 
 
 def _room_binds(forecast: Forecast, options: Options) -> bool:

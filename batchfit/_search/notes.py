@@ -26,7 +26,12 @@ def on_answer(runner: Runner, found: Found, sizes: Sizes, space: Space, request:
     if found.limited_by == "own_batches":
         notes.append(f"your own batches are kept, and were tried as they are: {run.data.fixed}")
     elif found.limited_by == "quality":
-        notes.append(f"the size stops at {found.size:,} because {quality.bearable(options, run).reason}")
+        stops = (
+            f"your size of {found.size:,} stays"
+            if found.size == space.own_size
+            else f"the size stops at {found.size:,}"
+        )
+        notes.append(f"{stops} because {quality.bearable(options, run).reason}")
         notes += _what_memory_allows(found, runner, options)
     elif options.training and not (options.guards_quality or request.kept):
         notes += quality.cautions(options, run, sizes)
@@ -41,7 +46,7 @@ def on_answer(runner: Runner, found: Found, sizes: Sizes, space: Space, request:
             notes.append(f"BatchNorm sees {found.size:,} rows at a time, not the whole effective batch")
         is_capped = found.limited_by == space.capped_by
         usable = space.maximum if is_capped else min(space.maximum, int(found.limit * (1 - options.margin)))
-        if 2 * found.size < usable and found.limited_by != "throughput":
+        if 2 * found.size < usable and found.limited_by != "throughput" and not request.history.restores_rate:
             warnings = _divides_badly(sizes, run.devices, usable) + warnings
     for warning in warnings:
         warn(warning)
@@ -115,7 +120,7 @@ def _divides_badly(sizes: Sizes, devices: int, usable: int) -> list[str]:
     below = next(filter(divides_well, range(per_device, 0, -1)))
     above = next(filter(divides_well, range(per_device, per_device + usable + 1)))
     return [
-        f"an effective batch of {sizes.effective_batch_size:,} divides badly: it runs as {sizes.accumulation_steps} "
+        f"an effective batch of {sizes.effective_batch_size:,} divides badly: it runs as {sizes.accumulation_steps:,} "
         f"steps of {sizes.batch_size:,} where {usable:,} could be used; "
         f"effective_batch_size={below * devices} or {above * devices} would be faster"
     ]

@@ -14,7 +14,8 @@ _TRUSTED = 2
 def towards_the_expected(low: int, forecast: Forecast, space: Space) -> int | None:
     """The second or third size, where the user's own or the quality size looks as if it fits. The third is that size.
 
-    Two sizes cannot show a parabola, so that size may fail. It is not tried so early where a failure would be fatal.
+    Two sizes cannot show a parabola, or growth that fixed memory hides, so that size may fail. It is not tried so early
+    where a failure would be fatal.
     """
     top = space.at_most(space.maximum) or 0
     if low >= top or not (top == space.own_size or space.capped_by == "quality"):
@@ -23,7 +24,7 @@ def towards_the_expected(low: int, forecast: Forecast, space: Space) -> int | No
         # The larger the second size, the further it vouches for.
         sure_to_fit = int(low * math.sqrt(max(1.0, forecast.headroom)))
         return sure_to_fit // 2 if top > sure_to_fit > 4 * low else None
-    is_in_sight = top <= min(forecast.limit, _TRUSTED * forecast.reach, forecast.safe_as_a_parabola)
+    is_in_sight = top <= min(forecast.limit, forecast.safe_as_a_parabola)
     return top if forecast.evidence == SURVEY_SIZES - 1 and is_in_sight else None
 
 

@@ -92,13 +92,18 @@ def _search(workload: Workload, request: Request, progress: Progress) -> Limits:
         on_answer = notes.on_answer(runner, found, sizes, space, request)  # while the model is in training's mode
     answer = next(trial for trial in reversed(runner.training) if trial.batch_size == found.size)
     other_bound = notes.bound_beside_the_device(runner, found)
-    is_imposed = request.kept and sizes.effective_batch_size != request.options.effective_batch_size
-    is_capped = found.limited_by in ("effective_batch_size", "max_batch_size")
+    is_imposed = request.kept and (
+        (
+            found.limited_by == "effective_batch_size"
+            and sizes.effective_batch_size != request.options.effective_batch_size
+        )
+        or (found.limited_by == "max_batch_size" and found.size != request.options.max_batch_size)
+    )
     return Limits(
         sizes,
         val_size,
         found.max_fit,
-        "earlier_run" if is_imposed and is_capped else found.limited_by,
+        "earlier_run" if is_imposed else found.limited_by,
         tuple(trial.without_readings() for trial in (*runner.set_aside, *runner.training)),
         tuple(trial.without_readings() for trial in runner.validation),
         runner.device.name,

@@ -30,7 +30,7 @@ def test_amounts_of_memory(text, nbytes):
     [
         ({"max_batchsize": 8}, "no option 'max_batchsize'. Did you mean 'max_batch_size'"),
         ({"patience": 8}, r"no option 'patience'\. help\(\) lists those that it has\.$"),
-        ({"batch_size": 8}, "no option 'batch_size': batchfit finds it"),
+        *(({name: 8}, f"no option '{name}': batchfit finds it") for name in ("batchsize", "train_batch_size")),
         ({"warmup_steps": 8}, "cannot warm up"),
         ({"mode": "fast"}, "mode='fast' is not known. Use one of 'auto', 'binsearch', 'power'"),
         ({"margin": 10}, "margin=10 is not a fraction"),

@@ -18,6 +18,7 @@ def test_the_call_returns_the_largest_and_advises_by_the_length_of_the_run():
     assert (result.batch_size, result.limited_by) == (40_000, "dataset")
     assert "batchfit advises 32 for 1 epoch, 104 for 10 and 328 for 100" in str(result)
     assert "advises" not in str(find(base_batch_size=16, training=False))
+    assert "advises 16, because the learning rate cannot follow" in str(find(base_batch_size=16, lr_scaling=None))
 
 
 @pytest.mark.parametrize(

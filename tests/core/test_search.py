@@ -1,3 +1,4 @@
+import itertools
 import math
 import random
 
@@ -150,6 +151,27 @@ def test_an_own_size_that_fits_takes_three_sizes_even_without_a_margin(limit, sh
     machine, own = metered(limit, fixed, detailed=detailed), max(2, int(0.98 * share * limit))
     assert search(machine, Space(maximum=own, capped_by="quality", own_size=own), Options()).size == own
     assert len(set(machine.sizes)) <= 3
+
+
+@pytest.mark.parametrize("margin", [0.02, 0.05, 0.1, 0.3])
+def test_the_search_ends_at_small_limits_beside_a_large_temporary(margin):
+    for limit, share in itertools.product(range(2, 60), (0.1, 0.3, 0.7)):
+        fixed, per_row = int(share * GIB), int((1 - share) * GIB / (limit + 0.5))
+        machine = Machine(limit, lambda size, fixed=fixed, per_row=per_row: Reading(fixed + size * per_row, budget=GIB))
+        assert 0.9 * limit * (1 - margin) - 1 <= machine.search(margin=margin).size <= max(2, limit * (1 - margin))
+
+
+def test_an_own_size_that_fits_takes_three_sizes_where_fixed_memory_hides_the_growth():
+    machine = Machine(1000, lambda size: Reading(max(GIB // 2, size * (GIB // 1000)), budget=GIB))
+    assert search(machine, Space(maximum=256, capped_by="quality", own_size=256), Options()).size == 256
+    assert machine.sizes == [2, 4, 256]
+
+
+@pytest.mark.xfail(strict=True, reason="nothing vouches for more than twice a size until the growth shows")
+def test_whole_peaks_whose_growth_is_hidden_take_five_sizes():
+    machine = Machine(1000, lambda size: Reading(max(GIB // 2, size * (GIB // 1000)), budget=GIB))
+    machine.search()
+    assert len(set(machine.sizes)) <= 5
 
 
 def test_a_leap_to_the_own_size_that_a_parabola_defeats_costs_one_error():

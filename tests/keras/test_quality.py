@@ -89,3 +89,10 @@ def test_keep_makes_the_same_updates_in_fewer_or_more_parts_in_each_fit(size, ac
             1,
         )
     assert_same_weights(model, own, atol=1e-5)
+
+
+def test_a_second_fit_does_not_blame_an_option_that_was_not_passed():
+    model, callback = net(gate=Gate(25)), BatchFit(effective_batch_size="keep")
+    for _ in range(2):
+        model.fit(*arrays(), batch_size=40, callbacks=[callback], verbose=0)
+    assert (callback.result.batch_size, callback.result.limited_by) == (20, "earlier_run")

@@ -53,7 +53,7 @@ def test_the_size_follows_the_run(callbacks, arguments, size, reason):
     result = sized(*callbacks, **arguments)
     assert (result.batch_size, result.limited_by) == (size, "quality")
     why, what_memory_allows, *_ = result.notes
-    assert why.startswith(f"the size stops at {size} because")
+    assert why.startswith("your size of 8 stays because" if size == 8 else f"the size stops at {size} because")
     assert reason in why
     assert what_memory_allows.startswith("memory would allow about")
     assert '(an estimate); objective="memory" would' in what_memory_allows

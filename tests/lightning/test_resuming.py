@@ -5,6 +5,7 @@ import sys
 import lightning.pytorch as pl
 import pytest
 
+from batchfit.lightning import BatchFit, Tuner
 from tests.lightning.modules import (
     Net,
     OwnLoaders,
@@ -58,3 +59,29 @@ def test_a_resume_in_mid_epoch_on_a_smaller_card_makes_the_remaining_updates():
     (resumed := trainer(sizer())).fit(model := Net(limit=25), loader(), ckpt_path="step=2.ckpt")
     (plain := trainer()).fit(Net(), loader(40), ckpt_path="step=2.ckpt")
     assert (resumed.global_step, set(model.sizes)) == (plain.global_step, {20})
+
+
+@pytest.mark.parametrize(("limit", "overrides"), [(30, False), (15, True)])
+def test_a_resume_after_the_tuner_prints_one_search(capsys, limit, overrides):
+    def tuned_fit(limit, epochs, **resuming):
+        model, fitting = OwnLoaders(limit=limit), trainer(max_epochs=epochs)
+        Tuner(fitting).scale_batch_size(model, min_steps_per_epoch=1)
+        fitting.fit(model, **resuming)
+        return fitting
+
+    tuned_fit(30, 1).save_checkpoint("first.ckpt")
+    capsys.readouterr()
+    tuned_fit(limit, 2, ckpt_path="first.ckpt")
+    printed = capsys.readouterr().out
+    assert printed.count("batchfit: batch size") == 1
+    assert ("the checkpoint overrides the Tuner" in printed) == overrides
+
+
+def test_a_resume_prints_one_search_and_no_advice_that_its_checkpoint_rules_out(capsys):
+    (fitted := trainer(sizer(37), max_epochs=1)).fit(Net(stateful=False), loader())
+    fitted.save_checkpoint("prime.ckpt")
+    trainer(callback := BatchFit()).fit(Net(limit=25, stateful=False), loader(), ckpt_path="prime.ckpt")
+    printed = capsys.readouterr().out
+    assert callback.result.effective_batch_size == 37
+    assert printed.count("batchfit: batch size") == 1
+    assert "effective_batch_size=" not in printed

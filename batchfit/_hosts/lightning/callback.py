@@ -207,7 +207,11 @@ class FromTuner(Sizing):
 
     def _announce(self, result: Result, progress: Progress) -> None:
         if self._checkpoint:
-            super()._announce(result, progress)
+            if (result.batch_size, result.lr_factor) != (self._answer.batch_size, self._answer.lr_factor):
+                sizes = f"{result.batch_size:,} rows a batch and {result.effective_batch_size:,} an update"
+                progress.say(
+                    f"batchfit: the checkpoint overrides the Tuner, so the run goes on with {sizes}, at its rate"
+                )
             return
         if result.lr_factor != self._answer.lr_factor:
             progress.say(f"batchfit: going by what you set after the search, the rate is {result.learning_rate:.3g}")
