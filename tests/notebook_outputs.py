@@ -10,12 +10,15 @@ from tests.processes import ROOT
 
 #: Python starts a warning with the path of the code that it blames, and ends it with that code.
 OUR_WARNING = re.compile(r"(?:BatchFit|MemoryLeak)Warning: .*\n")
+TENSORFLOWS_WARNING = re.compile(r"WARNING:tensorflow:.*\n")
 
 
 def without_noise(output):
-    """Of standard error, only batchfit's warnings are kept. The rest is start-up chatter with the machine's paths."""
+    """Of the warnings, only batchfit's are kept. The frameworks' own name paths and addresses of one machine."""
     if output.get("name") == "stderr":
         output.text = "".join(OUR_WARNING.findall(output.text))
+    if output.get("name") == "stdout":
+        output.text = TENSORFLOWS_WARNING.sub("", output.text)
     is_blank = output.get("text") == "" or output.get("data") == {"text/plain": ""}
     return [] if is_blank else [output]
 
@@ -25,7 +28,7 @@ if __name__ == "__main__":
         notebook = nbformat.read(path, as_version=4)
         metadata = nbformat.from_dict(notebook.metadata)
         with tempfile.TemporaryDirectory() as folder:
-            nbclient.execute(notebook, cwd=folder, timeout=120, record_timing=False)
+            nbclient.execute(notebook, cwd=folder, timeout=120, record_timing=False, coalesce_streams=True)
         for cell in notebook.cells:
             if cell.cell_type == "code":
                 cell.outputs = [kept for output in cell.outputs for kept in without_noise(output)]
