@@ -59,7 +59,7 @@ def test_keras_tensorflow_and_jax(backend, job):
 def test_the_defaults_find_a_cliff_by_its_errors(script, job, backend):
     facts = run(script, job, "cliff", KERAS_BACKEND=backend)
     assert facts["errors"]
-    assert 0.8 * CLIFF <= facts["size"] <= 0.9 * CLIFF
+    assert int(0.8 * CLIFF) <= facts["size"] <= 0.9 * CLIFF
 
 
 @pytest.mark.parametrize(
