@@ -17,7 +17,7 @@ from tests.rig import tensorflow_pool
 os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
 os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
 #: The first seed of the generated jobs. None from here on was used to build or mend anything.
-FIRST_SEED = 4000
+FIRST_SEED = 5000
 _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(["torch", "torch._dynamo", "lightning.pytorch", "batchfit.lightning"])
 

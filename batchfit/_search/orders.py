@@ -21,8 +21,6 @@ _COMPILATIONS = 8
 _SECONDS = 60
 #: Orders that differ by less are one order. Tuned on a CPU.
 _NOISE = 1.02
-#: Orders are compared where a step takes this many times what the smallest did, so that fixed memory hides nothing.
-_TELLING = 3
 
 
 def for_any_order(runner: Runner, space: Space, found: Found, margin: float) -> tuple[int, str]:
@@ -48,8 +46,8 @@ def _spread(runner: Runner, max_fit: int, room: int) -> float:
     """How many times the memory of the trial at `max_fit` the heaviest order takes."""
     passed = {trial.batch_size: _own_bytes(trial) for trial in runner.training if trial.fits}
     least = min(passed)
-    telling = min((size for size, nbytes in passed.items() if nbytes >= _TELLING * passed[least]), default=max_fit)
-    size = max(least, min(telling, math.floor(room / _WIDEST)))
+    # As many rows as fit in any order: on a few, scratch space that comes and goes would be taken for a heavier order.
+    size = max(least, min(max_fit, math.floor(room / _WIDEST)))
     # Where each size has a compilation of its own, only the line to `max_fit` tells of the order that it had.
     on_line = passed[least] + (passed[max_fit] - passed[least]) * (size - least) / max(1, max_fit - least)
     seen = [_own_bytes(runner.reorder(size, recompile=False))]

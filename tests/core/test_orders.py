@@ -75,3 +75,11 @@ def test_a_ceiling_far_below_the_limit_costs_no_compilation():
 
 def test_quadratic_memory_is_not_taken_for_a_heavier_order():
     assert 850 <= find(Reordered(1, power=2)).batch_size <= 900
+
+
+def test_scratch_space_that_comes_and_goes_is_not_taken_for_a_heavier_order():
+    class WithScratch(Reordered):
+        def train_step(self, size):
+            return lambda: max(100 * size, 5000 * (size > 2 and self.compilations % 2))
+
+    assert find(WithScratch(100)).batch_size >= 0.85 * BUDGET / 100
