@@ -31,6 +31,7 @@ def terminal(monkeypatch):
 def test_a_log_gets_only_the_summary_of_a_quick_search(capsys, clock):
     result = find(limited_to(5))
     assert capsys.readouterr().out == f"{result}\n"
+    assert "pass base_batch_size=" in str(result)
 
 
 def test_a_log_gets_each_trial_of_a_slow_search_once_and_while_it_runs(capsys, clock):
@@ -44,7 +45,9 @@ def test_a_log_gets_each_trial_of_a_slow_search_once_and_while_it_runs(capsys, c
     result = find(step)
     printed = "".join(seen) + capsys.readouterr().out
     assert "batchfit: batch 2: fits" in "".join(seen)
-    assert re.findall(r"batchfit: batch (\d+):", printed) == [str(trial.batch_size) for trial in result.trials]
+    assert re.findall(r"batchfit: batch ([\d,]+):", printed) == [f"{trial.batch_size:,}" for trial in result.trials]
+    failed = next(trial.batch_size for trial in result.trials if not trial.fits)
+    assert f"batchfit: batch {failed:,}: out of memory" in printed
     assert printed.endswith(f"{result}\n")
     assert "\x1b" not in printed
 

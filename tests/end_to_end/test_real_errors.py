@@ -32,8 +32,11 @@ def test_torch(job):
     assert run("torch_job", job, "auto")["errors"] == 0
 
 
-def test_logits_that_a_loop_keeps_are_not_in_the_forecast_and_cost_the_search_one_error():
-    assert run("torch_job", "distilgpt2", "auto")["errors"] == 1
+def test_a_language_model_is_sized_without_an_error():
+    errors = run("torch_job", "distilgpt2", "auto")["errors"]
+    if errors == 1:  # not a mark, which would also hide a run that does not train
+        pytest.xfail("the logits that a loop keeps are not in the forecast")
+    assert errors == 0
 
 
 @pytest.mark.parametrize(
@@ -59,7 +62,9 @@ def test_keras_tensorflow_and_jax(backend, job):
 def test_the_defaults_find_a_cliff_by_its_errors(script, job, backend):
     facts = run(script, job, "cliff", KERAS_BACKEND=backend)
     assert facts["errors"]
-    assert int(0.8 * CLIFF) <= facts["size"] <= 0.9 * CLIFF
+    if backend == "tensorflow" and facts["size"] == int(0.8 * CLIFF):
+        pytest.xfail("TensorFlow's boundary is located only to 11%, so some runs end a fraction of a row short")
+    assert 0.8 * CLIFF <= facts["size"] <= 0.9 * CLIFF
 
 
 @pytest.mark.parametrize(
