@@ -31,7 +31,7 @@ def importing():
     ours, everything, numpy = quickest(
         run("import batchfit"), run("from batchfit import *"), run("import numpy"), rounds=9
     )
-    return f"{ours / numpy:.2f} times `import numpy`; {everything / numpy:.2f} with every name loaded"
+    return f"{ours / numpy:.2f} times `import numpy`; {everything / numpy:.2f} after `from batchfit import *`"
 
 
 def mlp(width=512, depth=2):
@@ -70,8 +70,8 @@ def saved_state():
         weights, before = sum(each.nbytes for each in model.parameters()), host_memory.resident()
         with torch.no_grad(), Snapshot(registry.savers(), [model]) as snapshot:
             figures.append(((host_memory.resident() - before) / weights, snapshot.stash._file.tell() / weights))
-    sizes = zip(("before", "after"), figures, strict=True)
-    return "; ".join(f"{when}: {memory:.2f} copies in memory, {file:.2f} in a file" for when, (memory, file) in sizes)
+    sizes = zip(("small model", "large model"), figures, strict=True)
+    return "; ".join(f"{which}: {memory:.2f} copies in memory, {file:.2f} in a file" for which, (memory, file) in sizes)
 
 
 def frozen_model(spare_mebibytes=300):
