@@ -39,16 +39,20 @@ def isolated(function, *arguments, **environment):
         return pool.submit(_quietly, environment, function, *arguments).result()
 
 
-def completes(function, *arguments, **environment):
-    """Whether it runs to its end. Only running out of memory counts as no."""
+def ran_out_of_memory(error):
+    """Whether that is why an isolated process raised `error`."""
     import batchfit
 
+    aborted = isinstance(error, concurrent.futures.BrokenExecutor)  # libraries that cannot allocate sometimes do
+    return aborted or batchfit.is_oom(error) or "could not create a primitive" in str(error)
+
+
+def completes(function, *arguments, **environment):
+    """Whether it runs to its end. Only running out of memory counts as no."""
     try:
         isolated(function, *arguments, **environment)
-    except concurrent.futures.BrokenExecutor:  # libraries that cannot allocate sometimes abort
-        return False
     except Exception as error:
-        if not (batchfit.is_oom(error) or "could not create a primitive" in str(error)):
+        if not ran_out_of_memory(error):
             raise
         return False
     return True

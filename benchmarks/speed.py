@@ -196,14 +196,28 @@ def keras_search(finder):
 def compare(model, finders, run_search, survives, baseline):
     limit = harness.true_limit(lambda size: survives(size, 2))
     finders, start = ["batchfit", *finders], 1 << (4 * limit).bit_length()
-    rounds = [[run_search(finder, start) for finder in finders] for _ in range(RUNS)]
-    medians = (sorted(runs, key=lambda run: run.seconds)[RUNS // 2] for runs in zip(*rounds, strict=True))
-    searches = dict(zip(finders, medians, strict=True))
-    for finder, found in searches.items():
+    finished = {finder: [] for finder in finders}
+    for finder in finders * RUNS:
+        try:
+            finished[finder].append(run_search(finder, start))
+        except Exception as error:  # the peers do not know oneDNN's way of running out of memory
+            if not harness.ran_out_of_memory(error):
+                raise
+    medians = {
+        finder: sorted(runs, key=lambda run: run.seconds)[len(runs) // 2] for finder, runs in finished.items() if runs
+    }
+    for finder in finders:
+        deaths = RUNS - len(finished[finder])
+        label = f"{finder}, which died in {deaths} of {RUNS} searches" if deaths else finder
+        if finder not in medians:
+            harness.print_row(model, label, *[""] * 6)
+            continue
+        found = medians[finder]
         work = (found.sizes, f"{found.rows / found.size:.1f}", found.errors)
-        time_taken = f"{found.seconds:.1f} ({found.seconds / searches[baseline].seconds:.2f})"
+        share = f" ({found.seconds / medians[baseline].seconds:.2f})" if baseline in medians else ""
         survived = "yes" if survives(found.size, 5) else "no"
-        harness.print_row(model, finder, f"{found.size:,} ({found.size / limit:.0%})", *work, time_taken, survived)
+        answer = f"{found.size:,} ({found.size / limit:.0%})"
+        harness.print_row(model, label, answer, *work, f"{found.seconds:.1f}{share}", survived)
 
 
 def main():
