@@ -201,7 +201,7 @@ def compare(model, finders, run_search, survives, baseline):
         try:
             finished[finder].append(run_search(finder, start))
         except Exception as error:  # the peers do not know oneDNN's way of running out of memory
-            if not harness.ran_out_of_memory(error):
+            if finder == "batchfit" or not harness.ran_out_of_memory(error):
                 raise
     medians = {
         finder: sorted(runs, key=lambda run: run.seconds)[len(runs) // 2] for finder, runs in finished.items() if runs
