@@ -18,7 +18,7 @@ KERAS_PIPELINES := tests/keras/test_same_run.py tests/keras/test_recovery.py
 FASHION_MNIST ?= /usr/share/datasets/fashion-mnist
 
 .PHONY: demo test test-end-to-end test-oldest test-oldest-torch test-gpu notebooks notebook-outputs lint stubs release
-.PHONY: bench bench-card bench-gpu bench-survival bench-quality bench-explain bench-trainer bench-ranks
+.PHONY: bench bench-card bench-gpu bench-survival bench-ways bench-quality bench-explain bench-trainer bench-ranks
 
 # The variable makes glibc give freed tensors back, so that the cap on a CPU acts as a card does.
 demo: $(VENV)/demo-installed
@@ -36,7 +36,7 @@ test-end-to-end: $(VENV)/dev-installed
 
 # This transformers does not load beside Keras 3 unless it is told to leave TensorFlow alone.
 test-oldest: $(OLDEST)/installed
-	USE_TF=0 $(OLDEST)/bin/pytest $(PARALLEL) tests/trainer
+	USE_TF=0 $(OLDEST)/bin/pytest $(PARALLEL) tests/trainer tests/exact/test_recomputing.py
 	KERAS_BACKEND=tensorflow $(OLDEST)/bin/pytest $(PARALLEL) tests/tensorflow tests/jax tests/lightning \
 		tests/keras/test_callback.py tests/keras/test_rates.py tests/keras/test_recovery.py \
 		tests/recovery/test_lightning.py tests/end_to_end/test_ddp.py tests/end_to_end/test_tensorflow_pool.py
@@ -85,6 +85,9 @@ bench-gpu: $(VENV)-gpu-torch/installed
 bench-survival: $(VENV)/dev-installed
 	status=0; for name in survival hostile; do $(BIN)/python -m benchmarks.$$name $(ARGS) || status=1; done; exit $$status
 
+bench-ways: $(VENV)/dev-installed
+	$(BIN)/python -m benchmarks.hostile.ways $(ARGS)
+
 bench-quality: $(VENV)/dev-installed | $(FASHION_MNIST)
 	FASHION_MNIST=$(abspath $(FASHION_MNIST)) $(BIN)/python -m benchmarks.quality.compare $(ARGS)
 
@@ -113,7 +116,7 @@ $(VENV)/dev-installed: setup.cfg constraints.txt | $(BIN)/pip
 	$(INSTALL) --upgrade --no-deps --target $(VENV)/timm-alone timm
 	touch $@
 
-FOR_CUDA_torch := torch lightning transformers accelerate peft
+FOR_CUDA_torch := torch lightning transformers accelerate peft datasets sentence-transformers
 FOR_CUDA_jax := "jax[cuda12]"
 FOR_CUDA_tensorflow := "tensorflow[and-cuda]"
 $(VENV)-gpu-%/installed: setup.cfg constraints.txt

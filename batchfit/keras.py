@@ -9,7 +9,7 @@ with needs_extra("batchfit.keras", "keras", "keras"):
 
 from batchfit._backends import registry
 from batchfit._backends.keras import steps
-from batchfit._core.options import CALLBACK_OPTIONS
+from batchfit._core.options import KERAS_OPTIONS
 from batchfit._core.progress import Progress
 from batchfit._core.recovery import Recovery
 from batchfit._core.result import Result
@@ -37,7 +37,7 @@ class BatchFit(keras.callbacks.Callback):
         recoveries: The errors that were survived since the latest `fit` began.
     """
 
-    @CALLBACK_OPTIONS.shown_by
+    @KERAS_OPTIONS.shown_by
     def __init__(self, *, sample: Any = None, **options: Any) -> None:
         """Nothing is searched until `fit` starts.
 
@@ -45,7 +45,7 @@ class BatchFit(keras.callbacks.Callback):
             sample: A batch of the longest rows, if you know them. It spares the scan of the data.
         """
         super().__init__()
-        self._options = CALLBACK_OPTIONS.read(options, BatchFit.__init__)
+        self._options = KERAS_OPTIONS.read(options, BatchFit.__init__)
         self._sample = sample
         self.result: Result | None = None
         self.recoveries: list[Recovery] = []
@@ -77,7 +77,7 @@ class BatchFit(keras.callbacks.Callback):
         with Progress(self._options.verbose) as progress:
             host = KerasHost(fit, self._options, self._sample, progress)
             decision = driver.decide(host.workload, self._options, progress, host.recall())
-            self.result = driver.apply(decision, host)
+            _, self.result = driver.apply(decision, host)
             progress.say(str(self.result))
         self.recoveries, self._nets = [], {}
         for stage in ("training", "validation"):

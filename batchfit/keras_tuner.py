@@ -10,7 +10,7 @@ with needs_extra("batchfit.keras_tuner", "keras-tuner", "keras-tuner"):
     import keras_tuner
 
 from batchfit._backends.keras import internals, rates
-from batchfit._core.options import CALLBACK_OPTIONS
+from batchfit._core.options import KERAS_OPTIONS
 from batchfit._core.recovery import Recovery
 from batchfit._core.result import Result
 from batchfit._hosts.keras import tuning
@@ -31,7 +31,7 @@ class BatchFitHyperModel(keras_tuner.HyperModel):
         recoveries: The errors that it survived.
     """
 
-    @CALLBACK_OPTIONS.shown_by
+    @KERAS_OPTIONS.shown_by
     def __init__(self, hypermodel: Any, *, sample: Any = None, **options: Any) -> None:
         """The options are those of `batchfit.keras.BatchFit`.
 
@@ -39,7 +39,7 @@ class BatchFitHyperModel(keras_tuner.HyperModel):
             hypermodel: A function `build(hp)`, or a `keras_tuner.HyperModel`.
             sample: A batch of the longest rows, if you know them. It spares the scan of the data.
         """
-        CALLBACK_OPTIONS.read(options, BatchFitHyperModel.__init__)
+        KERAS_OPTIONS.read(options, BatchFitHyperModel.__init__)
         if not isinstance(hypermodel, keras_tuner.HyperModel):
             if not callable(hypermodel) or isinstance(hypermodel, type):
                 raise InputError(

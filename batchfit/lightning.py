@@ -114,8 +114,8 @@ class Tuner:
             if method != "fit":
                 settings = dataclasses.replace(settings, training=False, min_steps_per_epoch=1)
             start = functools.partial(getattr(self._trainer, method), model, *loaders, datamodule=datamodule)
-            self.result = tuning.tune(self._trainer, model, start, settings, batch_arg_name, sample)
-        return self.result.batch_size
+            self.result, size = tuning.tune(self._trainer, model, start, settings, batch_arg_name, sample)
+        return size
 
     def lr_find(self, *args: Any, **kwargs: Any) -> Any:
         """Lightning's own, at the size that was found. A rate that it sets is not scaled again."""

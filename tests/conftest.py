@@ -1,9 +1,12 @@
-import gc
 import os
 import shutil
 import signal
 
 import pytest
+
+from tests.processes import freeze_imports
+
+pytest.register_assert_rewrite("tests.exact.runs")
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
@@ -18,12 +21,8 @@ def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def pytest_collection_finish():
-    # Each search collects garbage several times, and would walk through the modules of five frameworks for it.
-    gc.freeze()
-
-
 def pytest_runtest_setup(item):
+    freeze_imports()  # the frameworks import much of themselves on first use
     # Where there is a card, a framework that does not see it fails its job.
     if item.get_closest_marker("gpu") and not shutil.which("nvidia-smi"):
         pytest.skip("needs a CUDA card")

@@ -82,7 +82,7 @@ def _is_public(name):
 def stub_of(module_name):
     module, tree = importlib.import_module(module_name), ast.parse(path_of(module_name, ".py").read_text())
     parts = ["from collections.abc import Callable, Iterable", "from typing import Literal"]
-    parts += ["from batchfit._core.options import Mode, Objective, Scaling"]
+    parts += ["from batchfit._core.options import LossReduction, Mode, Objective, Scaling"]
     parts += [ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)]
     for node in tree.body:
         if isinstance(node, ast.FunctionDef | ast.ClassDef):

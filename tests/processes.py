@@ -1,6 +1,7 @@
 """Runs jobs that need a process of their own: a memory cap, several ranks, or another Keras backend."""
 
 import atexit
+import gc
 import os
 import subprocess
 import sys
@@ -28,6 +29,12 @@ def let_gloo_finish_at_exit():
     That is torch's own race, which a busy machine loses, and torch offers no way to wait for those threads.
     """
     atexit.register(time.sleep, 1)
+
+
+def freeze_imports():
+    """Each trial collects garbage, and would walk through the frameworks' modules for it. Call it before any model."""
+    gc.collect()
+    gc.freeze()
 
 
 def torchrun(module, *arguments, ranks=2, check=True):

@@ -55,7 +55,8 @@ def find_max_batch(
         trainer: The trainer that a `LightningModule` will run under.
         mode: "auto" goes by measured memory, "binsearch" doubles and bisects, "power" doubles.
         min_batch_size: No trial and no answer is smaller.
-        max_batch_size: No trial and no answer is larger.
+        max_batch_size: No trial and no answer is larger. Under "keep", the most rows that go through the model at
+            once.
         memory_limit: What training may use: bytes, "24GiB", "16 gb" or "80%".
         margin: The share that is taken off the largest size that fits in memory.
         tolerance: How closely the largest size is found, as a share; 0 finds it exactly.
@@ -66,8 +67,8 @@ def find_max_batch(
             "throughput" the smallest within 5% of the best speed. "auto" is "quality", or "memory" if you give
             max_batch_size, min_steps_per_epoch or effective_batch_size.
         min_steps_per_epoch: Never grow so far that an epoch has fewer updates (a callback's None: 16).
-        effective_batch_size: Reach exactly this many samples per update, by accumulation if need be. "keep": as
-            many as your run has.
+        effective_batch_size: Reach exactly this many samples per update, in parts if need be. "keep": as many as
+            your run has.
         val_batch_size: "auto" is the training size, or less if need be. "keep" or a number is that size, checked.
         base_batch_size: The effective batch that the rate was tuned for, if not your run's.
         lr_scaling: "auto" (by optimizer), "linear", "sqrt", None, or a function of the ratio.

@@ -5,10 +5,10 @@ from typing import Any
 
 from batchfit._backends import registry
 from batchfit._core.errors import InputError
-from batchfit._core.options import Options
+from batchfit._core.options import LossReduction, Options
 from batchfit._core.recovery import Recovery
-from batchfit._recovery.parts import SplitBatch, splitter_for
-from batchfit._recovery.rescue import Rescue
+from batchfit._recovery.executor import Executor
+from batchfit._recovery.parts import SplitBatch
 
 
 class Guard:
@@ -20,7 +20,8 @@ class Guard:
             optimizer.step()
             optimizer.zero_grad()
 
-    A batch that does not fit is run in parts, whose gradients add up to the whole batch's.
+    A batch that does not fit gets its own gradients all the same: in parts where they are seen to add up, and
+    otherwise with modules recomputed.
 
     Attributes:
         recoveries: The errors that were survived.
@@ -35,17 +36,20 @@ class Guard:
         *,
         scaler: Any = None,
         split_batch: SplitBatch | None = None,
+        loss_reduction: LossReduction = "auto",
         verbose: bool = True,
     ) -> None:
         """Make it once, before the loop.
 
         Args:
             model: A `torch.nn.Module`, which may be compiled or wrapped for DDP.
-            compute_loss: `compute_loss(model, batch)` returns the loss: a mean or a sum over the rows.
+            compute_loss: `compute_loss(model, batch)` returns the loss.
             scaler: The `GradScaler`, if the loop has one.
             split_batch: `split_batch(batch, rows)` returns parts of at most `rows` rows, for a batch that batchfit
                 cannot split by itself.
-            verbose: Warn when the first batch is split.
+            loss_reduction: "mean", "sum" or a function that gives a batch's count is your word that the loss adds up
+                so. Parts are then used with no check.
+            verbose: Warn at the first batch that does not fit.
         """
         if not registry.is_instance(model, "torch.nn", "Module"):
             raise InputError(f"model={model!r:.80} is not a torch.nn.Module. For Keras, use batchfit.keras.BatchFit.")
@@ -53,12 +57,18 @@ class Guard:
             raise InputError(f"compute_loss={compute_loss!r:.80} is no function. Pass compute_loss(model, batch).")
         if scaler is not None and not registry.is_instance(scaler, "torch.amp", "GradScaler"):
             raise InputError(f"scaler={scaler!r:.80} is not a torch.amp.GradScaler. Pass the loop's own, or None.")
-        splitter = splitter_for(Options(split_batch=split_batch).split_batch)
+        options = Options(split_batch=split_batch, loss_reduction=loss_reduction)
+        from batchfit._backends.torch import sharding
         from batchfit._backends.torch.loop import Loop
 
+        if sharding.is_sharded(model):
+            raise InputError(
+                "Guard cannot run a sharded model's batch again after an error, since the other ranks have gone on. "
+                "Size the batch with find_max_batch(), and call backward() yourself."
+            )
         self.recoveries: list[Recovery] = []
-        self._loop, self._steps = Loop(model, compute_loss, scaler), 0
-        self._rescue = Rescue(self.recoveries, splitter, self._loop.devices, verbose=verbose)
+        self._loop, self._steps = Loop(model, compute_loss, scaler, options.loss_reduction), 0
+        self._executor = Executor(self.recoveries, options.split_batch, self._loop.devices, verbose=verbose)
 
     def backward(self, batch: Any, weight: float = 1.0) -> Any:
         """Add `weight` times the batch's gradients to each `.grad`, and return the batch's loss, detached.
@@ -67,4 +77,4 @@ class Guard:
         """
         step, self._steps = self._steps, self._steps + 1
         with self._loop.backward.around():
-            return self._rescue.run(batch, step, self._loop.work_on(batch, weight))
+            return self._executor.run(batch, step, self._loop.work_on(batch, weight))

@@ -15,6 +15,7 @@ from batchfit._core.units import parse_bytes
 Mode = Literal["auto", "binsearch", "power"]
 Objective = Literal["auto", "quality", "memory", "throughput"]
 Scaling = Literal["auto", "linear", "sqrt"] | Callable[[float], float] | None
+LossReduction = Literal["auto", "mean", "sum"] | Callable[[Any], Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -26,7 +27,9 @@ def _option(default: object, meaning: str) -> Any:
 class Options:
     mode: Mode = _option("auto", '"auto" goes by measured memory, "binsearch" doubles and bisects, "power" doubles.')
     min_batch_size: int = _option(1, "No trial and no answer is smaller.")
-    max_batch_size: int | None = _option(None, "No trial and no answer is larger.")
+    max_batch_size: int | None = _option(
+        None, 'No trial and no answer is larger. Under "keep", the most rows that go through the model at once.'
+    )
     memory_limit: int | float | str | None = _option(None, 'What training may use: bytes, "24GiB", "16 gb" or "80%".')
     margin: float = _option(0.1, "The share that is taken off the largest size that fits in memory.")
     tolerance: float = _option(0.02, "How closely the largest size is found, as a share; 0 finds it exactly.")
@@ -41,7 +44,7 @@ class Options:
     )
     min_steps_per_epoch: int = _option(16, "Never grow so far that an epoch has fewer updates (a callback's None: 16).")
     effective_batch_size: int | Literal["keep"] | None = _option(
-        None, 'Reach exactly this many samples per update, by accumulation if need be. "keep": as many as your run has.'
+        None, 'Reach exactly this many samples per update, in parts if need be. "keep": as many as your run has.'
     )
     val_batch_size: int | Literal["auto", "keep"] = _option(
         "auto", '"auto" is the training size, or less if need be. "keep" or a number is that size, checked.'
@@ -52,7 +55,12 @@ class Options:
     warmup_steps: int | Literal["auto"] = _option(
         "auto", 'Updates from the old rate to the new. "auto" is 5% of the run, unless your schedule warms up.'
     )
-    recover: bool = _option(True, "Run a batch that runs out of memory in parts, and go on. False raises the error.")
+    recover: bool = _option(True, "Run a batch that runs out of memory in another way. False raises the error.")
+    loss_reduction: LossReduction = _option(
+        "auto",
+        '"auto" uses parts only where they are seen to give the whole batch\'s gradient. "mean", "sum" or a function '
+        "that gives a batch's count is your word that the loss adds up so, and parts are then used with no check.",
+    )
     split_batch: Callable[[Any, int], Iterable[Any]] | None = _option(
         None, "split_batch(batch, rows) returns parts of at most that many rows, where batchfit cannot split a batch."
     )
@@ -65,6 +73,8 @@ class Options:
         self._check_choice("recover", (True, False))
         if not callable(self.split_batch):
             self._check_choice("split_batch", (None,), " or a function split_batch(batch, rows)")
+        if not callable(self.loss_reduction):
+            self._check_choice("loss_reduction", ("auto", "mean", "sum"), " or a function that gives a batch's count")
         if not callable(self.lr_scaling):
             self._check_choice("lr_scaling", ("auto", "linear", "sqrt", None), " or a function of the ratio")
         for name in ("min_batch_size", "multiple_of", "steps_per_trial", "min_steps_per_epoch"):
@@ -129,6 +139,7 @@ _ELSEWHERE = {
     ),
     "training": "it belongs to find_max_batch(), since a fit always trains",
     "warmup_steps": "the call changes nothing, so it cannot warm up; the callbacks can",
+    "loss_reduction": "it belongs to batchfit.Guard, the Lightning callback and attach()",
     **dict.fromkeys(("recover", "split_batch"), "the call does not run your loop; batchfit.Guard and the callbacks do"),
 }
 
@@ -169,11 +180,14 @@ class OptionSet:
         return function
 
 
-CALL_OPTIONS = OptionSet(set(_FIELDS) - {"warmup_steps", "recover", "split_batch"}, min_steps_per_epoch=1)
+CALL_OPTIONS = OptionSet(
+    set(_FIELDS) - {"warmup_steps", "recover", "split_batch", "loss_reduction"}, min_steps_per_epoch=1
+)
 EXPLAIN_OPTIONS = OptionSet({"memory_limit", "training"}, verbose=False)
 TUNER_OPTIONS = OptionSet(set(_FIELDS) - {"training"})
 # None rather than 16: config parsers pass every default back, and "auto" would take that for a choice.
 CALLBACK_OPTIONS = OptionSet(set(_FIELDS) - {"training"}, objective="auto", min_steps_per_epoch=None)
+KERAS_OPTIONS = OptionSet(set(_FIELDS) - {"training", "loss_reduction"}, objective="auto", min_steps_per_epoch=None)
 TRAINER_OPTIONS = OptionSet(
     set(_FIELDS) - {"training"}, objective="auto", min_steps_per_epoch=None, effective_batch_size="keep"
 )

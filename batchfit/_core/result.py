@@ -10,14 +10,15 @@ from typing import TYPE_CHECKING, Any, Literal
 from batchfit._core.errors import check_format
 from batchfit._core.stored import as_fields, reading, require_counts, require_factor
 from batchfit._core.tables import as_html, table_lines
-from batchfit._core.text import printable
+from batchfit._core.text import listed, printable
 from batchfit._core.trial import Trial  # release 0.1.0's pickles look for it here
 from batchfit._core.units import format_bytes
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-FORMAT_VERSION = 1
+#: Format 2 adds `recomputed`. Format 1 is written where it says it all, so that older releases can read it too.
+FORMAT_VERSION = 2
 LimitedBy = Literal[
     "memory",
     "kernel_limit",
@@ -43,12 +44,12 @@ class Result:
     """What a search found. It prints as a summary, and counts as its `batch_size` wherever an int is wanted.
 
     Attributes:
-        batch_size: The rows for one device. That very size ran.
+        batch_size: The rows in one pass through the model, on one device. That very size ran.
         global_batch_size: `batch_size` times the number of devices.
         max_fit: The largest size that ran. It is `batch_size` itself where the boundary was predicted and not run.
         limited_by: What kept the size from being larger.
         val_batch_size: The size for validation; None without validation data.
-        accumulation_steps: Batches per update.
+        accumulation_steps: The passes in one update.
         effective_batch_size: Samples per update, over all devices.
         steps_per_epoch: Updates per epoch; None if the data's length is not known.
         lr_factor: What the learning rate is multiplied by.
@@ -63,6 +64,7 @@ class Result:
         budget_bytes: The memory that a step could use, if that is known.
         throughput: (batch size, samples per second), where `objective="throughput"` measured it.
         notes: What else the summary says.
+        recomputed: The names of the modules whose activations are recomputed. "" is the model itself.
     """
 
     __module__ = "batchfit"  # pickles name the public path, which stays
@@ -87,6 +89,7 @@ class Result:
     budget_bytes: int | None = None
     throughput: tuple[tuple[int, float], ...] = ()
     notes: tuple[str, ...] = ()
+    recomputed: tuple[str, ...] = ()
 
     def __int__(self) -> int:
         return self.batch_size
@@ -118,7 +121,13 @@ class Result:
                 parts.append(f"{devices} devices")
             if self.accumulation_steps > 1:
                 parts.append(f"{self.accumulation_steps:,} accumulation steps")
-            lines.append(f"  effective batch: {self.effective_batch_size:,} = {' x '.join(parts)}")
+            is_even = self.effective_batch_size == self.global_batch_size * self.accumulation_steps
+            factors = " x ".join(parts)
+            lines.append(
+                f"  effective batch: {self.effective_batch_size:,} {'=' if is_even else 'in at most'} {factors}"
+            )
+        if self.recomputed:
+            lines.append(f"  recomputed: {listed([name or 'the whole model' for name in self.recomputed])}")
         if self.val_batch_size is not None:
             lines.append(f"  validation batch: {self.val_batch_size:,}")
         if self.lr_reason:
@@ -143,7 +152,9 @@ class Result:
         fields = dataclasses.asdict(self)
         fields["throughput"] = [list(pair) for pair in self.throughput]
         plain = {name: list(value) if isinstance(value, tuple) else value for name, value in fields.items()}
-        return {"format_version": FORMAT_VERSION, **plain}
+        if not self.recomputed:
+            del plain["recomputed"]
+        return {"format_version": FORMAT_VERSION if self.recomputed else 1, **plain}
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Result:
@@ -161,7 +172,7 @@ class Result:
             for name in ("trials", "val_trials"):
                 fields[name] = tuple(Trial(**trial) for trial in fields[name])
             fields["throughput"] = tuple(map(tuple, fields["throughput"]))
-            fields["notes"] = tuple(fields["notes"])
+            fields["notes"], fields["recomputed"] = tuple(fields["notes"]), tuple(fields.get("recomputed", ()))
             return cls(**fields)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -97,6 +97,18 @@ def cut(batch: Any, rows: int, start: int, stop: int) -> Any:
     return visit(batch, prefers_columns=True)
 
 
+def thinned(batch: Any) -> Any:
+    """With shorter rows: every fourth entry along the second axis, of the arrays that are longest there."""
+    longest = max((shape[1] or 0 for array in arrays_in(batch) if len(shape := shape_of(array) or ()) > 1), default=0)
+
+    def visit(value: Any) -> Any:
+        if (shape := shape_of(value)) is not None:
+            return value[:, ::_FEW] if shape[1:2] == (longest,) else value
+        return node.rebuilt(list(map(visit, node.children))) if (node := node_of(value)) else value
+
+    return visit(batch)
+
+
 def weight_of(batch: Any) -> int:
     """The values in a batch: a stand-in for the memory that a step takes on it, which needs no look at the device."""
     if isinstance(batch, str | bytes):

@@ -167,10 +167,10 @@ def refuse_if_hopeless(workload: Workload, options: Options, limit: int | None) 
         raise NothingFitsError(f"Nothing fits. {cause}", report)
 
 
-def nothing_fits(runner: Runner, space: Space) -> NothingFitsError:
+def nothing_fits(runner: Runner, space: Space, on_recomputing: str = "") -> NothingFitsError:
     smallest = space.at_least(1) or 1
-    report = report_after(runner, smallest)
-    causes = [finding.message for finding in report.findings]
+    report = report_after(runner, smallest, has_recomputed=bool(on_recomputing))
+    causes = [*filter(None, [on_recomputing]), *(finding.message for finding in report.findings)]
     if fitting := [trial.batch_size for trial in runner.training if trial.fits]:
         causes.append(f"{max(fitting):,} does fit: relax multiple_of, mode or effective_batch_size to allow it.")
     elif smallest > 2:
@@ -178,7 +178,7 @@ def nothing_fits(runner: Runner, space: Space) -> NothingFitsError:
     return NothingFitsError(" ".join([f"Not even batch size {smallest:,} fits.", *causes]), report)
 
 
-def report_after(runner: Runner, batch_size: int) -> Report:
+def report_after(runner: Runner, batch_size: int, has_recomputed: bool = False) -> Report:
     """A report from the trials so far, and two traced steps if any size has completed."""
     workload = runner.workload
     completed = [trial for trial in runner.training if trial.fits or trial.readings]
@@ -201,14 +201,14 @@ def report_after(runner: Runner, batch_size: int) -> Report:
         report = _with_tensors(report, unfused, traces[max(traces)])
     nothing_ran = not any(trial.fits for trial in runner.training) and runner.training[-1].batch_size <= 2
     found = (
-        findings.model_too_large(report, workload.anatomy().weights, nothing_ran),
+        findings.model_too_large(report, workload.anatomy().weights, nothing_ran, has_recomputed),
         findings.quadratic(report, made if _bends(curve) else unfused),
     )
     report = dataclasses.replace(report, findings=tuple(filter(None, found)))
     if not report.findings and budget and report.curve and (report.peak_bytes or 0) > budget:
         fits = int(report.max_batch(budget))
         cost = "the activations kept for the backward pass" if workload.trains else "the activations"
-        remedies = findings.remedies(report, workload.anatomy().weights, fits)
+        remedies = findings.remedies(report, workload.anatomy().weights, fits, has_recomputed)
         note = f"this size does not fit, and about {fits:,} would. The cost is {cost}. To keep the size: {remedies}"
         report = _noted(report, note)
     return report

@@ -13,14 +13,16 @@ from batchfit._trial.workload import Weight
 _QUADRATIC_SHARE, _QUADRATIC_BYTES = 0.05, 1 << 20
 
 
-def remedies(report: Report, weights: Sequence[Weight], smaller_batch: int | None = None) -> str:
+def remedies(
+    report: Report, weights: Sequence[Weight], smaller_batch: int | None = None, has_recomputed: bool = False
+) -> str:
     """What would save memory, the largest saving first."""
     activations, trains = report.activations_bytes or 0, report.gradients_bytes != 0
     is_16_bit = 0 < sum(weight.nbytes for weight in weights) < 3 * sum(math.prod(weight.shape) for weight in weights)
     savings = {
         "a lighter optimizer, such as Adafactor or SGD without momentum": report.optimizer_bytes or 0,
         "16-bit precision throughout": 0 if is_16_bit else (report.fixed_bytes + activations) // 2,
-        "activation checkpointing": activations * 2 // 3 if trains else 0,
+        "activation checkpointing": activations * 2 // 3 if trains and not has_recomputed else 0,
     }
     if smaller_batch:
         saved = activations - activations * smaller_batch // report.batch_size
@@ -30,7 +32,9 @@ def remedies(report: Report, weights: Sequence[Weight], smaller_batch: int | Non
     return "; ".join(f"{remedy} (up to {format_bytes(savings[remedy])})" for remedy in ranked)
 
 
-def model_too_large(report: Report, weights: Sequence[Weight], nothing_ran: bool) -> Finding | None:
+def model_too_large(
+    report: Report, weights: Sequence[Weight], nothing_ran: bool, has_recomputed: bool = False
+) -> Finding | None:
     least = max(report.fixed_bytes, report.curve[0][1] if report.curve else 0)
     if not nothing_ran and least <= (report.budget_bytes or least):
         return None
@@ -52,7 +56,7 @@ def model_too_large(report: Report, weights: Sequence[Weight], nothing_ran: bool
         )
     else:
         message += " The weights are not the cost, so make each row smaller (shorter clips, smaller images)"
-    savings = remedies(report, weights)
+    savings = remedies(report, weights, has_recomputed=has_recomputed)
     return Finding("model_too_large", f"{message}, or save with: {savings}." if savings else f"{message}.")
 
 

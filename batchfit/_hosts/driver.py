@@ -63,7 +63,12 @@ class Decision:
         validation = self.run.validation
         if val_size and validation and not (validation.fixed or validation.check(size * self.run.devices, True)):
             val_size = min(size, val_size)
-        limits = dataclasses.replace(self.limits, sizes=sizes, val_batch_size=val_size)
+        splitting = dataclasses.replace(self.limits.splitting, recipe=None, evidence=None)
+        parts = math.ceil(size / min(size, self.limits.passes[0])) if self.limits.passes[1] > 1 else 1
+        passes = math.ceil(size / parts), parts
+        limits = dataclasses.replace(
+            self.limits, sizes=sizes, passes=passes, val_batch_size=val_size, splitting=splitting
+        )
         return Decision(self.request, self.run, limits, Plan.by_rule(sizes, self.plan.rule))
 
     @property
@@ -74,13 +79,14 @@ class Decision:
 
     def result(self, rate: float | None, pace: Pace | None = None, notes: Sequence[str] = ()) -> Result:
         plan, limits, options = self.plan, self.limits, self.request.options
+        rows, parts = limits.passes
         return Result(
-            batch_size=plan.batch_size,
-            global_batch_size=plan.global_batch_size,
+            batch_size=rows,
+            global_batch_size=rows * self.run.devices,
             max_fit=limits.max_fit,
             limited_by=limits.limited_by,
             val_batch_size=limits.val_batch_size,
-            accumulation_steps=plan.accumulation_steps,
+            accumulation_steps=plan.accumulation_steps * parts,
             effective_batch_size=plan.effective_batch_size,
             steps_per_epoch=int(pace.now) if pace and pace.now < math.inf else self.run.updates_per_epoch(plan),
             lr_factor=plan.lr_factor,
@@ -95,6 +101,7 @@ class Decision:
             budget_bytes=limits.budget_bytes,
             throughput=limits.throughput,
             notes=(*limits.notes, *notes),
+            recomputed=tuple(module.label for module in limits.splitting.way.recomputed),
         )
 
 
@@ -105,7 +112,8 @@ def decide(workload: Workload, options: Options, progress: Progress, history: Hi
     return Decision(request, workload.run, limits, request.plan(limits.sizes, limits.limited_by, workload.run))
 
 
-def apply(decision: Decision, host: Host) -> Result:
+def apply(decision: Decision, host: Host) -> tuple[Decision, Result]:
+    """Returns the decision as it was applied."""
     if size := host.size_set_by_user(decision.plan):
         decision = decision.at_batch_size(size)
     plan, earlier = decision.plan, decision.request.history.plan
@@ -117,4 +125,5 @@ def apply(decision: Decision, host: Host) -> Result:
     notes = [*found_rate.notes, *pace.notes]
     if plan.warm_up.updates and not plan.continues(earlier):
         notes.append(f"the rate warms up over {counted(plan.warm_up.updates, 'update')}")
-    return dataclasses.replace(decision, plan=plan).result(host.start(plan), pace, notes)
+    applied = dataclasses.replace(decision, plan=plan)
+    return applied, applied.result(host.start(plan), pace, notes)

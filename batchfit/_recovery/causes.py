@@ -35,9 +35,12 @@ class Held:
             return None
         return rates[-1] if 0 < max(rates) < _STEADY * min(rates) else None
 
+    def leak(self) -> str | None:
+        return f"The cause is a leak. {findings.leak(rate, None).message}" if (rate := self._leak_per_step()) else None
+
     def cause(self) -> str:
-        if rate := self._leak_per_step():
-            return f"The cause is a leak. {findings.leak(rate, None).message}"
+        if leak := self.leak():
+            return leak
         held = f"This process held {format_bytes(self._readings[-1][1])} between steps. " if self._readings else ""
         return (
             f"No batch size helps. {held}Either one row is too large, or the weights, their gradients and the "

@@ -84,6 +84,10 @@ class Keeper:
         self._is_first = False
         self._forget()
 
+    @property
+    def has_seen_writes(self) -> bool:
+        return self._step_writes
+
     def _keep_array(self, array: Any) -> None:
         count = writes_to(array)
         if not (self._step_writes or (self._is_first and count is None)):

@@ -72,31 +72,42 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
-def _token_counts(part: Part) -> dict[Hashable, float]:
-    """What a loss on padded rows may divide by. A language model leaves out the first token of each row."""
-    counts: dict[Hashable, float] = {}
-    for place, array in enumerate(arrays_in(part.batch)):
+def _tokens_in(arrays: Sequence[Any], place: int, padding: int, first: int) -> Any:
+    """It stays on the arrays' device, so that nothing waits for it."""
+    return ((arrays[place][:, first:] if first else arrays[place]) != padding).sum()
+
+
+def _token_counts(part: Part) -> dict[Any, float]:
+    """What a mean over padded rows may divide by. A language model leaves out the first token of each row."""
+    counts, arrays = {}, _plain_arrays(part)
+    for place, array in enumerate(arrays):
         shape, kind = shape_of(array) or (), str(getattr(array, "dtype", ""))
         if None in shape or not ("int" in kind or "bool" in kind):
             continue
         with contextlib.suppress(TypeError, AttributeError, NotImplementedError):  # a sparse array has no padding
-            for padding in _PADDING:
-                counts[place, padding, 0] = _total(array != padding)
-                if len(shape) == 2:
-                    counts[place, padding, 1] = _total(array[:, 1:] != padding)
+            for divisor in itertools.product([place], _PADDING, range(2 if len(shape) == 2 else 1)):
+                counts[divisor] = float(_tokens_in(arrays, *divisor))
     return counts
+
+
+def _plain_arrays(part: Part) -> list[Any]:
+    """TensorFlow's tensors have no `sum`."""
+    arrays = arrays_in(part.batch)
+    return [
+        array if hasattr(array, "sum") or not hasattr(array, "__array__") else np.asarray(array) for array in arrays
+    ]
 
 
 class _Piece(NamedTuple):
     rows: int
-    token_counts: Mapping[Hashable, float]
+    token_counts: Mapping[Any, float]
     numbers: Mapping[Path, float]
 
 
 class _Way(NamedTuple):
     rule: Rule
     #: The count of tokens that a mean is over, if not over the rows.
-    divisor: Hashable = None
+    divisor: tuple[int, int, int] | None = None
 
     def result(self, path: Path, pieces: Sequence[_Piece]) -> float:
         values = [piece.numbers.get(path, math.nan) for piece in pieces]
@@ -197,13 +208,13 @@ class Rules:
     def _way(self, path: Path) -> _Way:
         return self._ways.get(path, [_OVER_ROWS])[0]
 
-    def amount(self, path: Path, part: Part) -> float:
+    def amount(self, path: Path, part: Part) -> Any:
         """What the number at `path` is a mean over."""
-        return _token_counts(part).get(divisor, 0) if (divisor := self._way(path).divisor) else part.rows
+        return _tokens_in(_plain_arrays(part), *divisor) if (divisor := self._way(path).divisor) else part.rows
 
     def share(self, path: Path, part: Part, batch: Part) -> float:
         """What a part's loss counts for in its batch's."""
-        return 1 if self.sums(path) else self.amount(path, part) / (self.amount(path, batch) or 1)
+        return 1 if self.sums(path) else float(self.amount(path, part)) / (float(self.amount(path, batch)) or 1)
 
     def merged(self, parts: Sequence[Part], values: Sequence[Any], path: Path = ()) -> Any:
         """`values` has what each part gave. What has an entry for each row is joined."""
@@ -254,7 +265,10 @@ class Rules:
         if rule is Rule.SUM:
             return sum(values)
         if rule is not Rule.MEAN:
-            return (max if rule is Rule.MAX else min)(values, key=_total)
+            if not hasattr(values[0], "clip"):
+                return (max if rule is Rule.MAX else min)(values)
+            bound = "min" if rule is Rule.MAX else "max"
+            return functools.reduce(lambda extreme, value: extreme.clip(**{bound: value}), values)
         if "float" not in kind and len(set(map(str, values))) == 1:  # an index or a setting
             return values[0]
         return _mean(values, [self.amount(path, part) for part in parts])
@@ -273,8 +287,11 @@ def _cannot_join(shapes: Sequence[tuple[int | None, ...]]) -> CannotJoinError:
     )
 
 
-def _mean(values: Sequence[Any], amounts: Sequence[float]) -> Any:
+def _mean(values: Sequence[Any], amounts: Sequence[Any]) -> Any:
     """A part that has nothing to average over gives NaN, and is left out."""
-    if not (total := sum(amounts)):
+    if hasattr(amounts[0], "where") and hasattr(values[0], "where"):  # torch's, which are not waited for
+        shares = [amount.to(values[0].dtype) / sum(amounts) for amount in amounts]
+        return sum((value * share).where(share != 0, 0) for value, share in zip(values, shares, strict=True))
+    if not (total := float(sum(amounts))):
         return values[0] * math.nan
-    return sum(value * (amount / total) for value, amount in zip(values, amounts, strict=True) if amount)
+    return sum(value * (float(amount) / total) for value, amount in zip(values, amounts, strict=True) if amount)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import functools
 import itertools
 import math
@@ -29,6 +30,18 @@ class Part(abc.ABC):
     def split(self, count: int) -> list[Part]:
         """About `count` parts of about one size, in order."""
 
+    @abc.abstractmethod
+    def chunks(self, rows: int) -> list[Part]:
+        """Parts of that many rows, in order. The last has what is left."""
+
+    def unevenly(self) -> list[Part]:
+        """Two pieces. Equal ones would hide a wrong weighting."""
+        return self.chunks(self.rows - max(1, (self.rows + 1) // 3))
+
+    def with_a_neighbour(self, batch: Part) -> Part:
+        """For a single row of `batch`: two rows, with this one among them if that can be had."""
+        return batch.chunks(2)[0]
+
     def samples(self, count: int) -> list[Part]:
         """Parts of the size that `split` gives, among which any two neighbouring rows meet, if that can be had."""
         return self.split(count)
@@ -38,12 +51,27 @@ class Part(abc.ABC):
         return max(self.rows, splitting.weight_of(self.batch))
 
 
-#: Makes a part of a whole batch, or raises `CannotSplitError`.
-Splitter = Callable[[Any], Part]
+class Uncut(Part):
+    """A batch that must stay in one piece."""
+
+    def __init__(self, batch: Any, reason: str) -> None:
+        self._batch, self.reason, self.rows = batch, reason, 1
+        with contextlib.suppress(splitting.CannotSplitError):
+            self.rows = splitting.rows_of(batch)
+
+    @property
+    def batch(self) -> Any:
+        return self._batch
+
+    def split(self, count: int) -> list[Part]:
+        return [self]
+
+    def chunks(self, rows: int) -> list[Part]:
+        return [self]
 
 
-def splitter_for(split_batch: SplitBatch | None) -> Splitter:
-    return functools.partial(_SplitByUser, split_batch=split_batch) if split_batch else Slice.of
+def split_by_user(batch: Any, split_batch: SplitBatch) -> Part:
+    return _SplitByUser(batch, split_batch)
 
 
 class Slice(Part):
@@ -59,20 +87,31 @@ class Slice(Part):
 
     @property
     def batch(self) -> Any:
+        if self.rows == self._all_rows:
+            return self._whole
         return splitting.cut(self._whole, self._all_rows, self._start, self._start + self.rows)
 
     def split(self, count: int) -> list[Part]:
         count = min(count, self.rows)
         edges = [self._start + math.ceil(self.rows * place / count) for place in range(count + 1)]
+        return self._between(edges)
+
+    def chunks(self, rows: int) -> list[Part]:
+        return self._between([*range(self._start, self._start + self.rows, rows), self._start + self.rows])
+
+    def _between(self, edges: Iterable[int]) -> list[Part]:
         return [Slice(self._whole, self._all_rows, start, stop) for start, stop in itertools.pairwise(edges)]
+
+    def with_a_neighbour(self, batch: Part) -> Part:
+        start = min(self._start, self._all_rows - 2)
+        return Slice(self._whole, self._all_rows, start, start + 2)
 
     def samples(self, count: int) -> list[Part]:
         parts = self.split(count)
         middles = [
             stop - part.rows // 2 for part, stop in zip(parts, itertools.accumulate(p.rows for p in parts), strict=True)
         ]
-        spans = itertools.pairwise(self._start + middle for middle in middles)
-        return [*parts, *(Slice(self._whole, self._all_rows, start, stop) for start, stop in spans)]
+        return [*parts, *self._between(self._start + middle for middle in middles)]
 
 
 class _SplitByUser(Part):
@@ -89,7 +128,9 @@ class _SplitByUser(Part):
         return self._batch
 
     def split(self, count: int) -> list[Part]:
-        rows = math.ceil(self.rows / count)
+        return self.chunks(math.ceil(self.rows / count))
+
+    def chunks(self, rows: int) -> list[Part]:
         parts = [_SplitByUser(batch, self._split_batch) for batch in self._split_batch(self._batch, rows)]
         sizes = [part.rows for part in parts]
         if sum(sizes) != self.rows or max(sizes) > rows:
@@ -112,5 +153,12 @@ class Together(Part):
         return self._put_together([member.batch for member in self._members])
 
     def split(self, count: int) -> list[Part]:
-        columns = [member.split(min(count, self.rows)) for member in self._members]
+        return self._of_columns([member.split(min(count, self.rows)) for member in self._members])
+
+    def chunks(self, rows: int) -> list[Part]:
+        return self._of_columns([member.chunks(math.ceil(rows * member.rows / self.rows)) for member in self._members])
+
+    def _of_columns(self, columns: list[list[Part]]) -> list[Part]:
+        if len(set(map(len, columns))) > 1:
+            return self.split(max(map(len, columns)))
         return [Together(list(members), self._put_together) for members in zip(*columns, strict=True)]

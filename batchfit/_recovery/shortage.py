@@ -1,4 +1,4 @@
-"""Remembers what ran out of memory, and says which batches to split beforehand."""
+"""Remembers what ran out of memory, and says which batches not to try whole."""
 
 import dataclasses
 import math
@@ -7,8 +7,9 @@ from typing import Any
 
 from batchfit._core.result import Result
 from batchfit._data.nodes import arrays_in, shape_of
-from batchfit._data.splitting import CannotSplitError, weight_of
-from batchfit._recovery.parts import Part, Splitter
+from batchfit._data.splitting import weight_of
+from batchfit._plan.run import Sizes
+from batchfit._recovery.way import Evidence, Way
 
 #: Heavy batches are tried whole again after so many were split. It doubles with each error.
 _FIRST_WAIT = 4
@@ -19,25 +20,24 @@ _CALM = 4
 class Shortage:
     def __init__(self) -> None:
         self._lightest_failed = math.inf
-        self._part_weight = math.inf
+        #: The way that the latest error led to.
+        self.way = Way()
         self._wait, self._split_in_a_row, self._since_error = _FIRST_WAIT // 2, 0, 0
 
-    def parts_for(self, batch: Any) -> int:
+    def way_for(self, batch: Any, may_relax: bool) -> Way | None:
         """Called once for each batch. Until there has been an error, it does not look at it."""
         self._since_error += 1
-        if self._lightest_failed == math.inf or (weight := weight_of(batch)) < self._lightest_failed:
-            return 1
+        if self._lightest_failed == math.inf or weight_of(batch) < self._lightest_failed:
+            return None
         self._split_in_a_row += 1
-        if self._split_in_a_row > self._wait:
+        if self._split_in_a_row > self._wait and may_relax:
             self._lightest_failed = math.inf  # if this one fails, it is remembered anew
-            return 1
-        return max(2, math.ceil(weight / self._part_weight))
+            return None
+        return self.way
 
-    def note_error(self, batch: Any, parts: int, was_whole: bool) -> None:
-        """`parts` is how many it took in the end."""
-        weight = weight_of(batch)
-        self._lightest_failed, self._part_weight = min(self._lightest_failed, weight), math.ceil(weight / parts)
-        if was_whole:
+    def note_error(self, batch: Any, way: Way, was_relaxed: bool) -> None:
+        self._lightest_failed, self.way = min(self._lightest_failed, weight_of(batch)), way
+        if was_relaxed:
             is_new = self._split_in_a_row <= self._wait and self._since_error > _CALM * self._wait
             self._wait = _FIRST_WAIT if is_new else 2 * self._wait
             self._split_in_a_row = self._since_error = 0
@@ -66,7 +66,7 @@ class Sized:
 
 @dataclasses.dataclass(frozen=True)
 class Splitting:
-    """What a search has found out for the run's rescue."""
+    """What a search has found out for the run's executor."""
 
     #: By stage.
     sized: Mapping[str, Sized] = dataclasses.field(default_factory=dict)
@@ -74,16 +74,21 @@ class Splitting:
     refusal: str | None = None
     #: For the steps that follow a fit: the rows of its largest batches.
     rows_in_fit: int = 0
+    #: How training starts.
+    way: Way = dataclasses.field(default_factory=Way)
+    #: Set where the step is not to be checked again: in a trial, and where no batch of the recipe is ever at hand.
+    evidence: Evidence | None = None
+    #: Set where the trainer draws other batches than those that the loss is to see.
+    recipe: Sizes | None = None
+
+    @property
+    def is_needed(self) -> bool:
+        """Whether training has to go through the executor, even if it is to survive no error."""
+        return self.way != Way() or self.recipe is not None
 
     @classmethod
     def after(cls, result: Result | None) -> "Splitting":
         return cls(rows_in_fit=max(result.batch_size, result.val_batch_size or 0) if result else 0)
-
-    def allowing(self, splitter: Splitter) -> Splitter:
-        def refuse(batch: Any) -> Part:
-            raise CannotSplitError(self.refusal)
-
-        return refuse if self.refusal else splitter
 
 
 def _shapes(batch: Any) -> tuple[tuple[int, ...], ...]:

@@ -29,21 +29,17 @@ def refuse_unlike_ranks(workload: Workload) -> None:
 
 
 def agreed(
-    runner: Runner, space: Space, own: Found, val_size: int | None, options: Options
+    runner: Runner, space: Space, own: Found, val_size: int | None, options: Options, is_settled: bool
 ) -> tuple[Found, int | None, Mismatch | None]:
     """The sizes for all ranks, once they have run on this one too, and why they would not do, if so."""
     ranks = runner.workload.ranks
-    everyones = ranks.gather((own, val_size))
-    rank = min(range(len(everyones)), key=lambda rank: everyones[rank][0].size)
-    found = everyones[rank][0]
-    if found.size < own.size:
-        found = dataclasses.replace(found, by_rank=rank)
-    val_size = min((size for _, size in everyones if size), default=None)
-    if len(everyones) > 1 and val_size and all(size for _, size in everyones):
+    found, everyones = least(runner.workload, own) or own, ranks.gather(val_size)
+    val_size = min(filter(None, everyones), default=None)
+    if len(everyones) > 1 and val_size and all(everyones):
         val_size = _val_size_with_equal_steps(runner.workload, val_size)
     while True:
         mismatch = None
-        if len(everyones) > 1 and found.limited_by != "own_batches":
+        if len(everyones) > 1 and found.limited_by != "own_batches" and not is_settled:
             found, mismatch = _with_equal_steps(runner.workload, space, found)
         if not runs(runner.train, runner.training, found.size, options):
             raise BatchFitError(
@@ -55,7 +51,7 @@ def agreed(
             found = _with_note(found, "the ranks' collectives differ, so this size was not run with the real ones")
         if ending is not Joint.OUT_OF_MEMORY:
             return found, val_size, mismatch
-        found = _below(found, space)
+        found = _below(found, Space(found.size, found.size) if is_settled else space)
 
 
 def _with_note(found: Found, note: str) -> Found:
@@ -113,6 +109,20 @@ def _with_equal_steps(workload: Workload, space: Space, found: Found) -> tuple[F
         return found, None
     note = f"at {found.size:,} some ranks {'would' if is_known else 'might'} take more steps than others"
     return _with_note(dataclasses.replace(found, size=size), note), None
+
+
+def unequal_steps_at(workload: Workload, space: Space, size: int) -> Mismatch | None:
+    if workload.ranks.data_parallel == 1:
+        return None
+    only = dataclasses.replace(space, minimum=size, maximum=size)
+    return _with_equal_steps(workload, only, Found(size, "memory", size, size))[1]
+
+
+def least(workload: Workload, own: Found | None) -> Found | None:
+    """That of the rank with the least room."""
+    everyones = workload.ranks.gather(own)
+    rank, found = min(enumerate(everyones), key=lambda pair: pair[1].size if pair[1] else 0)
+    return dataclasses.replace(found, by_rank=rank) if found and own and found.size < own.size else found
 
 
 def _val_size_with_equal_steps(workload: Workload, size: int) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 from batchfit._core.options import Options
 from batchfit._data.data import Data
 from batchfit._data.splitting import SEVERAL_ROWS_FOR_EACH, CannotSplitError, rows_of
-from batchfit._recovery.parts import splitter_for
+from batchfit._recovery.parts import Part, Slice, split_by_user
 from batchfit._recovery.shortage import Sized, Splitting
 from batchfit._search import own_batches
 from batchfit._search.bracket import Found, runs
@@ -16,10 +16,10 @@ from batchfit._trial.oom import poisons_the_device
 from batchfit._trial.runner import Runner
 
 
-def _refusal(runner: Runner, reason: str | None, options: Options) -> str | None:
+def refusal(runner: Runner, reason: str | None, options: Options) -> str | None:
     """`reason` is why the batches are kept. It may show that a step would go wrong on a part, without an error."""
     run = runner.workload.run
-    if options.split_batch or not runner.workload.can_split:
+    if options.split_batch or not (runner.workload.can_split or runner.workload.has_executor):
         return None
     if reason in (own_batches.ROWS_ARE_NOT_FIRST, own_batches.has_a_constant(run.batch_size or 0)):
         return reason
@@ -34,18 +34,24 @@ def _has_several_rows_for_each(data: Data) -> bool:
     return of_two > 2 and 3 * of_two == 2 * of_three
 
 
+def _as_part(batch: Any, options: Options) -> Part:
+    return split_by_user(batch, options.split_batch) if options.split_batch else Slice.of(batch)
+
+
 def _can_be_split(data: Data, own: int | None, options: Options) -> bool:
     if own is None or (not options.split_batch and _has_several_rows_for_each(data)):
         return False
     try:
-        return splitter_for(options.split_batch)(data.batch(own)).rows > 1
+        return _as_part(data.batch(own), options).rows > 1
     except CannotSplitError:
         return False
 
 
 def can_train(runner: Runner, reason: str | None, options: Options) -> bool:
     run = runner.workload.run
-    is_allowed = runner.workload.can_split and not _refusal(runner, reason, options)
+    if runner.workload.has_executor:
+        return True
+    is_allowed = runner.workload.can_split and not refusal(runner, reason, options)
     return is_allowed and _can_be_split(run.data, run.batch_size, options)
 
 
@@ -56,7 +62,7 @@ def _cut_from_own(data: Data, own: int, options: Options) -> Data:
         whole = data.batch(own, turn)
         if size >= own:
             return whole
-        parts = splitter_for(options.split_batch)(whole).split(math.ceil(own / size))
+        parts = _as_part(whole, options).split(math.ceil(own / size))
         return max(parts, key=lambda part: part.weight).batch
 
     return dataclasses.replace(data, trial_rows=dataclasses.replace(data.trial_rows, batch=batch))
@@ -103,7 +109,7 @@ def for_validation(runner: Runner, options: Options) -> bool:
     return size is not None
 
 
-def for_the_run(runner: Runner, found: Found, options: Options) -> Splitting:
+def for_the_run(runner: Runner, found: Found, options: Options, fitted: Splitting) -> Splitting:
     workload, run, sized = runner.workload, runner.workload.run, {}
     is_split = found.limited_by == "own_batches" and found.size < (run.batch_size or 0)
     if workload.can_split and (is_split or workload.dies_of_errors):
@@ -111,4 +117,4 @@ def for_the_run(runner: Runner, found: Found, options: Options) -> Splitting:
     if run.validation and run.val_part_size:
         turns = run.validation.trial_rows.heavy_turns
         sized["validation"] = Sized.of(run.validation.batch(run.val_part_size, turn) for turn in turns)
-    return Splitting(sized, _refusal(runner, run.data.fixed, options))
+    return dataclasses.replace(fitted, sized=sized, refusal=refusal(runner, run.data.fixed, options))

@@ -41,7 +41,12 @@ def on_answer(runner: Runner, found: Found, sizes: Sizes, space: Space, request:
             "to allow a larger batch, give it a length or pass min_steps_per_epoch=1"
         )
     warnings = _odd_trials(runner, found)
-    if space.divides and sizes.accumulation_steps > 1 and found.size != space.own_size:
+    if (
+        space.divides
+        and sizes.accumulation_steps > 1
+        and found.size != space.own_size
+        and not runner.workload.has_executor
+    ):
         if runner.workload.anatomy().has_batch_norm:
             notes.append(f"BatchNorm sees {found.size:,} rows at a time, not the whole effective batch")
         is_capped = found.limited_by == space.capped_by

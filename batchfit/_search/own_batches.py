@@ -33,14 +33,15 @@ def is_safe_to_try(runner: Runner, size: int) -> bool:
     return not passed or size <= max(*passed, Forecast(runner.training, max(passed)).safe)
 
 
-def mismatch_at(runner: Runner, size: int) -> Mismatch | None:
+def mismatch_at(runner: Runner, size: int, is_exact: bool = False) -> Mismatch | None:
     """What would not be the user's run at `size`, in the data or in the step."""
     run = runner.workload.run
     if run.data.fixed:
         return Mismatch(run.data.fixed, Harm.FAILURE)
     if run.batch_size in (None, size):
         return None
-    return run.data.check(size * run.devices, False) or _constant_in_the_step(runner)
+    mismatch = run.data.check(size * run.devices, False) or (is_exact and run.data.check(size * run.devices, True))
+    return mismatch or _constant_in_the_step(runner)
 
 
 def _constant_in_the_step(runner: Runner) -> Mismatch | None:
@@ -76,23 +77,31 @@ def _joins_a_constant(seen: LayerInputs, own_size: int, sizes: list[int]) -> boo
 def reason_from(error: Exception, runner: Runner, options: Options) -> str | None:
     """If a trial raised `error` for its size, and the user's own size does not raise it."""
     run, tried = runner.workload.run, runner.last_size
+    earlier = [trial.batch_size for trial in runner.training if trial.fits]
     if not may_be_for_the_size(error, tried, run.batch_size):
         return None
     # A call is asked for advice, and its user is there to read the error. A fit has to go on.
     if (run.length is None and runner.training) or not is_safe_to_try(runner, run.batch_size or 0):
         return None
-    runner.roll_back()
-    try:
-        runner.look_at(tried, 0)
-    except Exception:
-        runner.roll_back()
-    else:
+    # A step that carries a state to the next fails only after a batch of another size.
+    if not any(_fail_in_turn(runner, sizes) for sizes in ([tried], [*earlier[-1:], tried])):
         return None  # it was not the size
     try:
         own_size_runs(runner, options)
     except Exception:
         return None
     return failure_in_words(error, tried)
+
+
+def _fail_in_turn(runner: Runner, sizes: list[int]) -> bool:
+    runner.roll_back()
+    try:
+        for size in sizes:
+            runner.look_at(size, 0)
+    except Exception:
+        runner.roll_back()
+        return True
+    return False
 
 
 def may_be_for_the_size(error: Exception, tried: int, own: int | None) -> bool:

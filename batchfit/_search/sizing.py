@@ -1,6 +1,9 @@
 """One search from start to end: training, speed, validation, and agreement between ranks."""
 
 import dataclasses
+import traceback
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from batchfit._core.errors import InputError, warn
 from batchfit._core.options import Options
@@ -10,7 +13,7 @@ from batchfit._core.result import LimitedBy
 from batchfit._core.trial import Trial
 from batchfit._core.units import parse_bytes
 from batchfit._data.batches import LARGEST_BATCH
-from batchfit._data.data import Harm
+from batchfit._data.data import Harm, Mismatch
 from batchfit._explain import explain
 from batchfit._plan.history import Request
 from batchfit._plan.rates import RateRule
@@ -21,6 +24,7 @@ from batchfit._search import (
     accumulation,
     agreement,
     content,
+    fitting,
     in_parts,
     notes,
     orders,
@@ -39,7 +43,10 @@ from batchfit._trial.workload import Workload
 class Limits:
     """What the trials showed. `Result` documents the fields."""
 
+    #: Of the batches that the trainer draws.
     sizes: Sizes
+    #: The most rows in one pass through the model, and the passes for one of those batches.
+    passes: tuple[int, int]
     val_batch_size: int | None
     max_fit: int
     limited_by: LimitedBy
@@ -52,16 +59,15 @@ class Limits:
     splitting: Splitting
 
 
+class _Answer(NamedTuple):
+    fitted: fitting.Fitted
+    val_size: int | None
+    speeds: dict[int, float]
+
+
 def find_limits(workload: Workload, request: Request, progress: Progress) -> Limits:
     workload.accumulates = request.expects_accumulation(workload.run)
-    limits = workload.with_what_it_needs(lambda: _search(workload, request, progress))
-    # Accumulation takes memory, and is left out of the trials until it turns out to be needed.
-    adds_up = limits.sizes.accumulation_steps > 1 or limits.max_fit < limits.sizes.batch_size
-    if adds_up and workload.can_accumulate and not all(workload.ranks.gather(workload.accumulates)):
-        workload.accumulates = True
-        with workload.ranks.together():
-            limits = _search(workload, request, progress)
-    return limits
+    return workload.with_what_it_needs(lambda: _search(workload, request, progress))
 
 
 def _refuse_what_cannot_work(run: Run, request: Request) -> None:
@@ -85,8 +91,12 @@ def _search(workload: Workload, request: Request, progress: Progress) -> Limits:
     limit = None if options.memory_limit is None else parse_bytes(options.memory_limit, workload.device.total())
     explain.refuse_if_hopeless(workload, options, limit)
     with trials_on(workload, limit, options.margin, progress) as runner:
-        found, val_size, speeds = _sizes(runner, request, progress)
-        splitting = in_parts.for_the_run(runner, found, options)
+        try:
+            fitted, val_size, speeds = _settled(runner, request, progress)
+        finally:
+            workload.under_step = None
+        found = fitted.found
+        splitting = in_parts.for_the_run(runner, found, options, fitted.splitting)
         space = training_space(options, workload.run)
         sizes = space.sizes_at(space.maximum if found.limited_by == "own_batches" else found.size, workload.run)
         on_answer = notes.on_answer(runner, found, sizes, space, request)  # while the model is in training's mode
@@ -99,12 +109,17 @@ def _search(workload: Workload, request: Request, progress: Progress) -> Limits:
         )
         or (found.limited_by == "max_batch_size" and found.size != request.options.max_batch_size)
     )
+    passes, trials = fitted.passes if workload.has_executor else (sizes.batch_size, 1), runner.training
+    if passes[1] > 1:
+        trials = [dataclasses.replace(trial, batch_size=passes[0]) for trial in trials]
+    ran = [trial.batch_size for trial in (*runner.set_aside, *trials) if trial.fits]
     return Limits(
         sizes,
+        passes,
         val_size,
-        found.max_fit,
+        max(ran) if passes[1] > 1 else found.max_fit,
         "earlier_run" if is_imposed else found.limited_by,
-        tuple(trial.without_readings() for trial in (*runner.set_aside, *runner.training)),
+        tuple(trial.without_readings() for trial in (*runner.set_aside, *trials)),
         tuple(trial.without_readings() for trial in runner.validation),
         runner.device.name,
         None if other_bound else meter.budget_of(answer.readings, runner.device),
@@ -114,27 +129,81 @@ def _search(workload: Workload, request: Request, progress: Progress) -> Limits:
     )
 
 
-def _sizes(runner: Runner, request: Request, progress: Progress) -> tuple[Found, int | None, dict[int, float]]:
-    """Those that memory allows, or else the user's own, if the run would not be theirs at another."""
-    workload, options, gather = runner.workload, request.search_options, runner.workload.ranks.gather
-    # Only now, since a trainer has just made its optimizers.
-    space = training_space(options, workload.run)
-    safe = _largest_safe(runner, space, options, continues=request.kept is not None)
-    fast, speeds = _fast_enough(runner, space, safe, options, progress)
-    found, val_size, unequal = agreement.agreed(runner, space, *_with_validation(runner, space, fast, options), options)
-    mismatches = gather(unequal or own_batches.mismatch_at(runner, found.size))
-    if (mismatch := next(filter(None, mismatches), None)) is None:
-        return found, val_size, speeds
+def _settled(runner: Runner, request: Request, progress: Progress) -> _Answer:
+    """A round ends early if it finds that the run will accumulate, or must keep the user's own batches."""
+    workload, options = runner.workload, request.search_options
+    opening: Sequence[int] = ()
+    while True:
+        # Only now, since a trainer has just made its optimizers.
+        space = training_space(options, workload.run)
+        try:
+            found = _largest_safe(runner, space, options, request.kept is not None, opening)
+        except accumulation.WillAccumulateError:
+            opening = accumulation.sizes_passed(runner)  # their kernels and compiled programs are there already
+            accumulation.make_room(runner)
+            continue
+        opening, space = (), training_space(options, workload.run)
+        found, speeds = _fast_enough(runner, space, found, options, progress) if found else (None, {})
+        is_fixed = bool(space.divides or workload.run.data.fixed)
+        if workload.has_executor and (is_fixed or not all(workload.ranks.gather(found))):
+            outcome = _with_the_executor(runner, request, space, found)
+        else:
+            outcome = _by_size_alone(runner, request, space, found)
+        if outcome:
+            return _Answer(*outcome, speeds)
+
+
+def _with_the_executor(
+    runner: Runner, request: Request, space: Space, own: Found | None
+) -> tuple[fitting.Fitted, int | None] | None:
+    workload, options = runner.workload, request.search_options
+    found = agreement.least(workload, own)
+    if accumulation.lacks_room(runner, adds_up=found is not None and found.size < (space.divides or 0)):
+        accumulation.make_room(runner)
+        return None
+    if isinstance(fitted := fitting.Fitting(runner, request, space, found).fitted(), Mismatch):
+        workload.run = workload.run.keeping_own_batches(fitted.reason)
+        return None
+    with_validation = _with_validation(runner, space, fitted.found, options, may_shrink=False)
+    agreed, val_size, _ = agreement.agreed(runner, space, *with_validation, options, is_settled=True)
+    return dataclasses.replace(fitted, found=agreed), val_size
+
+
+def _by_size_alone(
+    runner: Runner, request: Request, space: Space, own: Found | None
+) -> tuple[fitting.Fitted, int | None] | None:
+    """The size that memory allows, or else the user's own, if the run would not be theirs at another."""
+    workload, options = runner.workload, request.search_options
+    if own is None:
+        advice = fitting.what_would_fit(runner, request, space.at_least(1) or 1) if workload.can_recompute else ""
+        raise explain.nothing_fits(runner, space, advice) from runner.error
+    with_validation = _with_validation(runner, space, own, options, may_shrink=True)
+    found, val_size, unequal = agreement.agreed(runner, space, *with_validation, options, is_settled=False)
+    mismatches = workload.ranks.gather(unequal or own_batches.mismatch_at(runner, found.size))
+    if mismatch := next(filter(None, mismatches), None):
+        found = _unless_own_batches_are_kept(runner, space, found, mismatch, options)
+        if workload.run.data.fixed and found.size != workload.run.batch_size and found.limited_by != "own_batches":
+            return None
+    own_size = (workload.run.batch_size or 0) if found.limited_by == "own_batches" else 0
+    if accumulation.lacks_room(runner, adds_up=found.size < max(space.divides or 0, own_size)):
+        accumulation.make_room(runner)
+        return None
+    return fitting.Fitted(found, Splitting(), (found.size, 1)), val_size
+
+
+def _unless_own_batches_are_kept(
+    runner: Runner, space: Space, found: Found, mismatch: Mismatch, options: Options
+) -> Found:
+    workload, gather = runner.workload, runner.workload.ranks.gather
     own = workload.run.batch_size or 0
     # Batches that would mean something else at a smaller size are better split.
     is_split = mismatch.harm is Harm.MEANING and in_parts.can_train(runner, mismatch.reason, options)
     needs_own_size = found.size != own and mismatch.harm is not Harm.FAILURE and not all(gather(is_split))
     if needs_own_size and not all(gather(_own_size_is_possible(runner, space, found, options))):
         warn(note := f"your own batch size of {own:,} cannot be kept here, though {mismatch.reason}")
-        return dataclasses.replace(found, notes=(*found.notes, note)), val_size, speeds
+        return dataclasses.replace(found, notes=(*found.notes, note))
     workload.run = workload.run.keeping_own_batches(mismatch.reason)
-    is_settled = found.size == own or found.limited_by == "own_batches"
-    return (found, val_size, speeds) if is_settled else _sizes(runner, request, progress)
+    return found
 
 
 def _own_size_is_possible(runner: Runner, space: Space, found: Found, options: Options) -> bool:
@@ -153,21 +222,26 @@ def _runs(runner: Runner, size: int, options: Options) -> bool:
     return runs(runner.train, runner.training, size, options)
 
 
-def _largest_safe(runner: Runner, space: Space, options: Options, continues: bool) -> Found:
+def _largest_safe(
+    runner: Runner, space: Space, options: Options, continues: bool, opening: Sequence[int]
+) -> Found | None:
     if runner.workload.run.data.fixed:
         return _own_size(runner, options)
     try:
-        found = accumulation.search_with_room(runner, space, options)
+        found = search(accumulation.watched_trials(runner, space, options), space, options, opening)
+    except accumulation.WillAccumulateError:
+        raise
     except Exception as error:
         if reason := own_batches.reason_from(error, runner, options):
-            runner.workload.run = runner.workload.run.keeping_own_batches(reason)
+            runner.workload.run, runner.step_error = runner.workload.run.keeping_own_batches(reason), error
+            traceback.clear_frames(error.__traceback__)
             return _own_size(runner, options)
         if report := explain.fixed_batch(runner, error):
             raise NothingFitsError(report.findings[0].message, report) from error
         raise
     found = found and content.for_heavier_batches(runner, space, found, options)
     if found is None:
-        raise explain.nothing_fits(runner, space) from runner.error
+        return None
     # An earlier run's size has its margin from the first search, and the user's own is no riskier than without us.
     top = space.at_most(space.maximum)
     settled = top if continues else space.own_size
@@ -179,16 +253,19 @@ def _largest_safe(runner: Runner, space: Space, options: Options, continues: boo
     return _not_shrunk_for_what_will_not_come(runner, space, found, options)
 
 
-def _own_size(runner: Runner, options: Options) -> Found:
+def _own_size(runner: Runner, options: Options) -> Found | None:
     run = runner.workload.run
     space = training_space(options, run)
     has_failed = (
         bool(runner.training) and runner.training[-1].batch_size == space.maximum and not runner.training[-1].fits
     )
-    may_run = not has_failed and (own_batches.is_safe_to_try(runner, space.maximum) or not runner.workload.can_split)
+    can_do_without = runner.workload.can_split or runner.workload.has_executor
+    may_run = not has_failed and (own_batches.is_safe_to_try(runner, space.maximum) or not can_do_without)
     if may_run and own_batches.own_size_runs(runner, options):
         max_fit = max(trial.batch_size for trial in runner.training if trial.fits)
         return Found(space.maximum, "own_batches", max_fit, max_fit)
+    if runner.workload.has_executor:
+        return None
     if size := in_parts.for_training(runner, options):
         note = f"your batches do not fit, so each is run in parts of {size:,} rows"
         return Found(size, "own_batches", size, size, (note,))
@@ -230,9 +307,9 @@ def _in_any_order(runner: Runner, space: Space, found: Found, options: Options) 
         return found
     lower = dataclasses.replace(space, maximum=size, capped_by="memory")
     if not _runs(runner, size, options):
-        if not (fitting := search(runner.train, lower, options)):
+        if not (smaller := search(runner.train, lower, options)):
             raise explain.nothing_fits(runner, lower) from runner.error
-        size = fitting.size
+        size = smaller.size
     return Found(size, "memory", found.max_fit, found.limit, (reason,))
 
 
@@ -250,16 +327,18 @@ def _fast_enough(
     return found, speeds
 
 
-def _with_validation(runner: Runner, space: Space, found: Found, options: Options) -> tuple[Found, int | None]:
+def _with_validation(
+    runner: Runner, space: Space, found: Found, options: Options, may_shrink: bool
+) -> tuple[Found, int | None]:
     run = runner.workload.run
     if not run.validation:
         return found, None
-    fitting = validation.validation_size(runner, found.size, options)
-    val_size, val_notes = validation.with_the_same_rows(runner, fitting, options)
+    largest = validation.validation_size(runner, found.size, options)
+    val_size, val_notes = validation.with_the_same_rows(runner, largest, options)
     kept = validation.on_what_it_keeps(runner, runner.workload.run.val_part_size or val_size)
     found = dataclasses.replace(found, notes=(*found.notes, *val_notes, *kept))
-    shares_size = run.one_size_for_both and options.val_batch_size == "auto" and not run.data.fixed
-    if not (shares_size and fitting == val_size < found.size) or run.validation.fixed:
+    shares_size = may_shrink and run.one_size_for_both and options.val_batch_size == "auto" and not run.data.fixed
+    if not (shares_size and largest == val_size < found.size) or run.validation.fixed:
         return found, val_size
     smaller = dataclasses.replace(space, maximum=val_size, capped_by="memory")
     if not (shared := search(runner.train, smaller, options) if smaller.at_least(1) else None):

@@ -27,16 +27,29 @@ def holds_state(value: object) -> bool:
     Other objects of libraries are left alone: putting back a logger, a queue or a connection would break it.
     """
     kind = type(value)
-    if hasattr(kind, "state_dict") or issubclass(kind, _BAGS_OF_ATTRIBUTES):
-        return True
-    is_plain = is_users_class(kind) or dataclasses.is_dataclass(kind)
-    return is_plain and not (may_be_data(value) and reads_a_stream(value))
+    return _is_made_of_state(kind) or (_is_plain(kind) and not (may_be_data(value) and reads_a_stream(value)))
+
+
+def is_stateful_class(kind: type) -> bool:
+    """The same, where there is no time to look at what may be data."""
+    return _is_made_of_state(kind) or (_is_plain(kind) and not _may_hold_data(kind))
+
+
+def _is_made_of_state(kind: type) -> bool:
+    return hasattr(kind, "state_dict") or issubclass(kind, _BAGS_OF_ATTRIBUTES)
+
+
+def _is_plain(kind: type) -> bool:
+    return is_users_class(kind) or dataclasses.is_dataclass(kind)
+
+
+def _may_hold_data(kind: type) -> bool:
+    return not hasattr(kind, "state_dict") and (hasattr(kind, "__getitem__") or hasattr(kind, "__iter__"))
 
 
 def may_be_data(value: object) -> bool:
     """A replay buffer and a data set look alike."""
-    kind = type(value)
-    return not hasattr(kind, "state_dict") and (hasattr(kind, "__getitem__") or hasattr(kind, "__iter__"))
+    return _may_hold_data(type(value))
 
 
 def reads_a_stream(value: object) -> bool:
@@ -84,22 +97,28 @@ def _are_the_same(now: Sequence[object], before: Sequence[object]) -> bool:
     return len(now) == len(before) and all(map(operator.is_, now, before))
 
 
+def fill(container: Any, items: Any) -> None:
+    """`items` is a dict for a dict, and otherwise a list."""
+    base = _base_of(container)
+    if not isinstance(items, dict):
+        base.clear(container)
+        (base.update if base is set else base.extend)(container, items)
+        return
+    if not _are_the_same(list(container), list(items)):
+        base.clear(container)
+    for key, value in items.items():
+        base.__setitem__(container, key, value)
+
+
 def refiller(container: Any, get_values: Callable[[], list[Any]]) -> Undo:
     """A function that gives a container its present keys again, with those values."""
-    base, keys = _base_of(container), list(container) if isinstance(container, dict) else None
+    keys = list(container) if isinstance(container, dict) else None
 
     def refill() -> None:
         values = get_values()
         has_its_keys = keys is None or _are_the_same(list(container), keys)
-        if has_its_keys and _are_the_same(values_of(container), values):
-            return
-        if keys is None or not has_its_keys:
-            base.clear(container)
-        if keys is None:
-            (base.update if base is set else base.extend)(container, values)
-            return
-        for key, value in zip(keys, values, strict=True):
-            base.__setitem__(container, key, value)
+        if not (has_its_keys and _are_the_same(values_of(container), values)):
+            fill(container, values if keys is None else dict(zip(keys, values, strict=True)))
 
     return refill
 

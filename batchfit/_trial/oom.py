@@ -2,6 +2,7 @@
 
 import enum
 import re
+import traceback
 from collections.abc import Iterator
 
 
@@ -106,6 +107,7 @@ def drop_tracebacks(error: BaseException, *, ignoring: BaseException | None = No
     old = {id(link) for link in chain(ignoring)} if ignoring else set()
     for link in chain(error):
         if id(link) not in old:
+            traceback.clear_frames(link.__traceback__)  # an `ExitStack` that it passed through is in a cycle with them
             link.__traceback__ = None
             if link.__suppress_context__:
                 link.__context__ = None

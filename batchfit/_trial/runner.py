@@ -6,7 +6,7 @@ import gc
 import itertools
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from batchfit._core.errors import BatchFitError
 from batchfit._core.progress import Progress
@@ -31,7 +31,11 @@ class Runner:
         self.set_aside: list[MeasuredTrial] = []
         #: The framework's error at the smallest size that raised one.
         self.error: BaseException | None = None
+        #: The step's own error, which was put down to its batch's size.
+        self.step_error: BaseException | None = None
         self.last_size = 0
+        #: How the executor runs the train steps, if it does. Each way has operations of its own.
+        self.way: Hashable = None
         #: Each step of a training trial goes through the data's batches at these turns.
         self.turns = workload.run.data.trial_rows.heavy_turns
         self._progress = progress
@@ -57,6 +61,12 @@ class Runner:
         make_step = self._loop if confirming else self._single_step
         trial = self._try("batch", make_step, size, count, self.training, survey, is_warm)
         return trial or self.train(size, steps, survey, confirming)
+
+    def train_apart(self, size: int, steps: int) -> MeasuredTrial:
+        """From the run's start. The search does not learn from it."""
+        self.roll_back()
+        self._has_stepped, earlier = True, [trial for trial in self.training if trial.fits]
+        return self._try("batch", self._loop, size, max(steps, 2), earlier) or self.train_apart(size, steps)
 
     def set_trials_aside(self) -> None:
         self.set_aside += self.training
@@ -142,7 +152,7 @@ class Runner:
         """None if an instrument was in the way. It is gone then, and the trial is to be run again."""
         self._progress.trying(label, size)
         self.last_size, self._is_in_step = size, False
-        self.device.subject = ((label, len(self.turns)), size)
+        self.device.subject = ((label, len(self.turns), self.way), size)
         started = time.perf_counter()
         readings: dict[str, Reading] = {}
         outcome: Outcome | None

@@ -5,7 +5,7 @@ import collections
 import contextlib
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from batchfit._core.errors import InputError
 from batchfit._core.report import NothingFitsError
@@ -54,6 +54,13 @@ class Workload(abc.ABC):
     #: Whether the run can train on a batch in parts, and whether it must do so before an error, to survive it.
     can_split = False
     dies_of_errors = False
+    #: Whether its step can be handed to the executor, and whether the run will be.
+    can_recompute = False
+    has_executor = False
+    #: Its trainer may divide the loss by a count over the whole update, which makes its own accumulation exact.
+    promises_accumulation = False
+    #: Where it is set, a train step gets its gradients from this. It takes the batch, and the step as a `Work`.
+    under_step: Callable[[Any, Any], Any] | None = None
     #: Which of the data's batches the next step gets.
     turn = 0
 
@@ -115,6 +122,18 @@ class Workload(abc.ABC):
         """The same, of validation."""
         assert self.run.validation
         return self.run.validation.batches_per_epoch(size * self.run.devices)
+
+    def regrouped_rows(self, size: int) -> tuple[Any, Sequence[Any]] | None:
+        """A batch of at most `size` rows, and the same rows in batches that were collated apart, if they can be had."""
+        return None
+
+    def why_not_regrouped(self, recipe: Sizes, size: int) -> str | None:
+        """None if the trainer can make the updates of `recipe` from batches of `size` rows, if the loss allows it."""
+        raise NotImplementedError("only a workload that has an executor is asked for this")
+
+    def regroups_exactly(self, recipe: Sizes, size: int) -> bool:
+        """Whether each update has the very rows that it had, in batches of `size`."""
+        return True
 
     def order_varies(self) -> bool:
         """Whether the run compiles the step for itself, and may get its ops in another order than the trials did."""

@@ -99,11 +99,11 @@ def test_batch_norm_is_named_only_where_it_sees_the_smaller_batch(layer, is_name
 @pytest.mark.parametrize(("layer", "is_named"), [(nn.BatchNorm1d(4), True), (nn.ReLU(), False)])
 def test_a_recovery_names_batch_norm_only_where_there_is_one(layer, is_named):
     def compute_loss(model, x):
-        limited_to(8)(len(x))
+        limited_to(32)(len(x))
         return model(x).square().mean()
 
     with pytest.warns(batchfit.BatchFitWarning, match="No row is lost") as caught:
-        batchfit.Guard(nn.Sequential(nn.Linear(4, 4), layer), compute_loss).backward(torch.rand(16, 4))
+        batchfit.Guard(nn.Sequential(nn.Linear(4, 4), layer), compute_loss).backward(torch.rand(64, 4))
     assert ("BatchNorm" in str(caught[0].message)) == is_named
 
 
@@ -112,7 +112,7 @@ def test_a_split_batch_that_was_passed_is_not_asked_for():
         limited_to(8)(len(x))
         return model(x.view(16, 4)).sum()
 
-    guard = batchfit.Guard(nn.Linear(4, 1), compute_loss, split_batch=torch.split)
+    guard = batchfit.Guard(nn.Linear(4, 1), compute_loss, split_batch=torch.split, loss_reduction="mean")
     with pytest.raises(RuntimeError, match="invalid for input") as raised:
         guard.backward(torch.rand(16, 4))
     assert "your split_batch" in raised.value.__notes__[-1]

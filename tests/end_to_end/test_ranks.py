@@ -13,7 +13,9 @@ from tests.processes import run_module, torchrun
 JOBS = "tests.end_to_end.jobs.ranks"
 
 
-@pytest.mark.parametrize(("job", "ranks"), [("call_job", 2), ("lightning_job", 2), ("trainer_job", 2), ("mesh_job", 4)])
+@pytest.mark.parametrize(
+    ("job", "ranks"), [("call_job", 2), ("lightning_job", 2), ("trainer_job", 2), ("exact_job", 2), ("mesh_job", 4)]
+)
 def test_every_scenario_passes_on_every_rank(job, ranks):
     source = Path(__file__).with_name("jobs").joinpath("ranks", f"{job}.py").read_text()
     expected = {(str(rank), name) for name in re.findall(r"@scenario\ndef (\w+)", source) for rank in range(ranks)}
@@ -26,7 +28,7 @@ def test_an_error_in_a_sharded_run_stops_all_ranks_and_says_why(trainer):
     job = torchrun(f"{JOBS}.stopping_job", trainer, check=False)
     assert job.returncode != 0
     assert "[rank1]: torch.OutOfMemoryError" in job.stderr
-    assert "cannot run a batch in parts when the model is sharded" in job.stderr
+    assert "cannot run a batch again when the model is sharded" in job.stderr
     assert "Timed out" not in job.stderr
 
 

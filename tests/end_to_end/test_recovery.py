@@ -21,6 +21,18 @@ def assert_survives(job, device):
     assert bool(recoveries("recovery_job", job, device, **CAPS if device == "cpu" else {})) == (job != "buckets")
 
 
+def assert_every_loss_is_exact(trainer, device, *names):
+    environment = CAPS if device == "cpu" else {"CUDA_VISIBLE_DEVICES": "0"}
+    printed = run_module("tests.end_to_end.jobs.losses_job", trainer, device, *names, **environment).stdout
+    distances = json.loads(printed.rpartition("RESULT")[2])
+    assert {name: distance for name, distance in distances.items() if not distance < 1e-9} == {} != distances
+
+
+@pytest.mark.parametrize("trainer", ["Guard", "Lightning", "Trainer"])
+def test_losses_make_their_own_update_under_a_real_cap(trainer):
+    assert_every_loss_is_exact(trainer, "cpu", "masked_mean", "in_batch_negatives", "batch_norm")
+
+
 @pytest.mark.parametrize("job", LIGHTNING_JOBS)
 def test_lightning_and_the_guard(job):
     assert_survives(job, "cpu")

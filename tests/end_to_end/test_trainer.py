@@ -1,26 +1,35 @@
 import json
 
+import pytest
 import torch
 
 from tests.end_to_end.test_real_errors import CAPS
 from tests.processes import run_module
 
+JOBS = ["lora", "contrastive", "one_row"]
 
-def assert_one_line_saves_the_run(device):
+
+def assert_one_line_saves_the_run(job, device):
     def run(way, check=True):
         environment = CAPS if device == "cpu" else {"CUDA_VISIBLE_DEVICES": "0"}
-        return run_module("tests.end_to_end.jobs.trainer_job", way, device, f"{way}.pt", check=check, **environment)
+        return run_module(
+            "tests.end_to_end.jobs.trainer_job", job, way, device, f"{way}.pt", check=check, **environment
+        )
 
     crash = run("crash", check=False).stderr
     assert "can't allocate memory" in crash or "CUDA out of memory" in crash
     facts = json.loads(run("attach").stdout.rpartition("RESULT")[2])
-    assert facts["size"] < facts["effective"] == 48
+    assert facts["effective"] == {"lora": 48, "contrastive": 64, "one_row": 1}[job]
+    assert (facts["size"] < facts["effective"], facts["is_recomputed"]) == (job == "lora", job != "lora")
     run("uncapped")
-    torch.testing.assert_close(torch.load("attach.pt"), torch.load("uncapped.pt"), rtol=0, atol=1e-4)
+    ours, own = torch.load("attach.pt"), torch.load("uncapped.pt")
+    torch.testing.assert_close(ours["weights"], own["weights"], rtol=0, atol=1e-4)
+    assert (ours["change"] - own["change"]).norm() < 0.01 * own["change"].norm()
 
 
-def test_lora_crashes_as_written_and_ends_with_one_added_line():
-    assert_one_line_saves_the_run("cpu")
+@pytest.mark.parametrize("job", JOBS)
+def test_a_run_crashes_as_written_and_ends_with_one_added_line(job):
+    assert_one_line_saves_the_run(job, "cpu")
 
 
 def test_two_ranks_under_torchrun():

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from tests.end_to_end.test_real_errors import run
-from tests.end_to_end.test_recovery import LIGHTNING_JOBS, assert_survives
+from tests.end_to_end.test_recovery import LIGHTNING_JOBS, assert_every_loss_is_exact, assert_survives
+from tests.end_to_end.test_trainer import JOBS as TRAINER_JOBS
 from tests.end_to_end.test_trainer import assert_one_line_saves_the_run
 from tests.rig import real_card
 
@@ -32,8 +33,15 @@ def test_a_run_outlives_the_cards_own_errors(job):
 
 
 @pytest.mark.gpu
-def test_the_trainer():
-    assert_one_line_saves_the_run("cuda")
+@pytest.mark.parametrize("job", TRAINER_JOBS)
+def test_the_trainer(job):
+    assert_one_line_saves_the_run(job, "cuda")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("trainer", ["Guard", "Lightning", "Trainer"])
+def test_every_loss_makes_its_own_update(trainer):
+    assert_every_loss_is_exact(trainer, "cuda")
 
 
 def test_the_same_code_runs_on_the_simulated_card():

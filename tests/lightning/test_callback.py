@@ -184,7 +184,7 @@ def test_effective_batch_64_at_a_limit_of_20_makes_the_same_update():
     trainer().fit(typed := Net(stateful=False), loader(64, 256))
     assert (callback.result.batch_size, callback.result.accumulation_steps, callback.result.lr_factor) == (16, 4, 1)
     assert_same_weights(model, typed, atol=1e-6)
-    with pytest.raises(batchfit.BatchFitError, match="manual optimization"):
+    with pytest.raises(batchfit.BatchFitError, match="makes its own updates"):
         trainer(sizer(None, effective_batch_size=64)).fit(Manual(limit=20), loader())
 
 

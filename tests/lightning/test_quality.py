@@ -189,7 +189,7 @@ def test_keep_recounts_the_limits_that_count_batches(accumulation, limit):
         fitted.fit(model, loader(20, 2000), loader(20, 2000))
         return fitted.global_step, sum(model.sizes), sum(model.val_sizes), fitted.limit_train_batches
 
-    assert run(Net(limit=limit), BatchFit(effective_batch_size="keep")) == run(Net())
+    assert run(Net(limit=limit, stateful=False), BatchFit(effective_batch_size="keep")) == run(Net(stateful=False))
 
 
 def test_a_batch_larger_than_the_data_sees_the_same_data():

@@ -55,16 +55,16 @@ def test_a_second_fit_scales_once_and_the_callback_still_pickles():
 
 def test_a_resume_in_mid_epoch_on_a_smaller_card_makes_the_remaining_updates():
     saver = pl.callbacks.ModelCheckpoint(".", "{step}", save_top_k=-1, every_n_train_steps=2)
-    trainer(sizer(), saver, enable_checkpointing=True).fit(Net(), loader())
-    (resumed := trainer(sizer())).fit(model := Net(limit=25), loader(), ckpt_path="step=2.ckpt")
-    (plain := trainer()).fit(Net(), loader(40), ckpt_path="step=2.ckpt")
+    trainer(sizer(), saver, enable_checkpointing=True).fit(Net(stateful=False), loader())
+    (resumed := trainer(sizer())).fit(model := Net(limit=25, stateful=False), loader(), ckpt_path="step=2.ckpt")
+    (plain := trainer()).fit(Net(stateful=False), loader(40), ckpt_path="step=2.ckpt")
     assert (resumed.global_step, set(model.sizes)) == (plain.global_step, {20})
 
 
 @pytest.mark.parametrize(("limit", "overrides"), [(30, False), (15, True)])
 def test_a_resume_after_the_tuner_prints_one_search(capsys, limit, overrides):
     def tuned_fit(limit, epochs, **resuming):
-        model, fitting = OwnLoaders(limit=limit), trainer(max_epochs=epochs)
+        model, fitting = OwnLoaders(limit=limit, stateful=False), trainer(max_epochs=epochs)
         Tuner(fitting).scale_batch_size(model, min_steps_per_epoch=1)
         fitting.fit(model, **resuming)
         return fitting

@@ -173,10 +173,10 @@ def test_precomputed_buckets_are_tried_and_kept(way):
 @both_ways
 def test_precomputed_buckets_that_do_not_fit_are_split(way):
     buckets = [list(range(start, start + 5 + start % 4)) for start in range(0, 190, 10)]
-    with pytest.warns(batchfit.BatchFitWarning, match="larger than what is known to fit"):
-        result = fit(way, model := Net(limit=6, stateful=False), DataLoader(dataset(), batch_sampler=buckets))
+    result = fit(way, model := Net(limit=6, stateful=False), DataLoader(dataset(), batch_sampler=buckets))
     trainer(max_epochs=1).fit(plain := Net(stateful=False), DataLoader(dataset(), batch_sampler=buckets))
-    assert (result.batch_size, result.lr_factor, result.limited_by) == (7, 1, "own_batches")
+    assert (result.batch_size, result.accumulation_steps, result.effective_batch_size) == (4, 2, 7)
+    assert (result.lr_factor, result.limited_by) == (1, "own_batches")
     assert_same_weights(model, plain, atol=1e-6)
 
 

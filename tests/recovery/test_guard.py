@@ -258,21 +258,28 @@ def test_layouts(layout, rows):
     def compute_loss(model, batch):
         return model(unpack(batch)).square().mean()
 
-    guard, outcome = train(net(Narrow(rows // 2)), compute_loss, data, split_batch=split_batch)
+    # Where no two rows pass together there is nothing to check, and parts need the user's word.
+    word = "mean" if rows < 4 else "auto"
+    guard, outcome = train(net(Narrow(rows // 2)), compute_loss, data, split_batch=split_batch, loss_reduction=word)
     assert_same(outcome, train(net(), compute_loss, data, False)[1])
-    assert guard.recoveries[0].rows == rows
+    assert (guard.recoveries[0].rows, guard.recoveries[0].way) == (rows, "parts")
 
 
 @pytest.mark.parametrize(
     ("pack", "cause"),
     [(Opaque, "rows of this Opaque"), (lambda x: Opaque and (x, torch.zeros(50, 6)), r"differ .* rows \(21, 50\)")],
 )
-def test_a_batch_that_cannot_be_split_raises_the_frameworks_error(pack, cause):
-    guard = batchfit.Guard(
-        net(Narrow(8)), lambda model, batch: model(getattr(batch, "x", None) if pack is Opaque else batch[0]).sum()
-    )
+def test_a_batch_that_cannot_be_split_is_recomputed_or_else_raises_the_frameworks_error(pack, cause):
+    def compute_loss(model, batch):
+        return narrow(model(batch.x if pack is Opaque else batch[0])).sum()
+
+    data, narrow = [pack(x) for x, _ in batches()], Narrow()
+    guard, outcome = train(net(Narrow(8)), compute_loss, data)
+    assert_same(outcome, train(net(), compute_loss, data, guarded=False)[1])
+    assert guard.recoveries[0].way == "recomputed"
+    narrow.rows = 8
     with pytest.raises(torch.OutOfMemoryError, match=f"{cause}.* Pass split_batch="):
-        guard.backward(pack(batches()[0][0]))
+        train(net(), compute_loss, data)
 
 
 def test_a_split_batch_that_loses_rows_is_refused():
@@ -283,11 +290,11 @@ def test_a_split_batch_that_loses_rows_is_refused():
         train(net(Narrow(8)), mean_loss, batches(), split_batch=lossy)
 
 
-@pytest.mark.parametrize(("rows", "said"), [(0, "a single row"), (1, "two rows")])
-def test_when_no_part_fits_the_frameworks_error_says_so(rows, said):
+@pytest.mark.parametrize(("rows", "said", "word"), [(0, "a single row", "auto"), (1, "two rows", "mean")])
+def test_when_no_part_fits_the_frameworks_error_says_so(rows, said, word):
     model = nn.Sequential(net(Narrow(rows)), nn.BatchNorm1d(3).double())
     with pytest.raises(torch.OutOfMemoryError, match=f"even {said} runs? out of memory. No batch size helps"):
-        train(model, mean_loss, batches(rows=16))
+        train(model, mean_loss, batches(rows=16), loss_reduction=word)
     assert all(weight.requires_grad for weight in model.parameters())
 
 
@@ -303,6 +310,7 @@ def test_other_errors_pass_untouched():
         ({"model": mean_loss}, "not a torch.nn.Module"),
         ({"compute_loss": nn.MSELoss}, "is no function"),
         ({"scaler": True}, "not a torch.amp.GradScaler"),
+        ({"loss_reduction": "average"}, "loss_reduction='average' is not known"),
         ({"split_batch": 2}, "split_batch=2"),
         ({"compute_loss": lambda model, batch: model(batch[0])}, r"shape \[21, 3\]"),
     ],

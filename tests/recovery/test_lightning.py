@@ -179,38 +179,6 @@ def test_several_loaders_keep_their_proportions():
     assert callback.recoveries[0].parts == 4
 
 
-class Manual(Net):
-    def __init__(self):
-        super().__init__()
-        self.automatic_optimization, self.rows_trained = False, 0
-
-    def training_step(self, batch):
-        for optimizer in self.optimizers():
-            self.toggle_optimizer(optimizer)
-            self.manual_backward(loss := nn.functional.cross_entropy(self(batch), batch[1]))
-            optimizer.step()
-            optimizer.zero_grad()
-            self.untoggle_optimizer(optimizer)
-        self.rows_trained += len(batch[0])
-        return loss
-
-    def configure_optimizers(self):
-        return [torch.optim.SGD(layer.parameters(), 0.01) for layer in (self.body, self.head)]
-
-
-@pytest.mark.parametrize("in_backward", [False, True])
-def test_under_manual_optimization_each_part_is_a_step(in_backward):
-    with pytest.warns(batchfit.BatchFitWarning, match="2 parts, each as a step of its own"):
-        trainer(sizer(20), squeeze(10, in_backward), max_epochs=1).fit(model := Manual(), loader(20, 60))
-    trainer(max_epochs=1).fit(
-        plain := Manual(),
-        DataLoader(dataset(60), batch_sampler=[range(20), *torch.arange(20, 60).view(4, 10).tolist()]),
-    )
-    assert_same_weights(model, plain)
-    assert model.rows_trained == 60
-    assert all(weight.requires_grad for weight in model.parameters())
-
-
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
 @pytest.mark.parametrize("method", ["validate", "test", "predict"])
 def test_inference_gives_the_same_outputs_in_order(method, reduction):

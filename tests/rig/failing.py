@@ -1,6 +1,10 @@
-"""Stand-in errors at a chosen op, or for tensors of a chosen size."""
+"""Stand-in errors at a chosen op, for tensors of a chosen size, or past a budget in bytes."""
+
+import math
+import weakref
 
 import torch
+from optree import tree_leaves
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
@@ -14,6 +18,43 @@ class FailingAt(TorchDispatchMode):
         if self.ops_left == 0:
             raise self.error
         return function(*args, **(kwargs or {}))
+
+
+class Budget(TorchDispatchMode):
+    """Counts the bytes of the tensors that are made inside it, and runs out of memory past `limit`."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, limit=math.inf):
+        super().__init__()
+        self.limit, self.live, self.peak, self.errors = limit, 0, 0, 0
+        self._counted = weakref.WeakSet()
+
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True
+
+    def _release(self, nbytes):
+        self.live -= nbytes
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        output = function(*args, **(kwargs or {}))
+        given = _storages((args, kwargs))
+        new = {storage for storage in _storages(output) - given if storage not in self._counted}
+        if new and self.live + sum(storage.nbytes() for storage in new) > self.limit:
+            self.errors += 1
+            raise torch.OutOfMemoryError("over the budget")
+        for storage in new:
+            self._counted.add(storage)
+            self.live += storage.nbytes()
+            weakref.finalize(storage, self._release, storage.nbytes())
+        self.peak = max(self.peak, self.live)
+        return output
+
+
+def _storages(value):
+    tensors = (leaf for leaf in tree_leaves(value) if type(leaf) in (torch.Tensor, torch.nn.Parameter))
+    return {tensor.untyped_storage() for tensor in tensors if tensor.layout == torch.strided and not tensor.is_nested}
 
 
 class Narrow(torch.nn.Module):

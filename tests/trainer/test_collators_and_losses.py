@@ -44,12 +44,15 @@ def test_a_batch_of_pairs_is_never_cut():
         def on_step_end(self, *_, **__):
             gate.rows = gate.eval_rows = 5
 
+    (plain := preferences(8)).train()
     gate = Gate((made := preferences(8)).model)
     made.add_callback(Squeeze())
-    attach(made)
-    for call in (made.train, made.evaluate):
-        with pytest.raises(torch.OutOfMemoryError, match=r"each example has several rows.*split_batch"):
-            call()
+    finder = attach(made)
+    made.train()
+    assert_same_weights(made, plain)
+    assert finder.recoveries[0].way == "recomputed"
+    with pytest.raises(torch.OutOfMemoryError, match=r"each example has several rows.*split_batch"):
+        made.evaluate()
 
 
 @pytest.mark.parametrize("is_stream", [False, True])

@@ -69,7 +69,12 @@ class OwnMean(transformers.Trainer):
 )
 def test_batches_that_would_make_another_update_are_kept_and_run_in_parts(make):
     finder = both_ways(make)
-    assert (sizes(finder), finder.result.limited_by, finder.recoveries) == ((48, 1), "own_batches", [])
+    assert (sizes(finder), finder.result.recomputed, finder.recoveries) == ((8, 6), (), [])
+
+
+@pytest.mark.parametrize("own", [(48, 1), (2, 24)], ids=["parts", "merged"])
+def test_a_mean_that_the_trainer_has_divided_is_not_divided_again(own):
+    both_ways(lambda: trainer(causal(), arguments(*own)), loss_reduction="mean")
 
 
 def test_a_loss_function_checkpointing_and_adapters():
@@ -162,7 +167,6 @@ def test_seq2seq_generates_at_a_size_of_its_own():
     assert "validation" not in {recovery.stage for recovery in finder.recoveries}
 
 
-@pytest.mark.xfail(strict=True, reason="Its own batches are kept and split, and the first split meets one error.")
 def test_seq2seq_meets_no_error_after_the_search():
     assert seq2seq_runs()[2].recoveries == []
 
@@ -266,7 +270,7 @@ def test_a_compute_loss_that_gives_its_outputs_too():
     assert sizes(both_ways(lambda: trainer(bert(), rows=rows, kind=WithOutputs), rows=14)) == (12, 4)
 
 
-def test_batch_norm_gets_no_batch_of_one_row():
+def test_batch_norm_gets_no_small_parts():
     class Normed(torch.nn.Module):
         def __init__(self):
             super().__init__()
@@ -278,8 +282,8 @@ def test_batch_norm_gets_no_batch_of_one_row():
     made = trainer(Normed(), arguments(48), texts(48 + 13, label=lambda tokens: tokens[0] % 2))
     Gate(made.model, 14)
     attach(made)
-    made.train()
-    assert made.state.global_step == 4
+    with pytest.raises(batchfit.NothingFitsError, match="BatchNorm normalises each row by the others"):
+        made.train()
 
 
 def test_an_auxiliary_loss_over_the_whole_batch_keeps_its_batches():

@@ -1,6 +1,7 @@
 """The names and sizes of a model's parts, for reports."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -25,6 +26,14 @@ def anatomy_of(roots: Sequence[object]) -> Anatomy:
     return Anatomy(list(weights.values()), layers, optimizer_bytes, any(map(has_batch_norm, models)))
 
 
-def has_batch_norm(model: torch.nn.Module) -> bool:
+def batch_norms_of(model: torch.nn.Module) -> list[Any]:
     """One in eval mode goes by its stored statistics, and so does not count."""
-    return any(isinstance(layer, torch.nn.modules.batchnorm._BatchNorm) and layer.training for layer in model.modules())
+    return [
+        layer
+        for layer in model.modules()
+        if isinstance(layer, torch.nn.modules.batchnorm._BatchNorm) and layer.training
+    ]
+
+
+def has_batch_norm(model: torch.nn.Module) -> bool:
+    return bool(batch_norms_of(model))

@@ -1,6 +1,8 @@
-"""Two ways to stand between a step and the other ranks: answer for them, or be told of each collective."""
+"""Ways to stand between a step and the other ranks: answer for them, refuse, or be told of each collective."""
 
 import contextlib
+import functools
+import re
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,10 +12,13 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass_type
 from torch.utils._pytree import tree_leaves
 
+from batchfit._recovery.work import CannotRecoverError
+
 _NAMESPACES = ("c10d", "_c10d_functional", "_c10d_functional_autograd", "_dtensor")
 _NO_COLLECTIVES = ("wait_tensor", "_wrap_tensor_autograd", "check_for_nan")
 #: The first would unpickle memory that nobody has filled, and the second would wait for the other ranks.
 _STAND_INS = {"broadcast_object_list": lambda *_, **__: None, "new_group": lambda *_, **__: dist.group.WORLD}
+_METHODS = re.compile("gather|reduce|broadcast|scatter|all_?to_?all|barrier|send|recv")
 _fake_backends: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
@@ -46,6 +51,37 @@ def answered_locally() -> Iterator[None]:
         yield
 
 
+class TalksToRanksError(CannotRecoverError):
+    def __init__(self, collective: str) -> None:
+        super().__init__(
+            f"The step talks to the other ranks ({collective}), as SyncBatchNorm and all_gather do, "
+            "and they would wait for ever. Use a smaller batch, or a larger margin."
+        )
+
+
+def is_collective(operation: Any) -> bool:
+    return operation.namespace in _NAMESPACES and not operation.__name__.startswith(_NO_COLLECTIVES)
+
+
+def _refuse(name: str, *_: object, **__: object) -> None:
+    raise TalksToRanksError(name)
+
+
+@contextlib.contextmanager
+def refused() -> Iterator[None]:
+    """Inside, a collective raises. Not a dispatch mode, which would slow every op and keep code from being compiled."""
+    with contextlib.ExitStack() as stack:
+        if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+            for name in filter(_METHODS.search, list(vars(dist.ProcessGroup))):
+                stack.callback(setattr, dist.ProcessGroup, name, vars(dist.ProcessGroup)[name])
+                setattr(dist.ProcessGroup, name, functools.partial(_refuse, name))
+        yield
+
+
+def are_refused() -> bool:
+    return dist.is_available() and isinstance(vars(dist.ProcessGroup)["allreduce"], functools.partial)
+
+
 class Announced(TorchDispatchMode):
     """Calls `announce` before each collective, with its name and shapes, and waits for the collective to end."""
 
@@ -64,7 +100,7 @@ class Announced(TorchDispatchMode):
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(map(is_traceable_wrapper_subclass_type, types)):
             return NotImplemented  # a DTensor then turns the op into plain ones and collectives, which come here
-        if operation.namespace not in _NAMESPACES or operation.__name__.startswith(_NO_COLLECTIVES):
+        if not is_collective(operation):
             return operation(*args, **(kwargs or {}))
         tensors = [leaf for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)]
         # gloo works on a copy. If there is no room for one, that must show before the others are inside.

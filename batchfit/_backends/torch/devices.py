@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from batchfit._backends.torch import allocations, compiling, records, sharding
+from batchfit._backends.torch.gradients import drop_failed_graph
 from batchfit._backends.torch.state import reachable, storage_bytes
 from batchfit._backends.torch.tracer import Tracer
 from batchfit._core.errors import BatchFitError
@@ -124,6 +125,7 @@ class Cpu(TorchDevice):
 
     def release(self) -> None:
         allocations.stop_profiler()
+        drop_failed_graph()
 
 
 class Meta(TorchDevice):

@@ -20,11 +20,11 @@ from batchfit._trial.snapshot import Snapshot, Watch
 from batchfit._trial.stash import Stash
 
 
-def _storage_key(tensor: Any) -> int:
+def storage_key(tensor: Any) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def _has_own_storage(value: Any) -> bool:
+def has_own_storage(value: Any) -> bool:
     return (
         isinstance(value, torch.Tensor)
         and value.layout == torch.strided
@@ -38,7 +38,7 @@ def _checksum(tensor: Any) -> int:
 
 
 def _view_of(tensor: Any) -> tuple[object, ...]:
-    return _storage_key(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+    return storage_key(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 @functools.cache
@@ -49,6 +49,12 @@ def _written_arguments(operation: Any) -> list[tuple[int, str]]:
     return [
         (index, argument.name) for index, argument in arguments if argument.alias_info and argument.alias_info.is_write
     ]
+
+
+def storages_written_by(operation: Any, arguments: Any, keywords: Any) -> Iterator[int]:
+    for index, name in _written_arguments(operation):
+        written = tree_leaves(arguments[index] if index < len(arguments) else keywords.get(name))
+        yield from map(storage_key, filter(has_own_storage, written))
 
 
 class _Weight:
@@ -89,12 +95,12 @@ class FrozenWeights(TorchDispatchMode, Watch):
 
     def takes(self, tensor: Any) -> bool:
         """Whether the values of `tensor` are now in this one's care."""
-        if tensor.requires_grad or not _has_own_storage(tensor) or tensor.is_quantized:
+        if tensor.requires_grad or not has_own_storage(tensor) or tensor.is_quantized:
             return False
         if not self.is_worth_leaving_out(min(tensor.nbytes, tensor.untyped_storage().nbytes())):
             return False
         weight = _Weight(tensor)
-        self._unsaved.setdefault(_storage_key(tensor), []).append(weight)
+        self._unsaved.setdefault(storage_key(tensor), []).append(weight)
         self.snapshot.on_restore(weight.restore)
         return True
 
@@ -122,12 +128,7 @@ class FrozenWeights(TorchDispatchMode, Watch):
             weight.save(self.snapshot.stash)
         self._unsaved.pop(key, None)
 
-    def _about_to_change(self, operation: Any, arguments: Any, keywords: Any) -> Iterator[int]:
-        for index, name in _written_arguments(operation):
-            written = tree_leaves(arguments[index] if index < len(arguments) else keywords.get(name))
-            yield from map(_storage_key, filter(_has_own_storage, written))
-
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        for key in self._about_to_change(func, args, kwargs or {}):
+        for key in storages_written_by(func, args, kwargs or {}):
             self._save(key)
         return func(*args, **(kwargs or {}))

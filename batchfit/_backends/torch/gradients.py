@@ -1,12 +1,13 @@
-"""Knows which gradients a backward pass had finished when it failed.
+"""Knows which gradients a backward pass had added to when it failed.
 
-Such a gradient is right for the whole batch, and cannot be told from what earlier batches added to it. So it stays,
-and the batch's parts are run for the other weights only.
+What it added is right for the whole batch, and cannot be told from what earlier batches added. So it stays, and those
+weights get nothing more when the batch is run again. A normal step then needs no copy of the gradients.
 """
 
+import collections
 import contextlib
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -14,10 +15,13 @@ import torch
 
 class Gradients:
     def __init__(self) -> None:
-        #: The weights that have got their gradient since it was last cleared.
-        self.finished: set[Any] = set()
+        #: How often each weight's gradient was added to since `begin`. Reentrant checkpoints may do so several times.
+        self.added: collections.Counter[Any] = collections.Counter()
+        self._at_begin: dict[Any, tuple[weakref.ref[Any], int]] = {}
+        self._muted: collections.Counter[Any] = collections.Counter()
         # Not weak references, with which torch refuses to swap a weight.
         self._hooks: dict[Any, Any] = {}
+        self._count = _Count(self.added)
         self.close = weakref.finalize(self, _remove, self._hooks)
 
     @property
@@ -31,7 +35,7 @@ class Gradients:
             if weight in self._hooks or not can_train or weight.is_inference() or torch.nn.parameter.is_lazy(weight):
                 continue
             with requiring_gradients([weight], True):
-                self._hooks[weight] = weight.register_post_accumulate_grad_hook(self.finished.add)
+                self._hooks[weight] = weight.register_post_accumulate_grad_hook(self._count)
 
     def watch_only(self, weights: Iterable[Any]) -> None:
         """Lets go of those that have been replaced."""
@@ -40,15 +44,87 @@ class Gradients:
             self._hooks.pop(weight).remove()
         self.watch(kept)
 
+    def begin(self) -> None:
+        self.added.clear()
+        gradients = ((weight, weight.grad) for weight in self._hooks)
+        self._at_begin = {weight: (weakref.ref(grad), grad._version) for weight, grad in gradients if grad is not None}
+
+    def take_back(self, step_clears_them: bool) -> dict[Any, int]:
+        """Drops the gradients that a failed pass has made. Returns how often it added to those that were there."""
+        remaining = {}
+        for weight, count in self.added.items():
+            earlier, version = self._at_begin.get(weight, (None, 0))
+            if weight.grad is None or earlier is None or not (earlier() is weight.grad or weight.grad.requires_grad):
+                weight.grad = None
+            elif not (step_clears_them and weight.grad._version > version + count):
+                remaining[weight] = count
+        return remaining
+
+    @contextlib.contextmanager
+    def muted(self, counts: Mapping[Any, int]) -> Iterator[None]:
+        """Inside, each backward pass adds nothing to these weights the first so many times. The graph is the same."""
+        before = self._muted.copy()
+        with contextlib.ExitStack() as hooks:
+            for weight in counts.keys() - before.keys():
+                hooks.enter_context(weight.register_hook(lambda gradient, weight=weight: self._mute(weight, gradient)))
+            self._muted |= collections.Counter(counts)
+            try:
+                yield
+            finally:
+                self._muted = before
+
+    def _mute(self, weight: Any, gradient: Any) -> Any:
+        return torch.zeros_like(gradient) if self.added[weight] < self._muted[weight] else None
+
+    def have_update_hooks(self) -> bool:
+        """As an optimizer has that steps inside the backward pass."""
+        hooks = (hook for weight in self.weights for hook in (weight._post_accumulate_grad_hooks or {}).values())
+        return not all(isinstance(hook, _Count) for hook in hooks)
+
+    def have_gradient_hooks(self) -> bool:
+        """Such as one that clips, which would clip each part's gradient by itself."""
+        return any(len(weight._backward_hooks or ()) > (weight in self._muted) for weight in self.weights)
+
+    @contextlib.contextmanager
+    def set_aside(self) -> Iterator[dict[Any, Any]]:
+        """Inside, no weight has a gradient. Those that it yields are put back as they then are."""
+        earlier = {weight: weight.grad for weight in self.weights}
+        for weight in earlier:
+            weight.grad = None
+        try:
+            yield earlier
+        finally:
+            for weight, gradient in earlier.items():
+                weight.grad = gradient
+
+    @contextlib.contextmanager
+    def unmuted(self) -> Iterator[None]:
+        muted, self._muted = self._muted, collections.Counter(dict.fromkeys(self._muted, 0))
+        try:
+            yield
+        finally:
+            self._muted = muted
+
     def add_unseen(self, loss: Any) -> None:
         """As `loss.backward()`, but without the hooks through which DDP takes a gradient for complete."""
-        weights = self.weights
-        gradients = list(torch.autograd.grad(loss, weights, allow_unused=True))
+        # DDP may be reducing the gradient of a muted weight, so not even zeros are added to that.
+        weights = [weight for weight in self.weights if not self._muted[weight]]
+        gradients = list(torch.autograd.grad(loss, weights, allow_unused=True)) if weights else []
         for weight in reversed(weights):
             if (gradient := gradients.pop()) is not None:
                 # Autograd may hand one tensor to several weights, so each gets a copy.
                 weight.grad = _laid_out_as(weight, gradient) if weight.grad is None else weight.grad.add_(gradient)
-                self.finished.add(weight)
+                self.added[weight] += 1
+
+
+class _Count:
+    """A hook. It does not refer to its `Gradients`, which could then never be dropped."""
+
+    def __init__(self, added: collections.Counter[Any]) -> None:
+        self._added = added
+
+    def __call__(self, weight: Any) -> None:
+        self._added[weight] += 1
 
 
 def _laid_out_as(weight: Any, gradient: Any) -> Any:
@@ -80,3 +156,10 @@ def leaves_of(loss: Any) -> list[Any]:
             seen.add(node)
             pending += [earlier for earlier, _ in node.next_functions]
     return [node.variable for node in seen if hasattr(node, "variable")]
+
+
+def drop_failed_graph() -> None:
+    """On a CPU, what a failed backward pass had left to do stays queued, with its activations, until the next one."""
+    with torch.inference_mode(False), torch.enable_grad():
+        nothing = torch.empty(0, device="cpu", requires_grad=True)
+        torch.autograd.grad(nothing.view(0), nothing, nothing.detach())

@@ -1,152 +1,199 @@
-"""A torch step that can be run in parts, so that what it does beside computing gradients happens once."""
+"""Adds up the gradients of a batch's parts, each with its share."""
 
-import abc
 import contextlib
-import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from batchfit._backends import registry
-from batchfit._backends.torch import tensors
-from batchfit._backends.torch.anatomy import has_batch_norm
-from batchfit._backends.torch.gradients import Gradients, requiring_gradients
-from batchfit._backends.torch.peers import peers_of
-from batchfit._backends.torch.state import TorchSaver
-from batchfit._recovery.intact import fresh
-from batchfit._recovery.merging import Path, Rules, numbers_in
+from batchfit._backends.torch import loss_graph, tensors
+from batchfit._backends.torch.anatomy import batch_norms_of
+from batchfit._backends.torch.checked_work import CheckedWork, loss_in
+from batchfit._backends.torch.reduction import CountsVaryError, Reduction, Shares, correction, weighted
+from batchfit._backends.torch.restore_point import RestorePoint
+from batchfit._backends.torch.work import Tracked
+from batchfit._recovery.merging import Rules
 from batchfit._recovery.parts import Part
-from batchfit._recovery.work import Work
-from batchfit._trial.oom import Verdict, classify
-from batchfit._trial.snapshot import Snapshot
+from batchfit._recovery.way import Recomputed
+from batchfit._recovery.work import DoesNotAddUpError, NewPathError
+from batchfit._trial.oom import drop_tracebacks
 
-LOSS: Path = ("output", "loss")
-#: They would blur the comparison of some rows with their pieces.
-_NOISY_LAYERS = (torch.nn.modules.dropout._DropoutNd, torch.nn.modules.batchnorm._BatchNorm)
-
-
-class Tracked:
-    """A model, with what is noted of each step in case it fails."""
-
-    def __init__(self, model: Any, unchanging: Iterable[Any] = ()) -> None:
-        """`unchanging` is what a step can reach, and is too large to save for nothing."""
-        self._unchanging = list(unchanging)
-        self.model, self.gradients, self.peers = model, Gradients(), peers_of(model)
-        self.metrics = [part for part in model.modules() if registry.is_instance(part, "torchmetrics", "Metric")]
-
-    @contextlib.contextmanager
-    def left_as_it_is(self, roots: Iterable[Any]) -> Iterator[None]:
-        """But for weights and their gradients."""
-        snapshot = Snapshot([TorchSaver()])
-        for skipped in (*self.model.parameters(), *self.gradients.weights, *self._unchanging):
-            snapshot.skip(skipped)
-        with snapshot:
-            for root in roots:
-                snapshot.add(root, is_root=True)
-            yield
-
-    def close(self) -> None:
-        self.gradients.close()
-        self.peers.close()
+#: A batch is started again at most so often, before its parts are given up.
+_MOST_RESTARTS = 2
 
 
-class TorchWork(Work):
-    """Subclasses call `begin` before `whole` runs the step, and set `has_run_forward` when its forward pass ends."""
+class _Done(NamedTuple):
+    part: Part
+    start: RestorePoint
+    recomputed: tuple[Recomputed, ...]
+    share: Any
+    loss: Any
 
-    def __init__(self, tracked: Tracked, module: Any) -> None:
-        """`module` is what the step may change: the model without DDP's wrapper, or a trainer that holds it."""
-        self.tracked, self._module = tracked, module
-        self.has_run_forward = False
-        tracked.peers.begin_batch()
 
-    def has_batch_norm(self) -> bool:
-        return has_batch_norm(self.tracked.model)
+class GradientWork(CheckedWork):
+    """Adds a batch's gradients to those that the weights have.
 
-    @abc.abstractmethod
-    def forward(self, batch: Any) -> dict[str, Any]:
-        """All that the step gives for a part. What it returns is under "output"."""
+    Subclasses pass each forward pass of `whole` through `weighed`.
+    """
 
-    def begin(self) -> None:
-        self.has_run_forward = False
-        self.tracked.gradients.finished.clear()
-        self._updates = [metric.update_count for metric in self.tracked.metrics]
+    def __init__(
+        self,
+        tracked: Tracked,
+        backward: Callable[[Any], None],
+        scaled: Callable[[Any], Any],
+        holder: Any = None,
+        functions: Sequence[Any] = (),
+    ) -> None:
+        """`scaled` gives what `backward` is to be called on, for the loss of a whole batch."""
+        super().__init__(tracked, holder, functions)
+        self._backward, self._scaled = backward, scaled
+        self._reached: set[Any] = set()
+        self._restarts = 0
+        #: Of all that `run` has done so far.
+        self.total_loss: Any = None
 
-    def in_parts(self) -> contextlib.AbstractContextManager[object]:
-        return self.tracked.peers.alone()
-
-    @contextlib.contextmanager
-    def without_trace(self) -> Iterator[None]:
-        with self.tracked.left_as_it_is([self._module]):
-            for layer in self.tracked.model.modules():
-                if isinstance(layer, _NOISY_LAYERS):
-                    layer.training = False
-            yield
-
-    def numbers(self, part: Part) -> Mapping[Path, float]:
+    def weighed(self, loss: Any, batch: Any, rows: int) -> float:
+        """What the loss of a batch that runs whole counts for."""
+        if self.recipe_rows is None:
+            return 1
+        checks = self._checks
         try:
-            return self._numbers(part, with_gradients=False)
-        except RuntimeError as error:
-            if classify(error) is not Verdict.UNRELATED or not torch.is_grad_enabled():
-                raise
-        return self._numbers(part, with_gradients=True)  # as a gradient penalty needs
+            reduction = self._reduction_for(loss)
+        except NewPathError:
+            checks.look_again()
+            raise DoesNotAddUpError("its step has taken a new path") from None
+        assert checks.evidence
+        if not checks.evidence.may_regroup:
+            raise DoesNotAddUpError("the loss depends on which rows share a batch")
+        if checks.is_trusted and not checks.is_declared:
+            outline = loss_graph.outline_of(loss)
+            terms = outline.terms, outline.coefficients.count(None)
+            checks.trusted_terms = checks.trusted_terms or terms
+            if terms != checks.trusted_terms:
+                raise DoesNotAddUpError("a term has joined the loss")
+        return reduction.regrouped_share(loss, batch, rows, self.recipe_rows)
 
-    def numbers_in(self, result: Any) -> Mapping[Path, float]:
-        return dict(numbers_in(result))
-
-    def _numbers(self, part: Part, with_gradients: bool) -> Mapping[Path, float]:
-        with torch.set_grad_enabled(with_gradients):
+    @contextlib.contextmanager
+    def adding_up(self, batch: Part) -> Iterator[None]:
+        self._done: list[_Done] = []
+        self._shares: Shares | None = None
+        self._counted: list[Any] = []
+        reached, gradients = set(self._reached), self.tracked.gradients
+        had_gradient = {weight for weight in gradients.weights if weight.grad is not None}
+        evidence = self._checks.evidence
+        self._active: Reduction | None = evidence.reduction if evidence else None
+        self._drawback = evidence.drawback if evidence else None
+        with contextlib.ExitStack() as self._until_added_up:
+            self._earlier: dict[Any, Any] | None = None
             try:
-                return dict(numbers_in(self.forward(fresh(part.batch))))
-            finally:
-                torch.clear_autocast_cache()  # it would serve weights that have no graph
+                yield
+            except DoesNotAddUpError as error:
+                drop_tracebacks(error)
+                self._take_back(had_gradient)
+                self._reached = reached
+                self._before_restart(error)
+                raise
+            self._add_up()
+
+    def _before_restart(self, error: DoesNotAddUpError) -> None:
+        checks, self._restarts = self._checks, self._restarts + 1
+        if isinstance(error, CountsVaryError):
+            checks.defer()
+        elif self._restarts > _MOST_RESTARTS or not isinstance(error, _OtherEvidenceError):
+            checks.refuse(str(error))
+
+    def _take_back(self, had_gradient: set[Any]) -> None:
+        """Gradients that are mixed with those of earlier batches are subtracted again."""
+        start = self._done[0].start if self._done else self.start
+        if had_gradient and self._earlier is None:
+            for done in self._done:
+                done.start.rewind(keeps_notes=True)
+                with self.tracked.recomputing(done.recomputed):
+                    self.tracked.gradients.begin()
+                    self._add_gradients(self.loss_of(done.part.batch), -done.share)
+        for weight in set(self.tracked.gradients.weights) - had_gradient:
+            weight.grad = None
+        if start:
+            start.rewind(keeps_notes=True)
+
+    def _add_up(self) -> None:
+        factor = 1
+        if self._earlier is not None:
+            factor = correction([done.share for done in self._done])
+            for weight, earlier in self._earlier.items():
+                if weight.grad is not None:
+                    own = weight.grad.mul_(factor.to(weight.device) if torch.is_tensor(factor) else factor)
+                    self._earlier[weight] = own if earlier is None else earlier.add_(own)
+        for done in self._done:
+            loss = (weighted(done.loss, done.share) * factor).to(done.loss.dtype)
+            self.total_loss = loss if self.total_loss is None else self.total_loss + loss
 
     def run(self, part: Part, batch: Part, rules: Rules) -> Any:
         self.begin()
         self.tracked.peers.begin_part()
-        return self.forward(fresh(part.batch))
-
-    def after_error(self, error: Exception) -> contextlib.AbstractContextManager[object]:
-        finished = list(self.tracked.gradients.finished)
-        if self.has_run_forward:  # then statistics, metrics and lists have had all of these rows
-            return self._redoing(finished, [self._module])
-        failed_in = {id(frame.f_locals.get("self")) for frame, _ in traceback.walk_tb(error.__traceback__)}
-        counts = zip(self.tracked.metrics, self._updates, strict=True)
-        updated = [metric for metric, count in counts if metric.update_count != count and id(metric) not in failed_in]
-        return self._redoing(finished, updated)
-
-    @contextlib.contextmanager
-    def _redoing(self, finished: list[Any], complete: list[Any]) -> Iterator[None]:
-        unchanged = self.tracked.left_as_it_is(complete) if complete else contextlib.nullcontext()
-        with unchanged, requiring_gradients(finished, False):
-            yield
-
-
-class GradientWork(TorchWork):
-    """Adds a batch's gradients to those that the weights have."""
-
-    loss = LOSS
-
-    def __init__(self, tracked: Tracked, module: Any, backward: Callable[[Any], None], scaled: Callable[[Any], Any]):
-        """`scaled` gives what `backward` is to be called on, for the loss of a whole batch."""
-        super().__init__(tracked, module)
-        self._backward, self._scaled = backward, scaled
-        self._reached: set[Any] = set()
-
-    def run(self, part: Part, batch: Part, rules: Rules) -> Any:
-        results, gradients = super().run(part, batch, rules), self.tracked.gradients
-        self.has_run_forward = True
-        share = rules.share(LOSS, part, batch)
-        loss = results["output"] and results["output"]["loss"]
-        if loss is not None and loss.requires_grad and share:
-            backward = gradients.add_unseen if self.tracked.peers.expects_gradients else self._backward
-            try:
-                backward(self._scaled(loss * share))
-            finally:
-                self._reached |= gradients.finished
+        with self._moving_state_once(is_first=not self._done or part is batch), self.noting_lines():
+            results = self.forward(part.batch)
+        if (loss := loss_in(results)) is not None and loss.requires_grad:
+            share = self._share(loss, part, batch)
+            self._add_gradients(loss, share)
+            assert self.start
+            self._done.append(_Done(part, self.start, self.recomputed, share, loss.detach()))
+        elif part is not batch and not self._checks.is_trusted:
+            raise DoesNotAddUpError("the step gives no loss for some of its rows")
         return tensors.detached(results)
 
-    def stand_in(self, loss: Any) -> Any:
+    @contextlib.contextmanager
+    def _moving_state_once(self, is_first: bool) -> Iterator[None]:
+        """Counters and BatchNorm's statistics move with the first part alone, as on the first of several GPUs."""
+        counters = self._checks.counters
+        if is_first:
+            self._counted = [vars(module)[name] for module, name in counters]
+        else:
+            for (module, name), value in zip(counters, self._counted, strict=False):
+                setattr(module, name, value)
+        layers = [] if is_first else [layer for layer in self._batch_norms if layer.track_running_stats]
+        self._batch_norms: list[Any] = batch_norms_of(self.tracked.model) if is_first else self._batch_norms
+        for layer in layers:
+            layer.track_running_stats = False
+        try:
+            yield
+        finally:
+            for layer in layers:
+                layer.track_running_stats = True
+
+    def _share(self, loss: Any, part: Part, batch: Part) -> Any:
+        if batch.rows < (self.recipe_rows or 0) and self._checks.is_trusted:
+            return self.weighed(loss, part.batch, part.rows)
+        if part is batch:
+            return 1
+        reduction, terms = self._reduction_for(loss), loss_graph.outline_of(loss).terms
+        assert self._checks.evidence
+        assert self._active
+        if reduction.kind != self._active.kind or self._checks.evidence.drawback != self._drawback:
+            raise _OtherEvidenceError("the parts of a batch take different paths through the step")
+        if self._shares is None:
+            self._shares, self._terms = Shares(reduction, batch), terms
+        if terms != self._terms and not self._checks.is_declared:
+            raise DoesNotAddUpError("the parts of a batch take different paths through the step")
+        if reduction.is_deferred and self._earlier is None:
+            self._earlier = self._until_added_up.enter_context(self.tracked.gradients.set_aside())
+            self.tracked.gradients.begin()
+        return self._shares.of(loss, part)
+
+    def _add_gradients(self, loss: Any, share: Any) -> None:
+        gradients = self.tracked.gradients
+        backward = gradients.add_unseen if self.tracked.peers.must_not_see_gradients else self._backward
+        try:
+            if torch.is_tensor(share) or share:
+                backward(self._scaled(loss * share))
+        finally:
+            self._reached |= gradients.added.keys()
+
+    def stand_in(self) -> Any:
         """For the whole batch's loss, once its gradients are there."""
         self.tracked.gradients.watch(self.tracked.model.parameters())
-        return self.tracked.peers.stand_in(loss, self._reached)
+        return self.tracked.peers.stand_in(self.total_loss, self._reached)
+
+
+class _OtherEvidenceError(DoesNotAddUpError):
+    """The loss adds up, but not in the way that the batch was begun with."""

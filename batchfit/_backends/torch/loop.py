@@ -1,33 +1,39 @@
-"""The forward and backward pass of a loop that is written by hand, as work that can be done in parts."""
+"""The forward and backward pass of a loop that is written by hand, as the executor's work."""
 
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-from batchfit._backends.torch import sharding, wrappers
+from batchfit._backends.torch import wrappers
 from batchfit._backends.torch.devices import device_for, main_device
 from batchfit._backends.torch.gradients import leaves_of
-from batchfit._backends.torch.in_parts import LOSS, GradientWork, Tracked
-from batchfit._backends.torch.module import total_of
+from batchfit._backends.torch.in_parts import GradientWork
+from batchfit._backends.torch.work import Tracked
 from batchfit._core.errors import InputError
+from batchfit._core.options import LossReduction
 from batchfit._recovery.merging import Rules
 from batchfit._recovery.parts import Part
 from batchfit._recovery.work import Work
 from batchfit._trial.device import Device
 
 
+def total_of(loss: Any) -> Any:
+    """A dict gives its "loss", or else the sum of its values if each is one number, as those of a detector are."""
+    if not isinstance(loss, Mapping):
+        return loss
+    are_losses = loss and all(torch.is_tensor(value) and value.ndim == 0 for value in loss.values())
+    return loss.get("loss", sum(loss.values()) if are_losses else loss)
+
+
 class Loop:
-    def __init__(self, model: Any, compute_loss: Callable[[Any, Any], Any], scaler: Any) -> None:
-        if sharding.is_sharded(model):
-            raise InputError(
-                "Guard cannot run a sharded model's batch in parts, since each part would need the other ranks. "
-                "Size the batch with find_max_batch(), and call backward() yourself."
-            )
-        self.tracked, self._compute_loss = Tracked(model), compute_loss
+    def __init__(
+        self, model: Any, compute_loss: Callable[[Any, Any], Any], scaler: Any, loss_reduction: LossReduction = "auto"
+    ) -> None:
+        self.tracked, self.compute_loss = Tracked(model, loss_reduction=loss_reduction), compute_loss
         own = wrappers.backward_of(model)
         self.backward = dataclasses.replace(own, scaler=scaler or own.scaler)
         self.tracked.gradients.watch(model.parameters())
@@ -44,7 +50,7 @@ class Loop:
         return self.backward.scaled(loss if weight == 1 else loss * weight)
 
     def loss(self, batch: Any) -> Any:
-        loss = total_of(self._compute_loss(self.tracked.model, batch))
+        loss = total_of(self.compute_loss(self.tracked.model, batch))
         if not (isinstance(loss, torch.Tensor) and loss.numel() == 1):
             got = f"a tensor of shape {list(loss.shape)}" if torch.is_tensor(loss) else f"a {type(loss).__name__}"
             raise InputError(f"compute_loss must return the loss as one number in a tensor, and gave {got}.")
@@ -56,13 +62,12 @@ class Loop:
 
 class _Backward(GradientWork):
     def __init__(self, loop: Loop, batch: Any, scaled: Callable[[Any], Any]) -> None:
-        super().__init__(loop.tracked, loop.tracked.model, torch.Tensor.backward, scaled)
+        super().__init__(loop.tracked, torch.Tensor.backward, scaled, functions=[loop.compute_loss])
         self._loop, self._batch = loop, batch
 
     def whole(self) -> Any:
         self.begin()
         loss = self._loop.loss(self._batch)
-        self.has_run_forward = True
         self._scaled(loss).backward()
         return loss.detach()
 
@@ -70,6 +75,7 @@ class _Backward(GradientWork):
         return {"output": {"loss": self._loop.loss(batch).reshape(())}}
 
     def finish(self, parts: list[Part], results: list[Any], rules: Rules) -> Any:
-        loss = rules.merged(parts, [result["output"]["loss"] for result in results], LOSS)
-        self.stand_in(loss).backward()
-        return loss
+        if self.total_loss is None:  # no part had a gradient
+            return rules.merged(parts, [result["output"]["loss"] for result in results])
+        self.stand_in().backward()
+        return self.total_loss

@@ -13,6 +13,7 @@ from batchfit._backends.torch import averages, optimizers, sharding, wrappers
 from batchfit._backends.torch.anatomy import anatomy_of
 from batchfit._backends.torch.devices import device_for, main_device
 from batchfit._backends.torch.inputs import layer_inputs_of
+from batchfit._backends.torch.loop import Loop, total_of
 from batchfit._core.errors import InputError
 from batchfit._data.batches import map_leaves
 from batchfit._plan.run import Run
@@ -57,7 +58,7 @@ class Recipe:
 
 
 class ModuleWorkload(Workload):
-    can_accumulate = True
+    can_accumulate = can_recompute = True
 
     def __init__(self, model: Any, recipe: Recipe, run: Run, state: Sequence[object], ranks: Ranks) -> None:
         self._model, self._recipe, self.trains, self.ranks = model, recipe, recipe.trains, ranks
@@ -117,7 +118,16 @@ class ModuleWorkload(Workload):
         """`names` stands for a loop's variables: each holds its tensor until the next step assigns to it."""
         names["batch"], optimizer = self._on_device(host_batch), self._optimizer
 
+        def loss_of(_: Any, batch: Any) -> Any:
+            with self._autocast():
+                return self._loss(batch, {})
+
         def forward_and_backward() -> Any:
+            if self.under_step:  # as under a Guard
+                optimizer.zero_grad(set_to_none=not self.accumulates)
+                loop = Loop(self._model, loss_of, self._scaler)
+                with contextlib.closing(loop.tracked):
+                    return self.under_step(names["batch"], loop.work_on(names["batch"], 1))
             # Loops clear the gradients before the forward pass or after it. After needs more, so that is tried.
             with self._autocast():
                 loss = self._loss(names["batch"], names)
@@ -182,14 +192,6 @@ class ModuleWorkload(Workload):
             )
         names["loss"] = loss
         return loss
-
-
-def total_of(loss: Any) -> Any:
-    """A dict gives its "loss", or else the sum of its values if each is one number, as those of a detector are."""
-    if not isinstance(loss, Mapping):
-        return loss
-    are_losses = loss and all(torch.is_tensor(value) and value.ndim == 0 for value in loss.values())
-    return loss.get("loss", sum(loss.values()) if are_losses else loss)
 
 
 @contextlib.contextmanager

@@ -9,10 +9,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from batchfit._backends.torch import ddp
-from batchfit._recovery.work import CannotRecoverError
+from batchfit._backends.torch import collectives, ddp
 
 
 class Peers:
@@ -21,15 +19,28 @@ class Peers:
     are_waiting = False
     #: DDP has seen the forward pass end, and would reduce each gradient as soon as it came.
     expects_gradients = False
+    must_not_see_gradients = False
 
     def begin_batch(self) -> None:
         """Called before each batch."""
+
+    def has_sent_gradients(self) -> bool:
+        """Whether those of the backward pass that has just failed are on their way to the other ranks."""
+        return False
 
     def begin_part(self) -> None:
         """Called before each part."""
 
     def alone(self) -> contextlib.AbstractContextManager[object]:
         """Surrounds the parts of a batch."""
+        return collectives.refused()
+
+    def kept_out(self) -> contextlib.AbstractContextManager[object]:
+        """Surrounds backward passes whose gradients are thrown away."""
+        return contextlib.nullcontext()
+
+    def uncounted(self) -> contextlib.AbstractContextManager[object]:
+        """Surrounds forward passes for which the other ranks make none."""
         return contextlib.nullcontext()
 
     def stand_in(self, loss: Any, weights: Iterable[Any]) -> Any:
@@ -52,7 +63,7 @@ def peers_of(model: Any) -> Peers:
 class _StandIn(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, loss: Any, *weights: Any) -> Any:
-        return loss.clone()
+        return loss.detach()
 
     @staticmethod
     def backward(context: Any, *gradients: Any) -> tuple[None, ...]:
@@ -68,26 +79,20 @@ class _Calls:
         self.count += 1
 
 
-class _NoCollectives(TorchDispatchMode):
-    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if "c10d" in operation.namespace:
-            raise CannotRecoverError(
-                f"The step talks to the other ranks ({operation.__name__}), as SyncBatchNorm and all_gather do, "
-                "and they would wait for ever. Use a smaller batch, or a larger margin."
-            )
-        return operation(*args, **(kwargs or {}))
-
-
 class _OtherRanks(Peers):
     are_waiting = True
 
     def __init__(self, wrapper: Any) -> None:
         self._wrapper, self._begun, self._ended = wrapper, _Calls(), _Calls()
         self._hooks = [wrapper.register_forward_pre_hook(self._begun), wrapper.register_forward_hook(self._ended)]
-        self._broadcasts = 0
+        self._broadcasts, self._is_alone = 0, False
 
     def begin_batch(self) -> None:
         self._begun.count = self._ended.count = 0
+        self.expects_gradients = False
+
+    def has_sent_gradients(self) -> bool:
+        return bool(self._ended.count and self._wrapper.require_backward_grad_sync and not self._is_alone)
 
     def begin_part(self) -> None:
         self._begun.count = 0
@@ -95,15 +100,30 @@ class _OtherRanks(Peers):
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
         wrapper = self._wrapper
-        if wrapper.static_graph:
-            raise CannotRecoverError("With static_graph=True, DDP expects every step to be like the first.")
         self.expects_gradients = bool(self._ended.count and wrapper.require_backward_grad_sync)
-        if not self._begun.count:  # now, so that the others can get on with their own batch
+        # A static graph counts every gradient that it sees, also outside its own steps.
+        self.must_not_see_gradients = self.expects_gradients or wrapper.static_graph
+        if not (self._begun.count or wrapper.static_graph):  # now, so that the others can get on with their own batch
             with wrapper.no_sync():
                 self._call(None)
         self._broadcasts = self._begun.count
-        with ddp.bypassed(wrapper), _NoCollectives():
+        self._is_alone = True
+        try:
+            with ddp.bypassed(wrapper), collectives.refused():
+                yield
+        finally:
+            self._is_alone = False
+
+    def kept_out(self) -> contextlib.AbstractContextManager[object]:
+        return ddp.kept_out_of_steps(self._wrapper)
+
+    @contextlib.contextmanager
+    def uncounted(self) -> Iterator[None]:
+        calls = self._begun.count, self._ended.count
+        try:
             yield
+        finally:
+            self._begun.count, self._ended.count = calls
 
     def _call(self, output: Any) -> Any:
         with ddp.forward_replaced(self._wrapper.module, lambda _: output):

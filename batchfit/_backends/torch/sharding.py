@@ -100,8 +100,8 @@ def padded_with_ones(model: Any) -> Iterator[None]:
 def note_that_errors_end_the_run(error: BaseException) -> None:
     if is_oom(error):
         error.add_note(
-            "batchfit cannot run a batch in parts when the model is sharded, since each part would need the other "
-            "ranks. Resume from your last checkpoint with a larger margin, or with memory_limit."
+            "batchfit cannot run a batch again when the model is sharded, since the other ranks have gone on. "
+            "Resume from your last checkpoint with a larger margin, or with memory_limit."
         )
 
 

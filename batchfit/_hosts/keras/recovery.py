@@ -12,10 +12,10 @@ from batchfit._core.options import Options
 from batchfit._core.recovery import Recovery
 from batchfit._hosts.keras import internals
 from batchfit._hosts.keras.step_functions import StepFunction, step_function
+from batchfit._recovery.executor import Executor
 from batchfit._recovery.intact import fresh
 from batchfit._recovery.merging import Path, Rules, numbers_in
-from batchfit._recovery.parts import Part, splitter_for
-from batchfit._recovery.rescue import Rescue
+from batchfit._recovery.parts import Part
 from batchfit._recovery.shortage import Splitting
 from batchfit._recovery.work import CannotRecoverError, Work
 
@@ -38,9 +38,8 @@ class Net:
     ) -> None:
         self._attributes, self._model, self._kind = vars(model), model, _KINDS[stage]
         self._makes_one_update = makes_one_update
-        splitter = splitter_for(options.split_batch)
         limit = options.memory_limit if stage in ("test", "prediction") else None
-        self._rescue = Rescue(recoveries, splitter, registry.devices_in_use, stage, splitting, limit)
+        self._executor = Executor(recoveries, options.split_batch, registry.devices_in_use, stage, splitting, limit)
         self._function: StepFunction | None = None
         self.steps = 0
 
@@ -61,7 +60,7 @@ class Net:
     def _run(self, batch: Any) -> Any:
         assert self._function
         step, self.steps = self.steps, self.steps + 1
-        return self._rescue.run(batch, step, _Step(self._function, batch, self._makes_one_update))
+        return self._executor.run(batch, step, _Step(self._function, batch, self._makes_one_update))
 
 
 class _Step(Work):

@@ -22,7 +22,7 @@ from batchfit._hosts.lightning.attribute import Attribute
 from batchfit._hosts.lightning.base import Callback
 from batchfit._hosts.lightning.host import LightningHost
 from batchfit._hosts.lightning.live_rate import LiveRate
-from batchfit._hosts.lightning.recovery import Net
+from batchfit._hosts.lightning.recovery import Net, recovers
 from batchfit._hosts.lightning.workload import LightningWorkload
 from batchfit._recovery.shortage import Splitting
 
@@ -37,10 +37,11 @@ class Sizing(Callback):
     _attribute_in_validation: tuple[str, int] | None = None
     _evaluation: contextlib.ExitStack | None = None
     _net: Net | None = None
-    _needs_net = False
+    _is_outranked = False
     #: For a checkpoint that comes after the search, as those of sharded runs do.
     _late_recount: float | None = None
     _splitting = Splitting()
+    _rows_per_rank: int | None = None
 
     def __init__(self, options: Options, attribute: str = "batch_size", sample: Any = None) -> None:
         self._options, self._attribute, self._sample = options, attribute, sample
@@ -81,8 +82,7 @@ class Sizing(Callback):
         outranked = self.gives_way and any(
             isinstance(callback, Sizing) and not callback.gives_way for callback in trainer.callbacks
         )
-        steps_alone = not (strategies.shards_the_model(trainer) or strategies.runs_on_xla(trainer))
-        self._needs_net = self._options.recover and not outranked and steps_alone
+        self._is_outranked = outranked
         self._splitting = Splitting.after(self.result)
         if stage == "fit":
             self.recoveries = []
@@ -102,8 +102,9 @@ class Sizing(Callback):
 
     def _spread_net(self, trainer: Any, pl_module: Any) -> None:
         """Not in `setup`, where the model is not yet wrapped for DDP."""
-        if self._needs_net and not self._net:
-            self._net = Net(trainer, self._options, self.recoveries, self._splitting)
+        is_needed = self._splitting.is_needed or recovers(trainer, self._options)
+        if is_needed and not (self._is_outranked or self._net):
+            self._net = Net(trainer, self._options, self.recoveries, self._splitting, self._rows_per_rank)
 
     on_test_start = on_predict_start = _spread_net
 
@@ -151,12 +152,13 @@ class Sizing(Callback):
             self._announce(result, progress)
         self._record, self._live_rate, self._checkpoint = host.record, host.live_rate, None
         self._late_recount = host.batches_for_one if path else None
-        self._splitting = host.decision.limits.splitting
-        self._raised_for_the_fit = host.attributes_for_evaluation(result)
-        self._attribute_in_validation = host.attribute_in_validation(result)
+        self._splitting, self._rows_per_rank = host.applied.limits.splitting, host.rows_per_rank
+        self._raised_for_the_fit = host.attributes_for_evaluation(host.applied)
+        self._attribute_in_validation = host.attribute_in_validation()
         self._publish(result, trainer)
         device = device_for(trainer.strategy.root_device, list)
-        self._watcher = Watcher(lambda: [device], quiet_steps=(result.steps_per_epoch or 0) * result.accumulation_steps)
+        batches = (result.steps_per_epoch or 0) * host.applied.plan.accumulation_steps
+        self._watcher = Watcher(lambda: [device], quiet_steps=batches)
 
     def _announce(self, result: Result, progress: Progress) -> None:
         progress.say(str(result))
@@ -193,7 +195,7 @@ class FromTuner(Sizing):
         super().__init__(options)
         self._tuned, self._answer, self._module = host, answer, weakref.ref(module)
         host.searched_earlier = True
-        self._raised_for_the_fit = host.attributes_for_evaluation(answer)
+        self._raised_for_the_fit = host.attributes_for_evaluation(host.decision)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_tuned": None, "_module": type(None)}

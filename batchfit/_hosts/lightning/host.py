@@ -11,7 +11,6 @@ from collections.abc import Callable
 from typing import Any
 
 from batchfit._backends.torch import optimizers
-from batchfit._core.errors import InputError
 from batchfit._core.options import Options
 from batchfit._core.progress import Progress
 from batchfit._core.result import Result
@@ -37,20 +36,13 @@ class LightningHost(driver.Host):
         self._train, self._schedules, self._resumes = workload.train, workload.schedules, bool(checkpoint)
         self._stored, self._stored_schedule_sizes = checkpoints.read(checkpoint or {}, workload.run.devices)
         self._own = self._stored_schedule_sizes or workload.own
-        self._rate_follows_size = False
+        self._rate_follows_size, self.rows_per_rank = False, workload.rows_per_rank
 
     def recall(self) -> History:
         return History(self._stored, resumes=self._resumes, restores_rate=self._resumes)
 
     def search(self, progress: Progress) -> None:
         self.decision = driver.decide(self._workload, self._options, progress, self.recall())
-        plan = self.decision.plan
-        if plan.accumulation_steps != self.decision.run.accumulation and not self._workload.can_accumulate:
-            raise InputError(
-                f"An effective batch of {plan.effective_batch_size:,} needs {plan.accumulation_steps} accumulation "
-                "steps here, and Lightning cannot add them under manual optimization or an accumulation scheduler. "
-                f"Accumulate in your own step, at batch size {plan.batch_size:,}."
-            )
         if self._workload.trains:
             self._at_search = self._rehearsal = self._schedules.rehearse(self._trainer, self._own)
 
@@ -65,7 +57,8 @@ class LightningHost(driver.Host):
 
     def apply(self, make_optimizers: Callable[[], None], until_teardown: contextlib.ExitStack) -> Result:
         self._make_optimizers, self._until_teardown = make_optimizers, until_teardown
-        return driver.apply(self.decision, self)
+        self.applied, result = driver.apply(self.decision, self)
+        return result
 
     def set_attributes(self, size: int, val_size: int | None) -> None:
         if value := self._train.attribute_value(size):
@@ -78,24 +71,25 @@ class LightningHost(driver.Host):
         val = self._workload.val
         return val if val and val.follows_attribute and val.attribute.name != self._workload.attribute.name else None
 
-    def attributes_for_evaluation(self, result: Result) -> list[str]:
+    def attributes_for_evaluation(self, decision: driver.Decision) -> list[str]:
         """Those that were raised for the fit alone, and that `validate` and `test` get at the user's own value."""
         names = [val.attribute.name] if (val := self._val_with_own_attribute) else []
         # After Lightning's own Tuner every loop has the new size.
-        if not self.searched_earlier or result.val_batch_size not in (None, result.batch_size):
+        if not self.searched_earlier or decision.limits.val_batch_size not in (None, decision.plan.batch_size):
             names.append(self._workload.attribute.name)
         return names
 
-    def attribute_in_validation(self, result: Result) -> tuple[str, int] | None:
+    def attribute_in_validation(self) -> tuple[str, int] | None:
         """Where validation's loader is built from training's attribute, and has another size."""
-        val, size = self._workload.val, result.val_batch_size
-        if not (val and size and self._workload.run.one_size_for_both and size != result.batch_size):
+        val, size = self._workload.val, self.applied.limits.val_batch_size
+        if not (val and size and self._workload.run.one_size_for_both and size != self.applied.plan.batch_size):
             return None
         return val.attribute.name, val.attribute_value(size) or size
 
-    def loaders_at(self, result: Result) -> list[tuple[internals.DataSource, Any]]:
+    def loaders(self) -> list[tuple[internals.DataSource, Any]]:
         """Each loop's source of data, and the loaders that it would get."""
-        sized = ((self._train, result.batch_size), (self._workload.val, result.val_batch_size))
+        plan, limits = self.decision.plan, self.decision.limits
+        sized = ((self._train, plan.batch_size), (self._workload.val, limits.val_batch_size))
         return [(loaders.source, loaders.loaded_at(self._trainer, size)) for loaders, size in sized if loaders and size]
 
     def size_set_by_user(self, plan: Plan) -> int | None:

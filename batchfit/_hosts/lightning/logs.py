@@ -1,7 +1,7 @@
 """Makes `self.log` happen once for a batch that is run in parts, with the value that the whole batch would have had."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,18 +20,26 @@ _BY_REDUCTION = {"sum": Rule.SUM, "max": Rule.MAX, "min": Rule.MIN}
 class Logs:
     def __init__(self, trainer: Any) -> None:
         self._written: set[str] = set()
+        #: What an attempt had logged before it failed. That stands, and is not logged again.
+        self._standing: set[str] = set()
         self._held: Logged | None = None
+        #: Holds what is being held back, for whoever watches a pass for its effects.
+        self.held_now: list[Logged] = []
         self._calls: dict[str, Callable[..., None]] = {}
         self._reductions: dict[str, str] = {}
         self.overrides = step_internals.around_logging(trainer, torch.compiler.disable(self._log))
 
     def begin_batch(self) -> None:
-        self._written.clear()
+        self._written, self._standing = set(), set()
+
+    def after_error(self) -> None:
+        self._standing |= self._written
 
     def _log(self, log: Callable[..., None], hook: str, name: str, value: Any, **settings: Any) -> None:
         if self._held is None:
             self._written.add(name)
-            log(hook, name, value, **settings)
+            if name not in self._standing:
+                log(hook, name, value, **settings)
             return
         metric = None if isinstance(value, torch.Tensor) else value
         number = value if metric is None else step_internals.value_for_the_batch(metric)
@@ -40,7 +48,8 @@ class Logs:
         def log_merged(merged: Any, batch_size: int | None) -> None:
             if metric is not None:
                 step_internals.set_value_for_the_batch(metric, merged)
-            log(hook, name, merged if metric is None else metric, batch_size=batch_size, **settings)
+            if name not in self._standing:
+                log(hook, name, merged if metric is None else metric, batch_size=batch_size, **settings)
 
         self._calls[name] = log_merged
         self._reductions[name] = getattr(settings["reduce_fx"], "__name__", settings["reduce_fx"])
@@ -48,16 +57,16 @@ class Logs:
     @contextlib.contextmanager
     def held_back(self) -> Iterator[Logged]:
         self._held = {}
+        self.held_now[:] = [self._held]
         try:
             yield self._held
         finally:
             self._held = None
+            self.held_now.clear()
 
-    def write(self, parts: Sequence[Part], of_each: Sequence[Logged], rules: Rules) -> None:
-        """What the whole batch had logged before it failed stands."""
+    def write(self, parts: Sequence[Part], of_each: Sequence[Logged], rules: Rules, known: Mapping[str, Any]) -> None:
+        """`known` has the values that need no merging."""
         for name in dict.fromkeys(name for logged in of_each for name in logged):
-            if name in self._written:
-                continue
             if rule := _BY_REDUCTION.get(self._reductions[name]):
                 rules.assume(("logs", name, "value"), rule)
             if all(
@@ -67,4 +76,6 @@ class Logs:
             ):
                 rules.assume(("logs", name, "batch_size"), Rule.SUM)
             merged = rules.merged(parts, [logged.get(name) for logged in of_each], ("logs", name))
-            self._calls[name](merged["value"], merged["batch_size"] and round(float(merged["batch_size"])))
+            self._calls[name](
+                known.get(name, merged["value"]), merged["batch_size"] and round(float(merged["batch_size"]))
+            )

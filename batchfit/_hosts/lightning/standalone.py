@@ -130,7 +130,7 @@ def with_module(
             facts = dataclasses.replace(run.data.unchecked(), batch_size=None, rows=None if data is None else run.rows)
             run = dataclasses.replace(run, data=facts)
         workload.run = run
-        workload.can_split = False
+        workload.can_split = workload.has_executor = False
         return use(workload)
 
     if sample is None:

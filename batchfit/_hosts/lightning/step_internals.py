@@ -1,10 +1,12 @@
 """The private parts of Lightning that lie around each step of a run."""
 
 import collections
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch.utils import _pytree
 
 from batchfit._hosts.lightning.internals import part, stage_of
@@ -18,28 +20,42 @@ class Closure:
         self._trainer, self._arguments, self._optimizer = trainer, arguments, optimizer
         self._make = functools.partial(make, arguments, optimizer, index)
         self.module, self.batch = trainer.lightning_module, arguments["batch"]
+        self.index, self._has_zeroed = index, False
 
-    def whole(self, after_forward: Callable[[], None]) -> Any:
+    def whole(self, weighed: Callable[[Any], float] | None) -> Any:
+        """`weighed` gives the factor for the gradients of a loss. What the step returns stays as it is."""
         closure = self._make()
-        own_forward = closure._step_fn
+        if closure._zero_grad_fn:
+            closure._zero_grad_fn = self.zero_gradients
 
-        def forward() -> Any:
-            output = own_forward()
-            after_forward()
-            return output
+        def weighed_forward() -> Any:
+            output = self.forward(self.batch)
+            result = self._result_of(output)
+            if weighed and result.closure_loss is not None:
+                factor = weighed(output if torch.is_tensor(output) else output["loss"])
+                result.closure_loss = result.closure_loss * factor
+            return result
 
-        closure._step_fn = forward
+        if weighed:
+            closure._step_fn = weighed_forward
         return closure.closure()
+
+    def _result_of(self, output: Any) -> Any:
+        results = self._trainer.fit_loop.epoch_loop.automatic_optimization.output_result_cls
+        return results.from_training_step_output(output, self._trainer.accumulate_grad_batches)
 
     def forward(self, batch: Any) -> Any:
         arguments = collections.OrderedDict(self._arguments, batch=batch).values()
         return part(self._trainer, "trainer.call")._call_strategy_hook(self._trainer, "training_step", *arguments)
 
     def zero_gradients(self) -> None:
-        if zero := self._make()._zero_grad_fn:  # None while it accumulates
+        """Once, however often the batch is run."""
+        if not self._has_zeroed and (zero := self._make()._zero_grad_fn):  # None while it accumulates
+            self._has_zeroed = True
             zero()
 
-    def scaled(self, loss: Any) -> Any:
+    def scaled(self, factor: float, loss: Any) -> Any:
+        loss = loss if factor == 1 else loss * factor
         scaler, share = getattr(self._trainer.precision_plugin, "scaler", None), self._trainer.accumulate_grad_batches
         return loss / share if scaler is None else scaler.scale(loss / share)
 
@@ -49,9 +65,8 @@ class Closure:
 
     def end(self, output: Any) -> Any:
         """Goes on as if `training_step` had returned `output`."""
-        closure, trainer = self._make(), self._trainer
-        results = trainer.fit_loop.epoch_loop.automatic_optimization.output_result_cls
-        closure._step_fn = lambda: results.from_training_step_output(output, trainer.accumulate_grad_batches)
+        closure = self._make()
+        closure._step_fn = functools.partial(self._result_of, output)
         closure._zero_grad_fn = None
         return closure.closure()
 
@@ -120,6 +135,21 @@ def untoggle_optimizers(module: Any) -> None:
     for weight, was_required in module._param_requires_grad_state.items():
         weight.requires_grad = was_required
     module._param_requires_grad_state = {}
+
+
+@contextlib.contextmanager
+def updates_held_back(trainer: Any) -> Iterator[None]:
+    """Inside, a step under manual optimization runs its forward passes alone."""
+
+    def step(_: Any, closure: Callable[[], Any] | None = None, **__: Any) -> Any:
+        return closure and closure()
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(untoggle_optimizers, trainer.lightning_module)
+        stack.enter_context(Override(trainer.lightning_module, "manual_backward", lambda *_, **__: None))
+        for optimizer in (*trainer.strategy._lightning_optimizers, *trainer.optimizers):
+            stack.enter_context(Override(optimizer, "step", step))
+        yield
 
 
 def value_for_the_batch(logged: Any) -> Any:

@@ -14,27 +14,28 @@ from batchfit._hosts.lightning.workload import LightningWorkload
 
 def tune(
     trainer: Any, module: Any, start: Callable[[], object], options: Options, attribute: str, sample: Any
-) -> Result:
-    """`start` calls `fit` or its like."""
+) -> tuple[Result, int]:
+    """`start` calls `fit` or its like. The number is the size of the batches that the loaders get."""
 
     def search() -> tuple[LightningWorkload, LightningHost, Result, list[Any]]:
         workload = LightningWorkload(trainer, options, progress, sample, attribute)
         host = LightningHost(trainer, workload, options)
         host.search(progress)
         result = host.foreseen()
-        return workload, host, result, host.loaders_at(result)
+        return workload, host, result, host.loaders()
 
     with Progress(options.verbose and trainer.is_global_zero) as progress:
         workload, host, result, loaded = standalone.run_started(trainer, start, search)
         reminder = "the next fit of this same trainer scales the rate"
         progress.say(str(result if result.lr_factor == 1 else result.with_notes(reminder)))
-    host.set_attributes(result.batch_size, result.val_batch_size)
-    if workload.train.is_hook and workload.train.attribute_value(result.batch_size) is None:
-        workload.attribute.set(result.batch_size)  # a hyperparameter that is only logged
+    size = host.decision.plan.batch_size
+    host.set_attributes(size, result.val_batch_size)
+    if workload.train.is_hook and workload.train.attribute_value(size) is None:
+        workload.attribute.set(size)  # a hyperparameter that is only logged
     for source, loaders in loaded:
         source.show(loaders)
     if options.training:
-        internals.show_epoch_length(trainer, length.batches_per_epoch(trainer, workload.train, result.batch_size))
+        internals.show_epoch_length(trainer, length.batches_per_epoch(trainer, workload.train, size))
         others = [callback for callback in trainer.callbacks if not isinstance(callback, Sizing)]
         trainer.callbacks[:] = [FromTuner(options, host, result, module), *others]
-    return result
+    return result, size

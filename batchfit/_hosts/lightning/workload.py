@@ -18,12 +18,15 @@ from batchfit._backends.torch.ranks import TorchRanks
 from batchfit._core.errors import InputError
 from batchfit._core.options import Options
 from batchfit._core.progress import Progress
+from batchfit._data.splitting import SEVERAL_ROWS_FOR_EACH, CannotSplitError, rows_of
 from batchfit._hosts.lightning import internals, length, preparing, strategies
 from batchfit._hosts.lightning.attribute import Attribute
 from batchfit._hosts.lightning.base import Callback
 from batchfit._hosts.lightning.data import Loaders, limited
+from batchfit._hosts.lightning.recovery import Net
 from batchfit._hosts.lightning.schedules import Schedules
 from batchfit._plan.run import Run, Sizes
+from batchfit._recovery.shortage import Splitting
 from batchfit._trial.device import Step
 from batchfit._trial.snapshot import Snapshot
 from batchfit._trial.workload import Anatomy, LayerInputs, Workload
@@ -50,9 +53,10 @@ class LightningWorkload(Workload):
         self.device = device_for(trainer.strategy.root_device, self._on_device)
         with self.ranks.together():
             self.run = self._read_data(options, progress, sample)
-        self.can_accumulate = self._module.automatic_optimization and not length.schedules_accumulation(trainer)
+        self.can_accumulate = self._module.automatic_optimization
         self.can_split = options.recover and self.trains and not strategies.shards_the_model(trainer)
-        self.accumulates = self.run.accumulation > 1
+        self.can_recompute = self.has_executor = self.trains
+        self.accumulates, self._options = self.run.accumulation > 1, options
         self.schedules = Schedules(self.train, self.attribute)
 
     def _on_device(self) -> list[object]:
@@ -92,6 +96,25 @@ class LightningWorkload(Workload):
         shares_attribute = val.follows_attribute and val.attribute.name == self.attribute.name
         is_one_size = shares_attribute and val.own_size == self.train.own_size
         return dataclasses.replace(run, validation=validation, one_size_for_both=is_one_size)
+
+    @property
+    def rows_per_rank(self) -> int | None:
+        """Those of an epoch, where a fit goes through all of them."""
+        limit, rows = self._trainer.limit_train_batches, self.train.rows(1)
+        if self.train.row_limit:
+            return min(self.train.row_limit, rows or self.train.row_limit)
+        return rows if limit == 1.0 and isinstance(limit, float) else None
+
+    def why_not_regrouped(self, recipe: Sizes, size: int) -> str | None:
+        if not self._module.automatic_optimization or length.schedules_accumulation(self._trainer):
+            return "the run does its own accumulation"
+        try:
+            if rows_of(self.run.data.batch(size)) != size and not self.run.data.fixed:
+                return SEVERAL_ROWS_FOR_EACH
+        except CannotSplitError as reason:
+            return str(reason)
+        is_last_unknown = size < recipe.batch_size == self.own.batch_size and not self.rows_per_rank
+        return "the rows of an epoch's last batch are not known beforehand" if is_last_unknown else None
 
     def batches_per_epoch(self, sizes: Sizes) -> Hashable:
         trainer = self._trainer
@@ -173,11 +196,19 @@ class LightningWorkload(Workload):
                 self.attribute.at(self.train.attribute_value(size)),
                 torch.enable_grad(),
                 optimizers.ensuring_state(self._trainer.optimizers),
+                self._under_the_executor(),
             ):
                 self._call_callbacks("on_train_batch_start", batch, 0)
                 self._steps.train(batch)
 
         return step
+
+    def _under_the_executor(self) -> contextlib.AbstractContextManager[object]:
+        if self.under_step is None:
+            return contextlib.nullcontext()
+        net = Net(self._trainer, self._options, [], Splitting(), under_step=self.under_step)
+        net.watch_weights()
+        return contextlib.closing(net)
 
     def layer_inputs(self, sizes: Sequence[int]) -> list[LayerInputs]:
         return [layer_inputs_of(self._module, self.train_step(size)) for size in sizes[:2]]

@@ -5,12 +5,15 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from torch.utils.data import IterableDataset
 
 from batchfit._backends import registry
 from batchfit._backends.torch import checks, loaders
+from batchfit._backends.torch.collating import from_places
 from batchfit._core.progress import Progress
 from batchfit._data import rows
+from batchfit._data.batches import are_equal, take_rows
 from batchfit._data.data import Data, Harm, Mismatch
 from batchfit._data.scan import Scan
 from batchfit._hosts.transformers import internals
@@ -36,7 +39,19 @@ def training_data(trainer: Any, progress: Progress, sample: Any, keeps_the_recip
     return data
 
 
-def first_rows(trainer: Any, data: Data, count: int) -> tuple[list[Any], Callable[[Any], Any]]:
+def regrouped_rows(trainer: Any, data: Data, count: int) -> tuple[Any, list[Any]] | None:
+    """Some real rows in one batch and in two. Each is collated by itself, since the model may see its padding."""
+    examples, collate = _first_rows(trainer, data, count)
+    if len(examples) < 2:
+        return None
+    batch, places = from_places(collate, examples), np.arange(len(examples))
+    whole, pieces = batch(places), np.split(places, [len(places) - max(1, (len(places) + 1) // 3)])
+    if are_equal(whole, batch(places)):
+        return whole, list(map(batch, pieces))
+    return whole, [take_rows(whole, piece) for piece in pieces]  # random masks can be compared only within one draw
+
+
+def _first_rows(trainer: Any, data: Data, count: int) -> tuple[list[Any], Callable[[Any], Any]]:
     """Rows that are not collated yet, and the collator. There are none of a stream that was not scanned."""
     with internals.with_plain_loaders(trainer), registry.random_state_kept():
         loader = trainer.get_train_dataloader()

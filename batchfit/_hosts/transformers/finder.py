@@ -16,10 +16,9 @@ from batchfit._core.text import in_one_line
 from batchfit._explain.leaks import Watcher
 from batchfit._hosts import driver
 from batchfit._hosts.overrides import Override
-from batchfit._hosts.transformers import internals
+from batchfit._hosts.transformers import internals, last_batch
 from batchfit._hosts.transformers.host import TrainerHost, history_in
 from batchfit._hosts.transformers.recovery import Net
-from batchfit._hosts.transformers.weighing import Weighing, weigh_as_the_own_run
 from batchfit._hosts.transformers.workload import TrainerWorkload
 from batchfit._plan.history import History
 from batchfit._recovery.shortage import Splitting
@@ -76,32 +75,33 @@ class Finder:
     def _train(self, loop: Callable[..., Any], batch_size: int | None = None, **arguments: Any) -> Any:
         internals.refuse_unsupported(self._trainer)
         with contextlib.ExitStack() as run:
-            self._size(arguments.get("resume_from_checkpoint"), run)
+            size = self._size(arguments.get("resume_from_checkpoint"), run)
             try:
-                return loop(batch_size=self.result.batch_size if self.result else batch_size, **arguments)
+                return loop(batch_size=size or batch_size, **arguments)
             except Exception as error:
                 if sharding.is_sharded(self._trainer.model):
                     sharding.note_that_errors_end_the_run(error)
                 raise
 
-    def _size(self, checkpoint: str | None, run: contextlib.ExitStack) -> None:
+    def _size(self, checkpoint: str | None, run: contextlib.ExitStack) -> int | None:
+        """Returns the size of the batches that the trainer is to draw, if a search has found one."""
         trainer, options, history = self._trainer, self._options, history_in(checkpoint)
         internals.shard_model(trainer)
         with Progress(options.verbose and trainer.is_world_process_zero()) as progress:
             workload = TrainerWorkload(trainer, options, progress, self._sample)
-            self.result, self.recoveries, self._splitting, weighing = None, [], Splitting(), None
+            self.result, self.recoveries, self._splitting = None, [], Splitting()
             if decision := _decided(workload, options, progress, history):
-                # Ranks that weighed their losses differently would make a wrong update.
-                weighing = workload.ranks.gather(workload.weighing)[0]
-                self.result = driver.apply(decision, TrainerHost(trainer, workload, history, run))
+                _, self.result = driver.apply(decision, TrainerHost(trainer, workload, history, run))
                 self._splitting = decision.limits.splitting
                 progress.say(str(self.result))
         if workload.is_sharded and not workload.keeps_whole_gradients:
             run.enter_context(internals.reducing_each_batch(trainer))
-        if workload.can_split:
-            run.callback(Net(trainer, "training", options, self.recoveries, self._splitting).close)
-        if weighing in (Weighing.BATCHES, Weighing.SUMMED_BATCHES):
-            weigh_as_the_own_run(trainer, workload.run, workload.own.batch_size, weighing, workload.has_batch_norm, run)
+        if workload.can_split or self._splitting.is_needed:
+            run.callback((net := Net(trainer, "training", options, self.recoveries, self._splitting)).close)
+            if recipe := self._splitting.recipe:
+                run.enter_context(net.regrouping(round(recipe.batch_size * workload.rows_per_example)))
+                if workload.own.batch_size == recipe.batch_size > trainer.args.per_device_train_batch_size:
+                    run.enter_context(last_batch.filled_as_for(trainer, recipe.batch_size))
         device = device_for(trainer.args.device, list)
         watcher = Watcher(lambda: [device], quiet_steps=(self.result and self.result.steps_per_epoch) or 0)
 
@@ -110,6 +110,7 @@ class Finder:
             return draw(*args, **kwargs)
 
         run.enter_context(Override(trainer, "get_batch_samples", watched))
+        return decision.plan.batch_size if decision else None
 
     def _evaluate(self, loop: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         trainer = self._trainer

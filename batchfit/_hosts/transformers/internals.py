@@ -131,7 +131,7 @@ def model_for_trials(trainer: Any) -> Any:
 
 def as_one_update(trainer: Any, batches: Sequence[Any]) -> tuple[list[Any], Any]:
     """The batches as the loop would hand them to `training_step`, and the count of tokens that goes with them."""
-    trainer.current_gradient_accumulation_steps = len(batches)
+    set_batches_of_update(trainer, len(batches))
     return trainer.get_batch_samples(iter(batches), len(batches), trainer.args.device)
 
 
@@ -157,19 +157,9 @@ def loss_without_backward(trainer: Any, step: Callable[[], Any]) -> Any:
     return losses[0] if len(losses) == 1 else None
 
 
-@contextlib.contextmanager
-def without_noise(model: Any) -> Iterator[None]:
-    """`training_step` puts the model in train mode, and attention drops out without a layer of its own."""
-    modes = [(layer, layer.training) for layer in model.modules()]
-    model.eval()
-    for layer, mode in modes:  # checkpointing acts only in train mode
-        layer.training = mode and hasattr(layer, "_gradient_checkpointing_func") and layer.gradient_checkpointing
-    try:
-        with Override(model, "train", lambda *_, **__: model):
-            yield
-    finally:
-        for layer, mode in modes:
-            layer.training = mode
+def set_batches_of_update(trainer: Any, count: int) -> None:
+    """What `training_step` divides the loss by, unless a count of items has done that."""
+    trainer.current_gradient_accumulation_steps = count
 
 
 def data_and_observers(trainer: Any) -> list[Any]:

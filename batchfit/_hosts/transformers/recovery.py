@@ -1,68 +1,100 @@
-"""Runs the Trainer's steps in parts when a batch runs out of memory."""
+"""Puts the executor under the Trainer's steps."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+import itertools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from batchfit._backends.torch import wrappers
+from batchfit._backends.torch import loss_graph, sharding, wrappers
 from batchfit._backends.torch.devices import device_for
-from batchfit._backends.torch.in_parts import LOSS, GradientWork, TorchWork, Tracked
+from batchfit._backends.torch.in_parts import GradientWork
+from batchfit._backends.torch.work import TorchWork, Tracked
 from batchfit._core.options import Options
 from batchfit._core.recovery import Recovery
-from batchfit._data.splitting import SEVERAL_ROWS_FOR_EACH, CannotSplitError
+from batchfit._data.splitting import SEVERAL_ROWS_FOR_EACH, CannotSplitError, rows_of
 from batchfit._hosts.overrides import Override
 from batchfit._hosts.transformers import internals
+from batchfit._recovery.attempt import Policy
+from batchfit._recovery.executor import Executor
 from batchfit._recovery.merging import Rules
-from batchfit._recovery.parts import Part, Slice, splitter_for
-from batchfit._recovery.rescue import Rescue
+from batchfit._recovery.parts import Part, Slice
 from batchfit._recovery.shortage import Splitting
-from batchfit._recovery.work import CannotRecoverError, Work
-
-
-def _examples_of(batch_size: int, batch: Any) -> Part:
-    """No search has looked at the data of `evaluate` and `predict`, or at any where it was given a sample."""
-    if (whole := Slice.of(batch)).rows > batch_size:
-        raise CannotSplitError(SEVERAL_ROWS_FOR_EACH)
-    return whole
+from batchfit._recovery.work import Context, DoesNotAddUpError, Work
 
 
 class Net:
-    """Under one of the trainer's steps, until `close`."""
+    """Under one of the trainer's steps, until `close`. In a trial, `under_step` takes the executor's place."""
 
-    def __init__(self, trainer: Any, stage: str, options: Options, recoveries: list[Recovery], splitting: Splitting):
-        self._trainer, self._steps = trainer, 0
+    def __init__(
+        self,
+        trainer: Any,
+        stage: str,
+        options: Options,
+        recoveries: list[Recovery],
+        splitting: Splitting,
+        under_step: Callable[[Any, Work], Any] | None = None,
+    ) -> None:
+        self._trainer, self._options, self._under_step, self._steps = trainer, options, under_step, 0
         self._tracked: Tracked | None = None
+        #: For each batch that is still to come in a regrouped update: the rows of the recipe's batch, and their number.
+        self._to_come: list[tuple[int | None, int]] = []
         device, limit = device_for(trainer.args.device, list), None if trainer.is_in_train else options.memory_limit
-        size = trainer.args.train_batch_size if stage == "training" else trainer.args.eval_batch_size
-        splitter = splitter_for(options.split_batch) if options.split_batch else functools.partial(_examples_of, size)
-        self._rescue = Rescue(recoveries, splitter, lambda: [device], stage, splitting, limit, options.verbose)
+        policy = Policy.RECOVERS if options.recover and not sharding.is_sharded(trainer.model) else Policy.RAISES
+        self._executor = Executor(
+            recoveries, options.split_batch, lambda: [device], stage, splitting, limit, options.verbose, policy
+        )
         name, step = ("training_step", self._train) if stage == "training" else ("prediction_step", self._evaluate)
         self._override = Override(trainer, name, step)
+
+    def regrouping(self, recipe_rows: int) -> Context:
+        """For a trainer that draws other batches than the recipe's, which have that many rows."""
+
+        def draw(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            batches, items = original(*args, **kwargs)
+            rows = list(map(rows_of, batches))
+            self._to_come = []
+            for start, count in zip(itertools.accumulate(rows, initial=0), rows, strict=False):
+                around = min(recipe_rows, sum(rows) - start // recipe_rows * recipe_rows)
+                self._to_come.append((None if around == count else around, math.ceil(sum(rows) / recipe_rows)))
+            return batches, items
+
+        return Override(self._trainer, "get_batch_samples", draw)
 
     def _tracking(self, model: Any) -> Tracked:
         """Only a step gets the model in DDP's wrapper."""
         if self._tracked is None:
             trainer = self._trainer
-            self._tracked = Tracked(
-                model, [*internals.data_and_observers(trainer), trainer.optimizer, trainer.lr_scheduler]
-            )
+            unchanging = [*internals.data_and_observers(trainer), trainer.optimizer, trainer.lr_scheduler, self]
+            self._tracked = Tracked(model, unchanging, self._options.loss_reduction)
             if torch.is_grad_enabled() and trainer.is_in_train:
                 self._tracked.gradients.watch(model.parameters())
         return self._tracked
 
     def _train(self, step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        work = _Update(self._trainer, self._tracking(model), lambda batch: step(model, batch, *args, **kwargs), inputs)
-        return self._rescue.run(inputs, self._trainer.state.global_step, work)
+        if not model.training:  # as the step will
+            model.train()
+        items = args[0] if args else kwargs.get("num_items_in_batch")
+        work = _Update(
+            self._trainer, self._tracking(model), lambda batch: step(model, batch, *args, **kwargs), inputs, items
+        )
+        if self._under_step:
+            work.most_rows = math.inf
+            return self._under_step(inputs, work)
+        if self._to_come:
+            work.recipe_rows, batches = self._to_come.pop(0)
+            internals.set_batches_of_update(self._trainer, batches)
+        return self._executor.run(inputs, self._trainer.state.global_step, work)
 
     def _evaluate(self, step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         with torch.no_grad():
             tracked = self._tracking(model)
-        work: Work = _Evaluation(self._trainer, tracked, lambda batch: step(model, batch, *args, **kwargs), inputs)
+        work = _Evaluation(self._trainer, tracked, lambda batch: step(model, batch, *args, **kwargs), inputs)
         self._steps += 1
-        return self._rescue.run(inputs, self._steps - 1, work)
+        return self._executor.run(inputs, self._steps - 1, work)
 
     def close(self) -> None:
         self._override.undo()
@@ -70,41 +102,64 @@ class Net:
             self._tracked.close()
 
 
+def _examples_of(batch: Any, most_rows: float) -> Part:
+    """No search has looked at the data of `evaluate` and `predict`, or at any where it was given a sample."""
+    if (whole := Slice.of(batch)).rows > most_rows:
+        raise CannotSplitError(SEVERAL_ROWS_FOR_EACH)
+    return whole
+
+
 class _Update(GradientWork):
-    def __init__(self, trainer: Any, tracked: Tracked, step: Callable[[Any], Any], batch: Any) -> None:
+    def __init__(self, trainer: Any, tracked: Tracked, step: Callable[[Any], Any], batch: Any, items: Any) -> None:
         scaled = wrappers.of_accelerator(trainer.accelerator).scaled
-        super().__init__(tracked, trainer, torch.Tensor.backward, scaled)
-        self._trainer, self._step, self._batch = trainer, step, batch
+        super().__init__(tracked, torch.Tensor.backward, scaled, trainer, [trainer.compute_loss_func])
+        self._trainer, self._step, self._batch, self._items = trainer, step, batch, items
+        self.most_rows: float = trainer.args.train_batch_size
+        self.is_given_a_count = items is not None
+
+    def as_part(self, batch: Any) -> Part:
+        return _examples_of(batch, self.most_rows)
 
     def whole(self) -> Any:
-        def backward(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-            self.has_run_forward = True
-            original(*args, **kwargs)
-
         self.begin()
-        with Override(self._trainer.accelerator, "backward", backward):
+        if self.recipe_rows is None:
             return self._step(self._batch)
+        rows, shares = rows_of(self._batch), []
 
-    @contextlib.contextmanager
-    def without_trace(self) -> Iterator[None]:
-        with super().without_trace(), internals.without_noise(self.tracked.model), internals.unobserved(self._trainer):
-            yield
+        def backward(original: Callable[..., None], loss: Any, **kwargs: Any) -> None:
+            shares.append(self.weighed(loss, self._batch, rows))
+            original(loss * shares[-1], **kwargs)
+
+        with Override(self._trainer.accelerator, "backward", backward), self.noting_lines():
+            return self._step(self._batch) * shares[-1]
+
+    def unobserved(self) -> Context:
+        return internals.unobserved(self._trainer)
+
+    def is_promised(self, loss: Any) -> bool:
+        return self._items is not None and loss_graph.ends_in_division_by(loss, self._items)
+
+    def rehearse(self, batch: Any) -> None:
+        with contextlib.suppress(DoesNotAddUpError):
+            self.forward(batch)
 
     def forward(self, batch: Any) -> dict[str, Any]:
         if (loss := internals.loss_without_backward(self._trainer, functools.partial(self._step, batch))) is None:
-            raise CannotRecoverError("Its training_step does not call accelerator.backward() exactly once.")
+            raise DoesNotAddUpError("training_step does not call accelerator.backward() exactly once")
         return {"output": {"loss": loss}}
 
     def finish(self, parts: list[Part], results: list[Any], rules: Rules) -> Any:
-        loss = rules.merged(parts, [result["output"]["loss"] for result in results], LOSS)
-        self.stand_in(loss).backward()
-        return loss
+        self.stand_in().backward()
+        return self.total_loss
 
 
 class _Evaluation(TorchWork):
     def __init__(self, trainer: Any, tracked: Tracked, step: Callable[[Any], Any], batch: Any) -> None:
         super().__init__(tracked, trainer)
-        self._step, self._batch = step, batch
+        self._step, self._batch, self._most_rows = step, batch, trainer.args.eval_batch_size
+
+    def as_part(self, batch: Any) -> Part:
+        return _examples_of(batch, self._most_rows)
 
     def whole(self) -> Any:
         self.begin()

@@ -2,8 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
-import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
@@ -19,32 +17,31 @@ from batchfit._core.options import Options
 from batchfit._core.progress import Progress
 from batchfit._core.text import in_one_line
 from batchfit._data.data import Mismatch
-from batchfit._hosts.transformers import data, internals
-from batchfit._hosts.transformers.regrouping import Examples, keeps_the_update, weighing_of
-from batchfit._hosts.transformers.weighing import Weighing
+from batchfit._data.splitting import CannotSplitError, rows_of
+from batchfit._hosts.transformers import data, internals, last_batch
+from batchfit._hosts.transformers.recovery import Net
 from batchfit._plan.run import Run, Sizes
 from batchfit._recovery.intact import fresh
+from batchfit._recovery.shortage import Splitting
 from batchfit._trial.device import Step
-from batchfit._trial.oom import poisons_the_device
 from batchfit._trial.snapshot import Snapshot
 from batchfit._trial.workload import Anatomy, Workload
 
-#: How much is compared to see that regrouping keeps the update: batches, their rows, and values of each gradient.
-_COMPARED_BATCHES, _MOST_ROWS, _COMPARED_VALUES = 3, 32, 1000
 _DEALT_OUT = "accelerate gives each rank as many batches of a stream"
 _NOT_SIZED = "evaluation was not sized"
 
 
 class TrainerWorkload(Workload):
-    can_accumulate = True
-    #: Known once the search has looked at a size that would regroup the user's updates.
-    weighing: Weighing | None = None
+    can_accumulate = can_recompute = has_executor = promises_accumulation = True
+    #: More than one where an example is a pair of answers.
+    rows_per_example = 1.0
     #: As the trials found it: a pretrained model is in eval mode before and after them.
     has_batch_norm = False
     _skips_validation = False
 
     def __init__(self, trainer: Any, options: Options, progress: Progress, sample: Any) -> None:
         self._trainer, self._keeps_the_recipe = trainer, options.effective_batch_size == "keep"
+        self._options = options
         self._buckets: list[Any] = []
         self.is_sharded = sharding.is_sharded(trainer.model)
         self.keeps_whole_gradients = self.is_sharded and internals.defers_reducing(trainer)
@@ -59,7 +56,7 @@ class TrainerWorkload(Workload):
         train = data.training_data(trainer, progress, sample, self._keeps_the_recipe)
 
         def check(size: int, exact: bool) -> Mismatch | None:
-            return train.check(size, exact) or self._lone_row(size) or self._other_update(size // self.run.devices)
+            return train.check(size, exact) or self._lone_row(size)
 
         run = Run(dataclasses.replace(train, check=check), None, trainer.args.world_size, accumulation)
         try:
@@ -86,53 +83,20 @@ class TrainerWorkload(Workload):
             return Mismatch(f"at {size:,} BatchNorm would get a batch of one row")
         return None
 
-    def _other_update(self, size: int) -> Mismatch | None:
-        if not self._keeps_the_recipe:
-            return None
+    def regrouped_rows(self, size: int) -> tuple[Any, Sequence[Any]] | None:
+        return data.regrouped_rows(self._trainer, self.run.data, size)
+
+    def why_not_regrouped(self, recipe: Sizes, size: int) -> str | None:
         try:
-            self.weighing = self.weighing or self._weighing_at(min(max(2, size), _MOST_ROWS))
-        except Exception as error:
-            if poisons_the_device(error):
-                raise
-            self.weighing = Weighing.OTHER
-        reason = "the loss depends on which rows share a batch, so other batches would make another update"
-        return Mismatch(reason) if self.weighing is Weighing.OTHER else None
+            self.rows_per_example = rows_of(self.run.data.batch(size)) / size
+        except CannotSplitError as reason:
+            return str(reason)
+        return None
 
-    def _weighing_at(self, size: int) -> Weighing:
-        rows, collate = data.first_rows(self._trainer, self.run.data, _COMPARED_BATCHES * size)
-        groups = [Examples(rows[start : start + size], collate) for start in range(0, len(rows), size)]
-        if not groups or (weighing := weighing_of(self._losses, groups[0])) is Weighing.OTHER:
-            return Weighing.OTHER
-        # A term that compares rows may fade in or out, so the comparisons are spread over the run.
-        state, first_step = self._trainer.state, self._trainer.state.global_step
-        try:
-            for number, examples in zip(range(_COMPARED_BATCHES), itertools.cycle(groups)):
-                state.global_step = number * (state.max_steps - 1) // (_COMPARED_BATCHES - 1)
-                if not keeps_the_update(self._gradients, examples, self.own.batch_size, weighing):
-                    return Weighing.OTHER
-        finally:
-            state.global_step = first_step
-        return weighing
-
-    def _gradients(self, batches: Sequence[Any], factors: Sequence[float]) -> list[Any]:
-        self._model.zero_grad()
-        with self.ranks.alone(), internals.without_noise(self._model), torch.enable_grad():
-            for loss, factor in zip(self._each_loss(batches), factors, strict=True):
-                (loss * factor).backward()
-        own = (sharding.own_part(weight.grad) for weight in self._model.parameters() if weight.grad is not None)
-        gradients = (gradient.to_dense().flatten() for gradient in own)
-        return [gradient[:: 1 + len(gradient) // _COMPARED_VALUES].float().clone() for gradient in gradients]
-
-    def _each_loss(self, batches: Sequence[Any]) -> Iterator[Any]:
-        trainer = self._trainer
-        drawn, tokens = internals.as_one_update(trainer, list(map(fresh, batches)))
-        for batch in drawn:
-            step = functools.partial(trainer.training_step, self._model, batch, tokens)
-            yield internals.loss_without_backward(trainer, step)
-
-    def _losses(self, batches: Sequence[Any]) -> list[float]:
-        with self.ranks.alone(), internals.without_noise(self._model), torch.no_grad():
-            return list(map(float, self._each_loss(batches)))
+    def regroups_exactly(self, recipe: Sizes, size: int) -> bool:
+        if self.run.devices == 1 or (self.run.rows and not self.run.rows % recipe.effective_batch_size):
+            return True
+        return size <= recipe.batch_size and last_batch.can_be_kept(self._trainer)
 
     @contextlib.contextmanager
     def staged(self) -> Iterator[None]:
@@ -176,11 +140,7 @@ class TrainerWorkload(Workload):
 
         def step() -> None:
             with self.ranks.alone(), torch.enable_grad(), optimizers.ensuring_state([self._optimizer]):
-                (inputs,), tokens = internals.as_one_update(trainer, [batch])
-                if self.accumulates and self.keeps_whole_gradients:
-                    with internals.reducing_deferred(trainer):
-                        trainer.training_step(self._model, fresh(inputs), tokens)
-                trainer.training_step(self._model, inputs, tokens)
+                self._add_gradients(batch)
                 if trainer.args.max_grad_norm:
                     scaler.unscale_(self._optimizer)
                     whole = [weight for weight in trainer.model.parameters() if not sharding.is_dtensor(weight)]
@@ -190,6 +150,17 @@ class TrainerWorkload(Workload):
                 trainer.model.zero_grad(set_to_none=not self.accumulates)
 
         return step
+
+    def _add_gradients(self, batch: Any) -> None:
+        trainer = self._trainer
+        (inputs,), tokens = internals.as_one_update(trainer, [batch])
+        with contextlib.ExitStack() as stack:
+            if self.under_step:
+                stack.callback(Net(trainer, "training", self._options, [], Splitting(), self.under_step).close)
+            if self.accumulates and self.keeps_whole_gradients:
+                with internals.reducing_deferred(trainer):
+                    trainer.training_step(self._model, fresh(inputs), tokens)
+            trainer.training_step(self._model, inputs, tokens)
 
     def val_step(self, size: int) -> Step:
         assert self.run.validation

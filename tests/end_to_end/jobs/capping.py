@@ -39,6 +39,16 @@ def cap_torch(device, mebibytes):
     return torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.get_device_properties(0).total_memory)
 
 
+def lift_cap(device):
+    if device == "cpu":
+        import resource
+
+        return resource.setrlimit(resource.RLIMIT_DATA, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
+    import torch
+
+    return torch.cuda.set_per_process_memory_fraction(1.0)
+
+
 def cap_card(framework):
     """Call it before the framework first uses the card."""
     if framework == "torch":

@@ -7,7 +7,9 @@ import pytest
 
 import batchfit
 from batchfit.keras import BatchFit
+from tests.processes import freeze_imports
 
+freeze_imports()
 ONLY_THE_SIZE = {"objective": "memory", "min_steps_per_epoch": 1, "lr_scaling": None}
 inputs = np.random.default_rng(0).normal(size=(1000, 256, 4)).astype("float32")
 targets = inputs.mean((1, 2))

@@ -11,9 +11,10 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import batchfit
-from tests.processes import let_gloo_finish_at_exit
+from tests.processes import freeze_imports, let_gloo_finish_at_exit
 from tests.rig.failing import Narrow
 
+freeze_imports()
 let_gloo_finish_at_exit()
 
 PLACES = ("before", "forward", "loss", "backward")

@@ -8,8 +8,10 @@ import numpy as np
 
 from batchfit.keras import BatchFit
 from tests.end_to_end.jobs.capping import cap_process
+from tests.processes import freeze_imports
 from tests.rig import tensorflow_pool
 
+freeze_imports()
 job, uses_xla = sys.argv[1], sys.argv[2] == "xla"
 ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
 if ON_TENSORFLOW:

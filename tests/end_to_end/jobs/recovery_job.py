@@ -13,7 +13,9 @@ import batchfit
 from batchfit.lightning import BatchFit
 from tests.end_to_end.jobs.capping import cap_torch
 from tests.lightning.modules import trainer
+from tests.processes import freeze_imports
 
+freeze_imports()
 job, device = sys.argv[1:]
 CAP, ROWS, EPOCHS, LENGTH, WIDTH = 240, 1536, 2, 256, 128
 torch.set_num_threads(1)

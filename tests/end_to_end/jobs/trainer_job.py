@@ -1,7 +1,4 @@
-"""LoRA on padded text under a real cap. Arguments: "crash", "attach" or "uncapped"; the device; a file for weights.
-
-On a CPU the model is a pretrained one. On a card it is made here, so that nothing is downloaded.
-"""
+"""A Trainer under a real cap. Arguments: the job; "crash", "attach" or "uncapped"; the device; a file for weights."""
 
 import json
 import sys
@@ -9,18 +6,37 @@ import sys
 import torch
 
 from batchfit.transformers import attach
-from tests.end_to_end.jobs.capping import cap_torch
+from tests.end_to_end.jobs.capping import cap_torch, lift_cap
+from tests.processes import freeze_imports
 from tests.rig import fine_tuning
 
-way, device, path = sys.argv[1:]
+freeze_imports()
+job, way, device, path = sys.argv[1:]
+make, cap = {
+    "lora": (fine_tuning.trainer, fine_tuning.CAP),
+    "contrastive": (fine_tuning.contrastive_trainer, 450),
+    "one_row": (fine_tuning.one_row_trainer, 220),
+}[job]
+
+
+def weights():
+    return torch.cat([weight.detach().cpu().flatten() for weight in trainer.model.parameters() if weight.requires_grad])
+
+
 torch.set_num_threads(1)
-fine_tuning.warm_up(device)
-trainer, facts = fine_tuning.trainer(device), {}
+make(device, rows=2).train()  # loads what is lazy
+trainer, facts = make(device), {}
+before = weights()
 if way != "uncapped":
-    cap_torch(device, fine_tuning.CAP)
+    cap_torch(device, cap)
 finder = attach(trainer) if way == "attach" else None
 trainer.train()
-torch.save({name: weight.cpu() for name, weight in trainer.model.named_parameters() if weight.requires_grad}, path)
-if finder:
-    facts = {"size": finder.result.batch_size, "effective": finder.result.effective_batch_size}
+lift_cap(device)
+torch.save({"weights": weights(), "change": weights() - before}, path)
+if result := finder and finder.result:
+    facts = {
+        "size": result.batch_size,
+        "effective": result.effective_batch_size,
+        "is_recomputed": bool(result.recomputed),
+    }
 print("RESULT", json.dumps(facts))

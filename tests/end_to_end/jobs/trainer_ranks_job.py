@@ -5,9 +5,10 @@ import os
 import transformers
 
 from batchfit.transformers import attach
-from tests.processes import let_gloo_finish_at_exit
+from tests.processes import freeze_imports, let_gloo_finish_at_exit
 from tests.trainer.models import Gate, arguments, assert_same_weights, causal, logged, texts, trainer
 
+freeze_imports()
 let_gloo_finish_at_exit()
 rank = int(os.environ["RANK"])
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-from tests.processes import let_gloo_finish_at_exit
+from tests.processes import freeze_imports, let_gloo_finish_at_exit
 
 RANK, WORLD = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 _SCENARIOS = []
@@ -17,6 +17,7 @@ _SCENARIOS = []
 
 def start():
     """A rank that is left waiting fails after this time-out."""
+    freeze_imports()
     let_gloo_finish_at_exit()
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=90))
 

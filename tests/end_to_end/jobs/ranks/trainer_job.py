@@ -55,6 +55,11 @@ def sharded_as_it_loads():
 
 
 @scenario
+def smaller_batches_fill_the_last_update_with_the_same_rows():
+    keeps_the_recipe(lambda: trainer(loaded(fsdp_size=2), recipe(), texts(61), eval_dataset=texts(16)))
+
+
+@scenario
 def tensor_parallelism_is_refused():
     (made := trainer(causal(), recipe(eval_strategy="no"))).model._tp_size = 2  # accelerate refuses it on a CPU
     with pytest.raises(batchfit.InputError, match="under tensor, context or sequence parallelism"):

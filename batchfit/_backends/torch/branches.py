@@ -1,0 +1,58 @@
+"""Notes which lines a pass runs. A branch that only changes the inputs leaves no other sign."""
+
+import contextlib
+import functools
+import re
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from batchfit._trial.frames import is_users_file
+
+#: Most lines of a pass are theirs, and they have no schedule of their own. A recipe may be installed as a package too.
+_FRAMEWORKS = re.compile(
+    r"-packages.(batchfit|torch|numpy|transformers|accelerate|(pytorch_)?lightning\w*|torchmetrics)\b"
+)
+
+
+@functools.cache
+def _is_traced(filename: str) -> bool:
+    return is_users_file(filename) or ("-packages" in filename and not _FRAMEWORKS.search(filename))
+
+
+class _Lines:
+    def __init__(self) -> None:
+        self.seen: set[tuple[str, int]] = set()
+
+    def on_call(self, frame: FrameType, *_: object) -> Any:
+        code = frame.f_code
+        return self.on_line if _is_traced(code.co_filename) and code.co_name != "__torch_dispatch__" else None
+
+    def on_line(self, frame: FrameType, *_: object) -> Any:
+        self.seen.add((frame.f_code.co_filename, frame.f_lineno))
+        return self.on_line
+
+
+@functools.cache
+def _hide_from_dynamo(dynamo: Any) -> None:
+    """It would compile the tracer. Each graph that it makes has a file of its own, so a new one is a new path."""
+    for function in (_Lines.on_call, _Lines.on_line, _is_traced.__wrapped__, is_users_file.__wrapped__):
+        dynamo.eval_frame.skip_code(function.__code__)
+
+
+def can_be_seen() -> bool:
+    """Not under a debugger, which has the hook."""
+    return sys.gettrace() is None
+
+
+@contextlib.contextmanager
+def lines_run() -> Iterator[set[tuple[str, int]]]:
+    if dynamo := sys.modules.get("torch._dynamo"):
+        _hide_from_dynamo(dynamo)
+    lines, earlier = _Lines(), sys.gettrace()
+    sys.settrace(earlier or lines.on_call)
+    try:
+        yield lines.seen
+    finally:
+        sys.settrace(earlier)

@@ -1,0 +1,239 @@
+"""A torch step as the executor's work: what is noted of it in case it fails, and how it is rehearsed and recomputed."""
+
+import abc
+import contextlib
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from batchfit._backends.torch import compiling, sharding
+from batchfit._backends.torch.anatomy import batch_norms_of, has_batch_norm
+from batchfit._backends.torch.checking import Checks
+from batchfit._backends.torch.gradients import Gradients, drop_failed_graph
+from batchfit._backends.torch.peers import peers_of
+from batchfit._backends.torch.recompute import Recomputing
+from batchfit._backends.torch.reduction import Reduction
+from batchfit._backends.torch.rehearsal import WeightsKept, without_cached_casts
+from batchfit._backends.torch.restore_point import RestorePoint
+from batchfit._backends.torch.state import TorchSaver
+from batchfit._backends.torch.survey import Survey
+from batchfit._core.errors import BatchFitError
+from batchfit._core.options import LossReduction
+from batchfit._core.text import in_one_line
+from batchfit._recovery import activations
+from batchfit._recovery.intact import fresh
+from batchfit._recovery.merging import Path, Rules, numbers_in
+from batchfit._recovery.parts import Part
+from batchfit._recovery.way import Recomputed, Way
+from batchfit._recovery.work import CannotRecoverError, Context, Work
+from batchfit._trial.oom import Verdict, classify, drop_tracebacks, poisons_the_device
+from batchfit._trial.snapshot import Snapshot
+
+_WROTE_STATE = "The step changes weights or large buffers in its forward pass, and the attempt that failed may have."
+
+
+class Tracked:
+    """A model, with what is known of its steps."""
+
+    def __init__(self, model: Any, unchanging: Iterable[Any] = (), loss_reduction: LossReduction = "auto") -> None:
+        """`unchanging` is what a step can reach, and is too large to save for nothing."""
+        self.unchanging = list(unchanging)
+        self.model, self.gradients, self.peers = model, Gradients(), peers_of(model)
+        # On the meta device there are no values to compare, and none that parts could change.
+        has_no_values = loss_reduction == "auto" and {weight.is_meta for weight in model.parameters()} == {True}
+        self.checks = Checks(Reduction.declared("mean" if has_no_values else loss_reduction))
+        self.step_writes_weights = False
+        # Modules are named as they are without DDP's wrapper, which a search does not have.
+        self.named = model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model
+        self._recomputing: Recomputing | None = None
+
+    def recomputing(self, modules: Sequence[Recomputed]) -> Context:
+        if not modules:
+            return contextlib.nullcontext()
+        if self._recomputing is None or self._recomputing.modules != modules:
+            self._recomputing = Recomputing(self.named, modules)
+        return self._recomputing.applied()
+
+    def close(self) -> None:
+        self.gradients.close()
+        self.peers.close()
+
+
+class TorchWork(Work):
+    """Subclasses call `begin` before `whole` runs the step."""
+
+    #: Where the latest pass began.
+    start: RestorePoint | None = None
+
+    def __init__(self, tracked: Tracked, holder: Any = None, functions: Sequence[Any] = ()) -> None:
+        """Beside the model, the step may change `holder`, such as a trainer, and the variables of `functions`."""
+        self.tracked, self._functions = tracked, list(filter(None, functions))
+        self.roots = [tracked.named, *filter(None, [holder])]
+        tracked.peers.begin_batch()
+
+    @abc.abstractmethod
+    def forward(self, batch: Any) -> dict[str, Any]:
+        """All that the step gives for a part. What it returns is under "output"."""
+
+    def has_batch_norm(self) -> bool:
+        return has_batch_norm(self.tracked.model)
+
+    def restore_point(self) -> RestorePoint:
+        return RestorePoint(self.roots, self._functions, skipped=self.tracked.unchanging)
+
+    def begin(self) -> None:
+        self.start = None  # in case there is no room even for that
+        self.start = self.restore_point()
+
+    def in_parts(self) -> Context:
+        return self.tracked.peers.alone()
+
+    def can_rerun_whole(self) -> bool:
+        return not self.tracked.peers.are_waiting
+
+    @contextlib.contextmanager
+    def left_as_it_is(self) -> Iterator[None]:
+        """But for weights and their gradients."""
+        tracked, snapshot, start = self.tracked, Snapshot([TorchSaver()]), self.restore_point()
+        for skipped in (*tracked.model.parameters(), *tracked.gradients.weights, *tracked.unchanging):
+            snapshot.skip(skipped)
+        with tracked.peers.uncounted(), snapshot, compiling.compiled_apart(eagerly=True), without_cached_casts():
+            for root in self.roots:
+                snapshot.add(root, is_root=True)
+            try:
+                yield
+            finally:
+                start.rewind()
+
+    @contextlib.contextmanager
+    def without_trace(self) -> Iterator[None]:
+        with self.left_as_it_is():
+            # They would blur the comparison of some rows with their pieces.
+            dropouts = (layer for layer in self.tracked.model.modules() if "Dropout" in type(layer).__name__)
+            for layer in (*dropouts, *batch_norms_of(self.tracked.model)):
+                layer.training = False
+            yield
+
+    def numbers(self, part: Part) -> Mapping[Path, float]:
+        try:
+            return self._numbers(part, with_gradients=False)
+        except RuntimeError as error:
+            if classify(error) is not Verdict.UNRELATED or not torch.is_grad_enabled():
+                raise
+        return self._numbers(part, with_gradients=True)  # as a gradient penalty needs
+
+    def numbers_in(self, result: Any) -> Mapping[Path, float]:
+        return dict(numbers_in(result))
+
+    def _numbers(self, part: Part, with_gradients: bool) -> Mapping[Path, float]:
+        with torch.set_grad_enabled(with_gradients):
+            return dict(numbers_in(self.forward(fresh(part.batch))))
+
+    def run(self, part: Part, batch: Part, rules: Rules) -> Any:
+        self.begin()
+        self.tracked.peers.begin_part()
+        return self.forward(part.batch)
+
+    def after_error(self, error: Exception) -> Context:
+        if self.start:
+            self.start.rewind(keeps_notes=True)
+        return contextlib.nullcontext()
+
+
+class TrainingWork(TorchWork):
+    """A step with a backward pass, which can always be recomputed. Only some can be run in parts."""
+
+    can_recompute = True
+    #: The step clears the gradients itself, and will do so again if it is run again.
+    clears_gradients = False
+    _has_failed = False
+
+    def unobserved(self) -> Context:
+        """Surrounds passes that the trainer must not learn of."""
+        return contextlib.nullcontext()
+
+    def rehearse(self, batch: Any) -> None:
+        """The step, without its backward passes and updates."""
+        self.forward(batch)
+
+    def notes(self) -> list[Any]:
+        """Containers that show an effect of a rehearsed pass, such as logging."""
+        return []
+
+    def begin(self) -> None:
+        self.tracked.gradients.begin()
+        super().begin()
+
+    def recomputing(self, way: Way) -> Context:
+        self.recomputed = way.recomputed
+        return self.tracked.recomputing(way.recomputed)
+
+    def survives_errors(self) -> bool:
+        return not self.tracked.step_writes_weights
+
+    def after_error(self, error: Exception) -> Context:
+        tracked, gradients = self.tracked, self.tracked.gradients
+        if self.start and not self.start.is_complete:
+            raise CannotRecoverError(_WROTE_STATE)
+        if gradients.added and gradients.have_update_hooks():
+            raise CannotRecoverError("Hooks had already updated some weights, inside the backward pass.")
+        super().after_error(error)
+        drop_failed_graph()
+        self._has_failed = True
+        is_sent = tracked.peers.has_sent_gradients()
+        return gradients.muted(dict(gradients.added) if is_sent else gradients.take_back(self.clears_gradients))
+
+    @contextlib.contextmanager
+    def rehearsal(self) -> Iterator[WeightsKept]:
+        """Surrounds passes that leave no trace: not in the weights, their gradients, DDP or the trainer."""
+        tracked, gradients = self.tracked, self.tracked.gradients
+        with tracked.peers.kept_out(), gradients.set_aside(), gradients.unmuted(), self.left_as_it_is():
+            # FSDP moves its weights at every pass, and the snapshot has its record of them.
+            weights = WeightsKept(() if sharding.is_sharded(tracked.model) else tracked.model.parameters())
+            try:
+                with self.unobserved(), weights:
+                    yield weights
+            finally:
+                drop_failed_graph()
+                tracked.step_writes_weights |= weights.were_written
+                have_moved = weights.put_back()
+        if have_moved and self._has_failed:
+            raise CannotRecoverError(_WROTE_STATE)
+
+    def _surveys(self, part: Part) -> Iterator[activations.Activations]:
+        """First without the modules whose children have hooks of the user's, and then with them."""
+        for through_hooks in (False, True):
+            survey = Survey(self.tracked.named, through_hooks, True, self.notes())
+            if not (has_run := self._has_run(survey, part)) and survey.has_dropped_outputs:
+                has_run = self._has_run(survey := Survey(self.tracked.named, through_hooks, False, self.notes()), part)
+            if has_run:
+                yield survey.step
+            if not survey.has_met_hooks:
+                return
+
+    def _has_run(self, survey: Survey, part: Part) -> bool:
+        callers_error, self.survey_failure = sys.exception(), ""
+        try:
+            with self.rehearsal() as weights, survey.measuring(weights):
+                self.rehearse(fresh(part.batch))
+        except Exception as error:
+            if poisons_the_device(error) or isinstance(error, BatchFitError):
+                raise
+            drop_tracebacks(error, ignoring=callers_error)
+            self.survey_failure = "it ran out of memory, though it kept no activations"
+            if classify(error, ignoring=callers_error) is Verdict.UNRELATED:
+                self.survey_failure = f"{type(error).__name__}: {in_one_line(error):.160}"
+        return not self.survey_failure
+
+    def modules_to_recompute(self, part: Part, share: float) -> tuple[tuple[Recomputed, ...], bool]:
+        best: tuple[tuple[Recomputed, ...], float] = ((), 1)
+        for step in self._surveys(part):
+            best = min(best, activations.within_share(step, share), key=lambda plan: plan[1])
+            if best[1] <= share:
+                break
+        return best[0], best[1] > share
+
+    def modules_within(self, batch: Part, rows: int) -> tuple[Recomputed, ...] | None:
+        return next(filter(None, (activations.within_rows(step, rows) for step in self._surveys(batch))), None)

@@ -1,0 +1,106 @@
+"""Runs each batch in the first way that is exact and fits: whole, in parts, or with modules recomputed."""
+
+import dataclasses
+import math
+import sys
+from typing import Any
+
+from batchfit._core.errors import warn
+from batchfit._core.recovery import Recovery
+from batchfit._data.splitting import CannotSplitError
+from batchfit._recovery.attempt import Attempt, Policy
+from batchfit._recovery.causes import Held
+from batchfit._recovery.gauge import FindDevices, Gauge, MemoryLimit
+from batchfit._recovery.intact import Keeper
+from batchfit._recovery.merging import Rules
+from batchfit._recovery.parts import Part, SplitBatch, Uncut, split_by_user
+from batchfit._recovery.shortage import Shortage, Splitting
+from batchfit._recovery.way import Way
+from batchfit._recovery.work import Work
+
+
+class Executor:
+    """For the batches of one kind of step, in trials and in the run.
+
+    For a step that no search has sized, `memory_limit` has it measured on some rows of a batch.
+    """
+
+    def __init__(
+        self,
+        recoveries: list[Recovery],
+        split_batch: SplitBatch | None,
+        find_devices: FindDevices,
+        stage: str = "training",
+        splitting: Splitting | None = None,
+        memory_limit: MemoryLimit = None,
+        verbose: bool = True,
+        policy: Policy = Policy.RECOVERS,
+    ) -> None:
+        self._recoveries, self._split_batch, self._stage, self._policy = recoveries, split_batch, stage, policy
+        self._splitting = splitting = splitting or Splitting()
+        self._planned, self._sized = splitting.way if stage == "training" else Way(), splitting.sized.get(stage)
+        self._shortage, self._held, self._keeper = Shortage(), Held(find_devices), Keeper()
+        self._rules = Rules(are_predictions=stage == "prediction")
+        self._gauge = None if memory_limit is None else Gauge(find_devices, memory_limit)
+        self._may_warn = verbose
+
+    def as_part(self, batch: Any, work: Work) -> Part:
+        try:
+            if self._splitting.refusal:
+                raise CannotSplitError(self._splitting.refusal)
+            return split_by_user(batch, self._split_batch) if self._split_batch else work.as_part(batch)
+        except CannotSplitError as reason:
+            return Uncut(batch, str(reason))
+
+    def run(self, batch: Any, step: int, work: Work) -> Any:
+        self._held.before_step()
+        if self._gauge:
+            self._measure(self._gauge, batch, work)
+        if self._splitting.evidence:
+            work.trust(self._splitting.evidence)
+        after_error = self._shortage.way_for(batch, may_relax=work.survives_errors())
+        attempt = Attempt(work, lambda: self.as_part(batch, work), self._rules, self._held, sys.exception())
+        way = after_error or self._planned
+        if self._sized and (count := self._sized.parts_for(batch)) > 1:
+            way = dataclasses.replace(way, rows=min(way.rows, math.ceil(attempt.whole.rows / count)))
+        output = attempt.run(batch, way, self._keeper, self._policy, self._shortage.way)
+        if attempt.is_plain:
+            return output
+        if attempt.has_lost_parts_for_good:
+            self._planned = attempt.way if self._planned.has_parts else self._planned
+            self._shortage.way = attempt.way
+        if attempt.error:
+            self._shortage.note_error(batch, attempt.way, was_relaxed=after_error is None)
+            parts = max(1, len(attempt.parts))
+            way_name = "recomputed" if attempt.way.recomputed else "parts"
+            self._recoveries.append(Recovery(step, attempt.whole.rows, parts, self._stage, way_name))
+        if attempt.error or not (self._planned.has_parts or work.recipe_rows):
+            self._warn_once(step, attempt, work)
+        return output
+
+    def _measure(self, gauge: Gauge, batch: Any, work: Work) -> None:
+        """It runs the step more often than the user asked for, so not on a batch that a fit has shown to be small."""
+        self._gauge, whole = None, self.as_part(batch, work)
+        if not isinstance(whole, Uncut) and whole.rows > max(1, self._splitting.rows_in_fit):
+            with work.without_trace():
+                self._sized = gauge.sized(whole, work.numbers)
+
+    def _warn_once(self, step: int, attempt: Attempt, work: Work) -> None:
+        if not self._may_warn:
+            return
+        self._may_warn = False
+        happened = "ran out of memory" if attempt.error else "is larger than what is known to fit"
+        trains, is_split = self._stage == "training", len(attempt.parts) > 1
+        done = f"ran it in {len(attempt.parts):,} parts" if is_split else "ran it again"
+        if attempt.way.recomputed:
+            done += f" with {attempt.way.modules_in_words} recomputed"
+        if is_split and not work.makes_one_update:
+            done += ", each as a step of its own, since the step makes its own updates"
+        elif trains:
+            done += ", which made one update" if is_split else ", which made the same update"
+        message = (
+            f"At {self._stage} step {step:,} a batch of {attempt.whole.rows:,} rows {happened}. batchfit {done}, "
+            f"and will {'split' if is_split else 'do so for'} others like it. No row is lost"
+        )
+        has_batch_norm = trains and is_split and work.has_batch_norm()
+        warn(f"{message}, but BatchNorm now sees fewer at a time." if has_batch_norm else f"{message}.")
