@@ -1,5 +1,6 @@
 """The Keras callback."""
 
+import math
 from typing import Any
 
 from batchfit._core.errors import needs_extra
@@ -17,8 +18,9 @@ from batchfit._explain.leaks import Watcher
 from batchfit._hosts import driver
 from batchfit._hosts.keras.host import KerasHost
 from batchfit._hosts.keras.internals import Fit
-from batchfit._hosts.keras.recovery import Net
+from batchfit._hosts.keras.recovery import Net, TrainingNet
 from batchfit._recovery.shortage import Splitting
+from batchfit._recovery.way import Way
 
 __all__ = ["BatchFit"]
 
@@ -30,7 +32,8 @@ class BatchFit(keras.callbacks.Callback):
 
     The batch size that `fit` was given is taken as the one that the rate was tuned for.
 
-    A batch that runs out of memory all the same is run in parts, in `evaluate` and `predict` too.
+    A batch that does not fit is run in parts, or with layers recomputed, and makes the same update. `evaluate` and
+    `predict` are run in parts too.
 
     Attributes:
         result: What the latest `fit` found.
@@ -80,8 +83,11 @@ class BatchFit(keras.callbacks.Callback):
             _, self.result = driver.apply(decision, host)
             progress.say(str(self.result))
         self.recoveries, self._nets = [], {}
-        for stage in ("training", "validation"):
-            self._spread_net(stage, decision.limits.splitting, host.makes_one_update or stage != "training")
+        splitting = decision.limits.splitting
+        if splitting.way != Way() or (self._options.recover and steps.can_recover(fit.model)):
+            self._nets["training"] = TrainingNet(fit.model, host.workload, self._options, self.recoveries, splitting)
+        self._spread_net("validation", splitting)
+        self._has_batch_hooks = fit.has_batch_hooks(but_for=self)
         if self.params:  # one dict, shared by all callbacks; the progress bar alone keeps a copy
             self.params["steps"] = fit.batches_per_epoch
             for callback in fit.callbacks:
@@ -90,9 +96,9 @@ class BatchFit(keras.callbacks.Callback):
         watcher = Watcher(registry.devices_in_use, quiet_steps=fit.batches_per_epoch or 0)
         self._running = (host, watcher, fit.model.steps_per_execution)
 
-    def _spread_net(self, stage: str, splitting: Splitting, makes_one_update: bool = True) -> None:
-        if self._options.recover and steps.can_run_in_parts(model := self._model):
-            self._nets[stage] = Net(model, stage, self._options, self.recoveries, splitting, makes_one_update)
+    def _spread_net(self, stage: str, splitting: Splitting) -> None:
+        if self._options.recover and steps.can_evaluate_in_parts(model := self._model):
+            self._nets[stage] = Net(model, stage, self._options, self.recoveries, splitting)
 
     def _before_batch(self, stage: str) -> None:
         if net := self._nets.get(stage):
@@ -104,7 +110,10 @@ class BatchFit(keras.callbacks.Callback):
             host, watcher, steps_in_a_call = self._running
             host.before_batch(starts_epoch=batch == 0)
             watcher.step(steps_in_a_call)
-            self._before_batch("training")
+            # Nobody can tell that a batch was drawn early, unless it is the next epoch's, or a callback is in between.
+            is_last = batch + steps_in_a_call >= ((self.params or {}).get("steps") or math.inf)
+            if net := self._nets.get("training"):
+                net.before_batch(may_read_ahead=not (is_last or self._has_batch_hooks))
 
     def on_test_begin(self, logs: Any = None) -> None:
         if self._running and Fit.encloses_call(self._model):

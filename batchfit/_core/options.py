@@ -139,7 +139,7 @@ _ELSEWHERE = {
     ),
     "training": "it belongs to find_max_batch(), since a fit always trains",
     "warmup_steps": "the call changes nothing, so it cannot warm up; the callbacks can",
-    "loss_reduction": "it belongs to batchfit.Guard, the Lightning callback and attach()",
+    "loss_reduction": "it belongs to batchfit.Guard, the callbacks and attach()",
     **dict.fromkeys(("recover", "split_batch"), "the call does not run your loop; batchfit.Guard and the callbacks do"),
 }
 
@@ -187,7 +187,7 @@ EXPLAIN_OPTIONS = OptionSet({"memory_limit", "training"}, verbose=False)
 TUNER_OPTIONS = OptionSet(set(_FIELDS) - {"training"})
 # None rather than 16: config parsers pass every default back, and "auto" would take that for a choice.
 CALLBACK_OPTIONS = OptionSet(set(_FIELDS) - {"training"}, objective="auto", min_steps_per_epoch=None)
-KERAS_OPTIONS = OptionSet(set(_FIELDS) - {"training", "loss_reduction"}, objective="auto", min_steps_per_epoch=None)
+KERAS_OPTIONS = OptionSet(set(_FIELDS) - {"training"}, objective="auto", min_steps_per_epoch=None)
 TRAINER_OPTIONS = OptionSet(
     set(_FIELDS) - {"training"}, objective="auto", min_steps_per_epoch=None, effective_batch_size="keep"
 )

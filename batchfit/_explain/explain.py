@@ -266,7 +266,7 @@ def _traces(runner: Runner, completed: Sequence[MeasuredTrial]) -> dict[int, Tra
 
 def _trace(runner: Runner, size: int) -> Trace:
     def step() -> object:
-        return runner.workload.train_step(size)()
+        return runner.workload.train_once(size)
 
     try:
         return runner.device.trace(step, runner.workload.anatomy().layers)
@@ -286,7 +286,7 @@ def _leak(runner: Runner, report: Report) -> Finding | None:
         with runner.device.trial(survey=True):
             for _ in range(3):
                 for _ in range(_LEAK_STEPS):
-                    runner.device.wait(runner.workload.train_step(size)())
+                    runner.device.wait(runner.workload.train_once(size))
                 gc.collect()
                 host_memory.trim()
                 marks.append((runner.device.held() or 0, host_memory.resident()))

@@ -39,6 +39,8 @@ class Activations:
     is_sequence: bool = False
     #: It changes its input, and so cannot be where a block starts.
     writes_input: bool = False
+    #: Where it is a run of nodes in the graph that has its name: their start and stop.
+    layers: tuple[int, int] | None = None
 
 
 class _Choice(NamedTuple):
@@ -50,7 +52,7 @@ class _Choice(NamedTuple):
 
 
 def _together(choices: Sequence[_Choice]) -> _Choice:
-    modules = {(module.name, module.layers): module for choice in choices for module in choice.modules}
+    modules = {(module.name, module.layers, bool(module.rows)): module for choice in choices for module in choice.modules}
     peak = max((choice.peak for choice in choices), default=0)
     return _Choice(tuple(modules.values()), sum(c.saved for c in choices), peak, sum(c.cost for c in choices))
 
@@ -61,7 +63,7 @@ def _by_rows(module: Activations, bound: float, most_rows: float = math.inf) -> 
     share = rows / module.rows
     # Where one row is over the bound, blocks inside the module are recomputed too.
     inner = _together(list(_choices(module, bound / share, by_rows=False)) if module.peak * share > bound else [])
-    own = Recomputed(module.name, rows=rows, values=math.ceil(module.values * share))
+    own = Recomputed(module.name, module.layers, rows, math.ceil(module.values * share))
     peak = (module.peak - inner.saved / module.calls + inner.peak) * share
     cost = (module.kept + inner.cost) * (1 + _COST_OF_A_PIECE * (1 / share - 1))
     return _Choice((own, *inner.modules), module.kept - module.inputs, peak, cost)
@@ -90,6 +92,8 @@ def _choices(parent: Activations, bound: float, by_rows: bool) -> Iterator[_Choi
         may_recompute = first.may_recompute and not first.writes_input
         if others or (may_recompute and peak <= bound):
             block = Recomputed(parent.name, (start, stop)) if others else Recomputed(first.name)
+            if first.layers and layers[-1].layers:
+                block = Recomputed(first.name, (first.layers[0], layers[-1].layers[1]))
             yield _Choice((block,), kept - first.inputs, peak, kept)
         elif may_recompute and by_rows and first.rows:
             yield _by_rows(first, bound)

@@ -100,11 +100,11 @@ class Slice(Part):
         return self._between([*range(self._start, self._start + self.rows, rows), self._start + self.rows])
 
     def _between(self, edges: Iterable[int]) -> list[Part]:
-        return [Slice(self._whole, self._all_rows, start, stop) for start, stop in itertools.pairwise(edges)]
+        return [type(self)(self._whole, self._all_rows, start, stop) for start, stop in itertools.pairwise(edges)]
 
     def with_a_neighbour(self, batch: Part) -> Part:
         start = min(self._start, self._all_rows - 2)
-        return Slice(self._whole, self._all_rows, start, start + 2)
+        return self._between([start, start + 2])[0]
 
     def samples(self, count: int) -> list[Part]:
         parts = self.split(count)

@@ -1,4 +1,4 @@
-"""Sizes the parts of batches that cannot be resized and do not fit, and tells the run what was sized."""
+"""Sizes the parts of validation batches that cannot be resized and do not fit, and tells the run what was sized."""
 
 import dataclasses
 import math
@@ -12,8 +12,11 @@ from batchfit._recovery.parts import Part, Slice, split_by_user
 from batchfit._recovery.shortage import Sized, Splitting
 from batchfit._search import own_batches
 from batchfit._search.bracket import Found, runs
+from batchfit._trial import meter
 from batchfit._trial.oom import poisons_the_device
 from batchfit._trial.runner import Runner
+
+_NO_ROOM = "XLA uses the weights up in each step, and there is no room to keep them, so an error would end the run"
 
 
 def refusal(runner: Runner, reason: str | None, options: Options) -> str | None:
@@ -47,14 +50,6 @@ def _can_be_split(data: Data, own: int | None, options: Options) -> bool:
         return False
 
 
-def can_train(runner: Runner, reason: str | None, options: Options) -> bool:
-    run = runner.workload.run
-    if runner.workload.has_executor:
-        return True
-    is_allowed = runner.workload.can_split and not refusal(runner, reason, options)
-    return is_allowed and _can_be_split(run.data, run.batch_size, options)
-
-
 def _cut_from_own(data: Data, own: int, options: Options) -> Data:
     """Whose smaller batches are parts of its own, as the run will cut them."""
 
@@ -83,19 +78,6 @@ def _first_half_that(fits: Callable[[int], bool], own: int, runner: Runner) -> i
     return None
 
 
-def for_training(runner: Runner, options: Options) -> int | None:
-    """The rows of a part that fits."""
-    run = runner.workload.run
-    if not (run.batch_size and can_train(runner, run.data.fixed, options)):
-        return None
-    runner.workload.run = dataclasses.replace(run, data=_cut_from_own(run.data, run.batch_size, options))
-
-    def fits(size: int) -> bool:
-        return own_batches.is_safe_to_try(runner, size) and runs(runner.train, runner.training, size, options)
-
-    return _first_half_that(fits, run.batch_size, runner)
-
-
 def for_validation(runner: Runner, options: Options) -> bool:
     """Whether validation's own batches fit in parts. If so, the run notes their size."""
     run = runner.workload.run
@@ -111,8 +93,9 @@ def for_validation(runner: Runner, options: Options) -> bool:
 
 def for_the_run(runner: Runner, found: Found, options: Options, fitted: Splitting) -> Splitting:
     workload, run, sized = runner.workload, runner.workload.run, {}
-    is_split = found.limited_by == "own_batches" and found.size < (run.batch_size or 0)
-    if workload.can_split and (is_split or workload.dies_of_errors):
+    answer = next(trial for trial in reversed(runner.training) if trial.batch_size == found.size)
+    if not workload.survives_errors(meter.spare_bytes(answer.readings)):
+        workload.run = run.with_note(_NO_ROOM)
         sized["training"] = Sized.of(run.data.batch(found.size, turn) for turn in runner.turns)
     if run.validation and run.val_part_size:
         turns = run.validation.trial_rows.heavy_turns

@@ -184,8 +184,7 @@ def _by_size_alone(
         found = _unless_own_batches_are_kept(runner, space, found, mismatch, options)
         if workload.run.data.fixed and found.size != workload.run.batch_size and found.limited_by != "own_batches":
             return None
-    own_size = (workload.run.batch_size or 0) if found.limited_by == "own_batches" else 0
-    if accumulation.lacks_room(runner, adds_up=found.size < max(space.divides or 0, own_size)):
+    if accumulation.lacks_room(runner, adds_up=found.size < (space.divides or 0)):
         accumulation.make_room(runner)
         return None
     return fitting.Fitted(found, Splitting(), (found.size, 1)), val_size
@@ -197,7 +196,7 @@ def _unless_own_batches_are_kept(
     workload, gather = runner.workload, runner.workload.ranks.gather
     own = workload.run.batch_size or 0
     # Batches that would mean something else at a smaller size are better split.
-    is_split = mismatch.harm is Harm.MEANING and in_parts.can_train(runner, mismatch.reason, options)
+    is_split = mismatch.harm is Harm.MEANING and workload.has_executor
     needs_own_size = found.size != own and mismatch.harm is not Harm.FAILURE and not all(gather(is_split))
     if needs_own_size and not all(gather(_own_size_is_possible(runner, space, found, options))):
         warn(note := f"your own batch size of {own:,} cannot be kept here, though {mismatch.reason}")
@@ -259,16 +258,12 @@ def _own_size(runner: Runner, options: Options) -> Found | None:
     has_failed = (
         bool(runner.training) and runner.training[-1].batch_size == space.maximum and not runner.training[-1].fits
     )
-    can_do_without = runner.workload.can_split or runner.workload.has_executor
-    may_run = not has_failed and (own_batches.is_safe_to_try(runner, space.maximum) or not can_do_without)
+    may_run = not has_failed and (own_batches.is_safe_to_try(runner, space.maximum) or not runner.workload.has_executor)
     if may_run and own_batches.own_size_runs(runner, options):
         max_fit = max(trial.batch_size for trial in runner.training if trial.fits)
         return Found(space.maximum, "own_batches", max_fit, max_fit)
     if runner.workload.has_executor:
         return None
-    if size := in_parts.for_training(runner, options):
-        note = f"your batches do not fit, so each is run in parts of {size:,} rows"
-        return Found(size, "own_batches", size, size, (note,))
     raise NothingFitsError(
         f"Your own batches of {space.maximum:,} do not fit, and they cannot be resized: {run.data.fixed}. "
         "Make the data with a smaller batch size.",

@@ -82,6 +82,10 @@ class Device:
         """The bytes of the model's state, on a device that keeps no count."""
         return 0
 
+    def run(self, step: Step) -> object:
+        """A step whose batch is on the device already."""
+        return step()
+
     def wait(self, returned: object) -> None:
         """Block until the device has finished a step, so that its errors surface."""
 

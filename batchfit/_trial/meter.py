@@ -1,5 +1,6 @@
 """Turns one step into a reading of every pool of memory that it draws on."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -56,3 +57,9 @@ def budget_of(readings: Mapping[str, Reading], device: Device) -> int | None:
     if device.on_host and HOST in readings:
         budgets.append(readings[DEVICE].resident + (readings[HOST].budget or 0))
     return min(filter(None, budgets), default=None)
+
+
+def spare_bytes(readings: Mapping[str, Reading]) -> float:
+    """What a step leaves free, in the pool that has the least."""
+    pools = (reading for pool, reading in readings.items() if pool != TENSOR)
+    return min((one.budget * (1 - one.slack) - one.peak for one in pools if one.budget), default=math.inf)

@@ -30,7 +30,9 @@ _PATTERNS = {
         "(CUBLAS|HIPBLAS|CUDNN)_STATUS_ALLOC_FAILED",
         "DefaultCPUAllocator: (can't allocate|not enough) memory",
         "std::bad_alloc",
-        "Failed to CUDA calloc",
+        "CUDA_ERROR_OUT_OF_MEMORY",
+        "Failed to CUDA (host )?[cm]?alloc",
+        "Cuda failure( 2)? 'out of memory'",  # NCCL's
         "RESOURCE_EXHAUSTED",
         "INTERNAL: .*Out of memory",
     ),
@@ -51,9 +53,9 @@ _PATTERNS = {
         "CUFFT_INTERNAL_ERROR",
         "CUSOLVER_STATUS_INTERNAL_ERROR",
         "Dst tensor is not initialized",
-        "Blas x?GEMM launch failed",
+        "Blas x?GEM[MV](Batched)? launch failed",
         "No algorithm worked",
-        "Failed to call ThenRnnForward",
+        "Failed to call (Then|Do)Rnn(Forward|Backward)",
         "Failed to determine best cudnn convolution algorithm",
     ),
 }

@@ -73,7 +73,7 @@ class Runner:
         self.training.clear()
 
     def _single_step(self, size: int) -> Step:
-        return self._in_turns(lambda: self.workload.train_step(size)(), self.turns)
+        return self._in_turns(lambda: self.workload.train_once(size), self.turns)
 
     def _loop(self, size: int) -> Step:
         return self._in_turns(self.workload.train_loop(size), self.turns)
@@ -89,7 +89,7 @@ class Runner:
 
     def look_at(self, size: int, turn: int) -> MeasuredTrial:
         """One more step at a size that has run, on another batch. The search does not learn from it."""
-        make_step = functools.partial(self._in_turns, lambda: self.workload.train_step(size)(), [turn])
+        make_step = functools.partial(self._in_turns, lambda: self.workload.train_once(size), [turn])
         steps, self._has_stepped = 1 if self._has_stepped else 2, True
         trial = self._try("batch", lambda _: make_step(), size, steps, [], survey=True, is_shown=False)
         return trial or self.look_at(size, turn)
@@ -126,7 +126,7 @@ class Runner:
         def step() -> object:
             if not_started:
                 self.workload.start_validation(not_started.pop())
-            return self.workload.val_step(size)()
+            return self.device.run(self.workload.val_step(size))
 
         return self._in_turns(step, self.workload.run.validation.trial_rows.heavy_turns)
 

@@ -51,9 +51,8 @@ class Workload(abc.ABC):
     #: Whether the run could make one update of several batches, and whether trials keep room for that.
     can_accumulate = False
     accumulates = False
-    #: Whether the run can train on a batch in parts, and whether it must do so before an error, to survive it.
+    #: Whether the run can validate on a batch in parts.
     can_split = False
-    dies_of_errors = False
     #: Whether its step can be handed to the executor, and whether the run will be.
     can_recompute = False
     has_executor = False
@@ -68,9 +67,12 @@ class Workload(abc.ABC):
     def train_step(self, size: int) -> Step:
         """Build a batch of exactly `size` rows, and return a function that trains on it."""
 
+    def train_once(self, size: int) -> object:
+        return self.device.run(self.train_step(size))
+
     def train_loop(self, size: int) -> Step:
         """A function that builds a batch and trains on it, and keeps between its calls what a loop would."""
-        return lambda: self.train_step(size)()
+        return lambda: self.train_once(size)
 
     def val_step(self, size: int) -> Step:
         raise NotImplementedError("only a workload whose run validates is asked for this")
@@ -133,6 +135,10 @@ class Workload(abc.ABC):
 
     def regroups_exactly(self, recipe: Sizes, size: int) -> bool:
         """Whether each update has the very rows that it had, in batches of `size`."""
+        return True
+
+    def survives_errors(self, spare_bytes: float) -> bool:
+        """Whether the run can go on after a train step has failed, if a step leaves so much memory free."""
         return True
 
     def order_varies(self) -> bool:

@@ -31,7 +31,7 @@ class Keras(Framework):
         roots = [root for root in state if isinstance(root, keras.Layer)]
         variables = {id(weight): weight for root in roots for weight in root.weights}
         weights = [
-            Weight(weight.path, tuple(weight.shape), steps.variable_bytes(weight), weight.trainable)
+            Weight(weight.path, tuple(weight.shape), internals.variable_bytes(weight), weight.trainable)
             for weight in variables.values()
         ]
         layers = [layer for root in roots for layer in internals.layers_of(root) if not isinstance(layer, keras.Model)]
@@ -39,7 +39,7 @@ class Keras(Framework):
         for root in state:
             if isinstance(root, keras.optimizers.Optimizer):
                 optimizers += internals.parts_of(root)
-        slots = {id(slot): steps.variable_bytes(slot) for optimizer in optimizers for slot in optimizer.variables}
+        slots = {id(slot): internals.variable_bytes(slot) for optimizer in optimizers for slot in optimizer.variables}
         names = {id(layer): (layer.name, type(layer).__name__) for layer in layers}
         return Anatomy(
             weights, names, sum(slots.values()) if slots else None, any(map(internals.batch_norms_of, roots))

@@ -2,12 +2,26 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
 
 from batchfit._trial.snapshot import Snapshot
+
+
+def release() -> tuple[int, ...]:
+    return tuple(map(int, keras.__version__.split(".")[:2]))
+
+
+def nbytes(shape: Sequence[int], dtype: str) -> int:
+    bits = "".join(filter(str.isdigit, dtype.split("_")[0]))
+    return math.prod(shape) * int(bits or 8) // 8
+
+
+def variable_bytes(variable: Any) -> int:
+    return nbytes(variable.shape, variable.dtype)
 
 
 def layers_of(layer: Any) -> list[Any]:

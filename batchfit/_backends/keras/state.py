@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from batchfit._backends.keras import internals
+from batchfit._backends.keras import internals, layer_internals
 from batchfit._trial.frames import is_users_class
 from batchfit._trial.snapshot import Saver, Snapshot
 
@@ -83,14 +83,9 @@ def _save_attributes(layer: Any, snapshot: Snapshot) -> None:
         snapshot.add(layer.module)
     if layer.built and is_users_class(type(layer)):
         for name, value in list(attributes.items()):
-            if name in _kerass_own_attributes():
+            if name in layer_internals.kerass_own_attributes():
                 continue
             if type(value) in (int, float, bool, str):
                 snapshot.on_restore(functools.partial(attributes.__setitem__, name, value))
             elif not name.startswith("_") or isinstance(value, list | np.ndarray) or is_users_class(type(value)):
                 snapshot.add(value)
-
-
-@functools.cache
-def _kerass_own_attributes() -> set[str]:
-    return {"history", *vars(keras.Model(name="plain"))}

@@ -4,7 +4,6 @@ The model's own `train_function` is left alone, so the run that follows traces o
 """
 
 import functools
-import itertools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,18 +12,12 @@ import keras
 import numpy as np
 
 from batchfit._backends.keras import internals, updates
+from batchfit._backends.keras.isolation import SMALL_BYTES
 from batchfit._backends.keras.state import variables_in
 from batchfit._core.errors import InputError
 from batchfit._data import batches
 from batchfit._data.scan import is_text
 from batchfit._trial.device import Device, Step
-
-_FROZEN_BYTES = 1 << 20
-
-
-def variable_bytes(variable: Any) -> int:
-    bits = "".join(filter(str.isdigit, variable.dtype.split("_")[0]))
-    return int(np.prod(variable.shape, dtype=np.int64)) * int(bits or 8) // 8
 
 
 def is_jit_compiled(model: Any) -> bool:
@@ -32,7 +25,7 @@ def is_jit_compiled(model: Any) -> bool:
     return bool(model.jit_compile and not model.run_eagerly)
 
 
-def device_of(state: Sequence[Any], ballast: Sequence[Any] = ()) -> Device:
+def device_of(state: Sequence[Any], ballast: Callable[[], Sequence[Any]] = list) -> Device:
     def variables() -> list[Any]:
         return list({id(variable): variable for root in state for variable in variables_in(root)}.values())
 
@@ -43,14 +36,14 @@ def device_of(state: Sequence[Any], ballast: Sequence[Any] = ()) -> Device:
     if keras.backend.backend() == "torch":
         from batchfit._backends.torch.devices import device_for
 
-        return device_for(keras.ops.zeros(()).device, lambda: [*(variable.value for variable in variables()), *ballast])
+        return device_for(keras.ops.zeros(()).device, lambda: [*(variable.value for variable in variables()), *ballast()])
     from batchfit._backends.tensorflow.device import TensorFlowDevice, default_device
     from batchfit._backends.tensorflow.framework import variables_of
 
     def values(frozen: bool) -> list[Any]:
         layers = [root for root in state if isinstance(root, keras.Layer)]
         untrained = [variable for layer in layers for variable in layer.non_trainable_variables]
-        idle = {id(variable) for variable in untrained if variable_bytes(variable) > _FROZEN_BYTES}
+        idle = {id(variable) for variable in untrained if internals.variable_bytes(variable) > SMALL_BYTES}
         plain = [] if frozen else variables_of([root for root in state if not variables_in(root)])
         return [variable.value for variable in variables() if (id(variable) in idle) is frozen] + plain
 
@@ -62,7 +55,7 @@ class Backend:
     #: A batch whose rows cannot be shared out evenly is an error.
     needs_even_batches = False
     order_varies = False
-    #: A train step that fails has used up the weights.
+    #: A train step that fails has used up the weights, unless there is room to protect them.
     dies_of_errors = False
     #: It could update some weights before all gradients are there, and is kept from it.
     waits_for_gradients = False
@@ -71,35 +64,22 @@ class Backend:
 
     def __init__(self, model: Any) -> None:
         self.model = model
-        #: How often each train step that was seen handed gradients to an optimizer.
-        self.updates_in_a_step: set[int] = set()
         self.keep_compiled(2)
 
     def _own_step(self, kind: str) -> Callable[..., Any]:
         step = getattr(self.model, f"{kind}_step")
-        if not (kind == "train" and self.recovers):
+        if not (kind == "train" and self.recovers and self.waits_for_gradients):
             return step
 
-        def counting_step(*arguments: Any) -> Any:
-            count, graph = itertools.count(), self._graph()
+        def after_all_gradients(update: updates.Update) -> Any:
+            updates.wait_for_gradients(self.model, update.gradients)
+            return update.make()
 
-            def intercept(update: Callable[[Any], Any], gradients: Any, _: Any) -> Any:
-                if self._graph() is graph:  # gradients cannot be had out of a function that the step calls
-                    next(count)
-                if self.waits_for_gradients:
-                    updates.wait_for_gradients(self.model, gradients)
-                return update(gradients)
+        def waiting_step(batch: Any) -> Any:
+            with updates.intercepted(self.model, after_all_gradients):
+                return step(batch)
 
-            with updates.intercepted(updates.outer_optimizers(self.model), intercept):
-                returned = step(*arguments)
-            self.updates_in_a_step.add(next(count))
-            return returned
-
-        return counting_step
-
-    def _graph(self) -> object:
-        """The one that is being traced, where a step can have several."""
-        return None
+        return waiting_step
 
     def keep_compiled(self, count: int | None) -> None:
         """Each compiled step holds memory, so few are kept unless sizes are to take turns."""
@@ -187,9 +167,6 @@ class TensorFlowBackend(Backend):
             return place()
         return self._strategy.experimental_distribute_values_from_function(lambda _: place())
 
-    def _graph(self) -> object:
-        return self._tf.compat.v1.get_default_graph()
-
     def forget_steps(self) -> None:
         super().forget_steps()
         self._inner_traces.forget()
@@ -219,8 +196,8 @@ class TorchBackend(Backend):
         import torch
 
         step = self._own_step(kind)
-        if is_jit_compiled(self.model):  # it would compile the counting too
-            step = torch.compile(getattr(self.model, f"{kind}_step"))
+        if is_jit_compiled(self.model):
+            step = torch.compile(step)
 
         def run(batch: Any) -> Any:
             self.model.train(kind == "train")
@@ -231,7 +208,9 @@ class TorchBackend(Backend):
 
 
 class JaxBackend(Backend):
-    dies_of_errors = True
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self.dies_of_errors = is_jit_compiled(model)
 
     def extra_batches(self) -> int:
         import jax
@@ -303,14 +282,26 @@ def backend_for(model: Any) -> Backend:
     return DataParallelBackend(model, distribution)
 
 
-def can_run_in_parts(model: Any) -> bool:
-    """Whether each call of the model's functions takes one batch, in one process and on one device."""
+def has_ranks() -> bool:
     torch = sys.modules.get("torch") if keras.backend.backend() == "torch" else None
-    has_ranks = torch is not None and torch.distributed.is_available() and torch.distributed.is_initialized()
+    return torch is not None and torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def has_own_function(model: Any, kind: str) -> bool:
+    return getattr(type(model), f"make_{kind}_function") is not getattr(keras.Model, f"make_{kind}_function")
+
+
+def can_recover(model: Any) -> bool:
+    """Replicas and ranks that did not fail would have gone on without the one that did."""
+    strategy = getattr(model, "_distribute_strategy", None)
+    return not has_ranks() and (strategy is None or strategy.num_replicas_in_sync == 1)
+
+
+def can_evaluate_in_parts(model: Any) -> bool:
+    """Whether each call of the model's functions takes one batch, in one process and on one device."""
     has_strategy = getattr(model, "_distribute_strategy", None) is not None
-    is_distributed = has_ranks or has_strategy or keras.distribution.distribution() is not None
+    is_distributed = has_ranks() or has_strategy or keras.distribution.distribution() is not None
     # On JAX the model's functions use up their state, so its steps are called past them.
-    makers = [f"make_{kind}_function" for kind in ("train", "test", "predict")] * (keras.backend.backend() == "jax")
-    has_own_functions = any(getattr(type(model), name) is not getattr(keras.Model, name) for name in makers)
-    is_plain = model.steps_per_execution == 1 and not (is_distributed or has_own_functions)
+    is_passed = keras.backend.backend() == "jax" and any(has_own_function(model, kind) for kind in ("test", "predict"))
+    is_plain = model.steps_per_execution == 1 and not (is_distributed or is_passed)
     return is_plain and keras.backend.backend() in _BACKENDS

@@ -3,12 +3,27 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 
-#: Gets the function that makes the update from gradients, the gradients, and what that returns if it changes nothing.
-Intercept = Callable[[Callable[[Sequence[Any]], Any], Sequence[Any], Any], Any]
+from batchfit._backends.keras.layer_internals import replaced
+
+
+class Update(NamedTuple):
+    """A call of an optimizer that has not been made yet."""
+
+    optimizer: Any
+    gradients: Sequence[Any]
+    #: On JAX these are values, and the optimizer's own come with them.
+    weights: Any
+    slots: Any
+    make: Callable[[], Any]
+
+    @property
+    def unchanged(self) -> Any:
+        """What the call returns if it changes nothing."""
+        return None if self.slots is None else (self.weights, self.slots)
 
 
 def outer_optimizers(model: Any) -> list[Any]:
@@ -17,27 +32,23 @@ def outer_optimizers(model: Any) -> list[Any]:
 
 
 @contextlib.contextmanager
-def intercepted(optimizers: Sequence[Any], intercept: Intercept) -> Iterator[None]:
+def intercepted(model: Any, intercept: Callable[[Update], Any]) -> Iterator[None]:
     """A compiled step meets it only as it is traced."""
-    name, stand_in = ("stateless_apply", _stateless) if keras.backend.backend() == "jax" else ("apply", _stateful)
-    for optimizer in optimizers:
-        vars(optimizer)[name] = functools.partial(stand_in, getattr(optimizer, name), intercept)
-    try:
+
+    def stateful(optimizer: Any, apply: Callable[..., Any], grads: Any, trainable_variables: Any = None) -> Any:
+        return intercept(Update(optimizer, grads, trainable_variables, None, lambda: apply(grads, trainable_variables)))
+
+    def stateless(
+        optimizer: Any, apply: Callable[..., Any], optimizer_variables: Any, grads: Any, trainable_variables: Any
+    ) -> Any:
+        make = functools.partial(apply, optimizer_variables, grads, trainable_variables)
+        return intercept(Update(optimizer, grads, trainable_variables, optimizer_variables, make))
+
+    name, stand_in = ("stateless_apply", stateless) if keras.backend.backend() == "jax" else ("apply", stateful)
+    with contextlib.ExitStack() as stack:
+        for optimizer in outer_optimizers(model):
+            stack.enter_context(replaced(optimizer, name, functools.partial(stand_in, optimizer, getattr(optimizer, name))))
         yield
-    finally:
-        for optimizer in optimizers:
-            vars(optimizer).pop(name, None)
-
-
-def _stateful(apply: Callable[..., Any], intercept: Intercept, grads: Any, trainable_variables: Any = None) -> Any:
-    return intercept(lambda gradients: apply(gradients, trainable_variables), grads, None)
-
-
-def _stateless(
-    apply: Callable[..., Any], intercept: Intercept, optimizer_variables: Any, grads: Any, trainable_variables: Any
-) -> Any:
-    unchanged = (trainable_variables, optimizer_variables)
-    return intercept(lambda gradients: apply(optimizer_variables, gradients, trainable_variables), grads, unchanged)
 
 
 def wait_for_gradients(model: Any, gradients: Sequence[Any], then: Callable[[], Any] = list) -> None:
@@ -64,33 +75,3 @@ def _factors(tensor: Any) -> list[Any]:
     """TensorFlow regroups a gradient's last products with the rate, but only if nothing waits for them."""
     is_product = getattr(getattr(tensor, "op", None), "type", None) == "Mul"
     return [factor for given in tensor.op.inputs for factor in _factors(given)] if is_product else [tensor]
-
-
-class Sum:
-    """Adds a part's gradients to those of the parts before it. The last part makes the update with them."""
-
-    def __init__(self, earlier: Sequence[Any] | None, share: Any, finish: Intercept | None) -> None:
-        self.gradients, self._share, self._finish = earlier, share, finish
-
-    def __call__(self, update: Callable[[Sequence[Any]], Any], gradients: Sequence[Any], unchanged: Any) -> Any:
-        earlier = self.gradients or [None] * len(gradients)
-        sums = [self._added(before, gradient) for before, gradient in zip(earlier, gradients, strict=True)]
-        self.gradients = None if self._finish else sums
-        return self._finish(update, sums, unchanged) if self._finish else unchanged
-
-    def _added(self, before: Any, gradient: Any) -> Any:
-        if gradient is None:
-            return before
-        share = keras.ops.cast(self._share, gradient.dtype)
-        if not hasattr(gradient, "dense_shape"):
-            return gradient * share if before is None else before + gradient * share
-        # An embedding's gradient on TensorFlow lists the rows that were used, and is clipped as such a list.
-        values, indices = gradient.values * share, gradient.indices
-        if before is not None:
-            values = keras.ops.concatenate([before.values, values])
-            indices = keras.ops.concatenate([before.indices, indices])
-        return type(gradient)(values, indices, gradient.dense_shape)
-
-
-def plainly(update: Callable[[Sequence[Any]], Any], gradients: Sequence[Any], *_: object) -> Any:
-    return update(gradients)

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import gc
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -13,6 +13,9 @@ from batchfit._backends import registry
 from batchfit._backends.keras import inputs, internals, rates, steps
 from batchfit._backends.keras.framework import FRAMEWORK
 from batchfit._backends.keras.generators import refuse_generator
+from batchfit._backends.keras.step_functions import step_function
+from batchfit._backends.keras.step_functions.base import Protection, StepFunction
+from batchfit._backends.keras.work import Known, TrainStep
 from batchfit._core.errors import InputError, warn
 from batchfit._core.options import Options
 from batchfit._core.progress import Progress
@@ -20,7 +23,7 @@ from batchfit._core.units import format_bytes
 from batchfit._data import batches
 from batchfit._data.data import Data
 from batchfit._data.scan import Scan
-from batchfit._plan.run import MovingAverage, Run
+from batchfit._plan.run import MovingAverage, Run, Sizes
 from batchfit._trial import host_memory
 from batchfit._trial.device import Step
 from batchfit._trial.oom import is_oom
@@ -61,10 +64,16 @@ class KerasWorkload(Workload):
         self._model, self._backend, self._arrays_to_come = backend.model, backend, arrays_to_come
         self.trains = options.training
         self._optimizers = internals.optimizers_of(self._model) if self.trains else []
-        self.can_split, self.dies_of_errors = backend.recovers, backend.dies_of_errors
+        self.can_recompute = self.trains
+        self.known = Known(self._model, options.loss_reduction)
+        #: How the run's steps can outlive an error, where XLA would take their state.
+        self.protection = Protection.NONE
+        self._recovers = backend.recovers
+        self._function: StepFunction | None = None
         self._ballast: list[Any] = []
+        self._sums: list[Any] = []
         self._layer_inputs: dict[int, LayerInputs] = {}
-        self.device = steps.device_of([self._model], self._ballast)
+        self.device = steps.device_of([self._model], lambda: [*self._ballast, *self._sums])
         first = self._optimizers[0] if self._optimizers else None
         self.run = dataclasses.replace(
             run,
@@ -80,27 +89,35 @@ class KerasWorkload(Workload):
     def staged(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             # The trials' optimizer slots hang in cycles, and would be on the device beside those that `fit` builds.
-            for clean_up in (gc.collect, self._backend.forget_steps, self._ballast.clear):
+            for clean_up in (gc.collect, self.forget_compiled, self._ballast.clear, self._sums.clear):
                 stack.callback(clean_up)
             stack.enter_context(internals.parts_left_unbuilt(self._model))
             if self.trains or not self._model.built:
                 internals.build(self._model, self._batch_to_build_on())
                 # A model may make its layers as it is built.
                 self.run = dataclasses.replace(self.run, averages=_moving_averages(self._model))
-            self._has_room_to_accumulate = self.run.accumulation > 1
-            self._make_room_to_accumulate()
+            self.ready()
             self._make_room_for_arrays()
             yield
 
     def ready(self) -> None:
-        self._make_room_to_accumulate()
+        if not self.accumulates or self._optimizers[0].gradient_accumulation_steps:
+            self._sums.clear()
+        elif not self._sums:  # a sum of the gradients is kept, and the next sum or their mean is made beside it
+            self._sums += [keras.ops.zeros(weight.shape, weight.dtype) for weight in self._model.trainable_weights * 2]
 
-    def _make_room_to_accumulate(self) -> None:
-        if self.accumulates and not self._has_room_to_accumulate:
-            # Keras keeps a sum of the gradients, and makes their mean beside it.
-            weights = self._model.trainable_weights
-            self._ballast += [keras.ops.zeros(weight.shape, weight.dtype) for weight in weights * 2]
-            self._has_room_to_accumulate = True
+    def survives_errors(self, spare_bytes: float) -> bool:
+        if not (self._backend.dies_of_errors and self._recovers):
+            return True
+        self.protection = Protection.within(spare_bytes, self._model)
+        return self.protection is not Protection.NONE
+
+    def why_not_regrouped(self, recipe: Sizes, size: int) -> str | None:
+        if recipe.batch_size == self.run.batch_size:
+            return "Keras counts batches for its schedules, averages and callbacks"
+        if any(optimizer.use_ema for optimizer in self._optimizers):
+            return "Keras moves its average of the weights at every batch"
+        return None
 
     def _make_room_for_arrays(self) -> None:
         sizes = self._backend.copied_bytes(self._arrays_to_come)
@@ -132,6 +149,8 @@ class KerasWorkload(Workload):
         for optimizer in self._optimizers:
             if accumulation := optimizer.gradient_accumulation_steps:  # so that this batch is one that updates
                 internals.step_counter(optimizer).assign(accumulation - 1)
+        if self.under_step:
+            return self._step_under(self.under_step, size)
         step = self._step("train" if self.trains else "predict", self.run.data, size)
         if keras.backend.backend() == "torch" and self._model.jit_compile:  # it would compile the note-taking too
             return step
@@ -141,6 +160,16 @@ class KerasWorkload(Workload):
                 return step()
 
         return noting_step
+
+    def _step_under(self, execute: Callable[[Any, Any], Any], size: int) -> Step:
+        function = self._function = self._function or step_function(self._model, "train")
+        rows = self.run.data.batch(size, self.turn)
+        batch, *others = (self._backend.placed(rows) for _ in range(1 + self._backend.extra_batches()))
+
+        def run(own: Any) -> Any:
+            return execute(own, TrainStep(function, self.known, own))
+
+        return lambda: (function.in_trial(batch, run), others)[0]
 
     def val_step(self, size: int) -> Step:
         assert self.run.validation
@@ -160,6 +189,7 @@ class KerasWorkload(Workload):
 
     def forget_compiled(self) -> None:
         self._backend.forget_steps()
+        self._function = None
 
     def anatomy(self) -> Anatomy:
         return FRAMEWORK.anatomy([self._model])

@@ -6,7 +6,7 @@ import ctypes
 import functools
 import gc
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -25,7 +25,7 @@ from batchfit._trial.reading import Reading
 
 Variables = Callable[[], Sequence[Any]]
 _SMALL_STATE = 1 << 20
-_SHARE_THEIR_INPUT = {"ReadVariableOp", "Identity", "Reshape", "ExpandDims", "Squeeze", "StopGradient"}
+SHARE_THEIR_INPUT = {"ReadVariableOp", "Identity", "Reshape", "ExpandDims", "Squeeze", "StopGradient"}
 
 
 def _short_name(device: str) -> str:
@@ -93,7 +93,7 @@ class TensorFlowDevice(Device):
 
     def measure(self, step: Step) -> Reading | None:
         # With a second reference XLA cannot take a buffer over, so a failure cannot free it.
-        protected = [variable.read_value() for variable in _components(self._frozen())]
+        protected = [_reference_to(variable) for variable in _components(self._frozen())]
         if (resident := self.in_use()) is None:
             return super().measure(step)
         self.reset_peak()
@@ -119,15 +119,15 @@ class TensorFlowDevice(Device):
         # A GPU tunes its kernels in scratch memory. Without a count, tracing would be taken for the step.
         return not self.on_host or self._stats() is None
 
-    @contextlib.contextmanager
-    def trial(self, survey: bool) -> Iterator[None]:
-        before = self.in_use()
+    def run(self, step: Step) -> object:
+        before = self.in_use()  # with the batch, which is there after a failure too
         try:
-            yield
+            self.wait(returned := step())
         except Exception as error:
             if is_oom(error) and "OOM when allocating" not in str(error):  # so it is XLA's
                 self._abandon_freed_buffers(before)
             raise
+        return returned
 
     def _abandon_freed_buffers(self, before: int | None) -> None:
         """XLA takes over the buffers of the variables that it updates, and frees them when it fails.
@@ -143,7 +143,7 @@ class TensorFlowDevice(Device):
         for variable in variables:
             with contextlib.suppress(tf.errors.OpError):
                 tf.raw_ops.DisableCopyOnRead(resource=variable.handle)
-                ctypes.pythonapi.Py_IncRef(ctypes.py_object(variable.read_value()))
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(_reference_to(variable)))
 
     def trace(self, step: Step, layers: Layers) -> Trace:
         made: list[TracedTensor] = []
@@ -151,7 +151,7 @@ class TensorFlowDevice(Device):
 
         def note(operation: str, inputs: Any, attributes: Any, outputs: Any, *_: Any, **__: Any) -> None:
             operation = operation.decode() if isinstance(operation, bytes) else operation
-            if operation in _SHARE_THEIR_INPUT:
+            if operation in SHARE_THEIR_INPUT:
                 return
             place = place_of_caller(layers)
             for output in outputs:
@@ -170,6 +170,11 @@ class TensorFlowDevice(Device):
             tf.config.run_functions_eagerly(was_eager)
         caveat = "TensorFlow cannot tell which tensors are alive at the peak, so the largest made are listed"
         return Trace(made, caveat=caveat)
+
+
+def _reference_to(variable: Any) -> Any:
+    """`read_value()` would copy a replica's variable to the first device."""
+    return tf.raw_ops.ReadVariableOp(resource=variable.handle, dtype=variable.dtype)
 
 
 def _components(variables: Sequence[Any]) -> list[Any]:

@@ -33,3 +33,14 @@ class FirstTraces:
             function, attributes = self._untraced.pop()
             vars(function).update(attributes)
             function._function_cache.clear()
+
+
+@contextlib.contextmanager
+def inlining() -> Iterator[None]:
+    """A model's own `tf.function`s run their Python, so they neither use their traces nor keep one of ours."""
+    was_eager = tf.config.functions_run_eagerly()
+    tf.config.run_functions_eagerly(True)
+    try:
+        yield
+    finally:
+        tf.config.run_functions_eagerly(was_eager)

@@ -87,7 +87,7 @@ class KerasHost(Host):
         if not self._optimizers:
             raise InputError("The model has no optimizer. Pass one to compile(), or keep it as an attribute.")
         self._backend = backend = steps.backend_for(fit.model)
-        backend.recovers = options.recover and steps.can_run_in_parts(fit.model)
+        backend.recovers = options.recover and steps.can_recover(fit.model)
         self._backup = Backup(fit.callbacks)
         #: What was already done to these optimizers.
         self._applied = Record.parse(self._optimizers[0].name)
@@ -98,14 +98,12 @@ class KerasHost(Host):
         is_chosen = bool(self._val and self._given["validation_batch_size"])
         run = Run(epoch, self._val, length=length_of(fit), val_size_is_chosen=is_chosen)
         self.workload = KerasWorkload(backend, run, options, [self._val and self._val.arrays])
+        self.workload.has_executor = True
+        self.workload.can_split = options.recover and steps.can_evaluate_in_parts(fit.model)
+        if self._applied and self._applied.plan.users_accumulation:  # the optimizer's is an earlier fit's, not the user's
+            self.workload.run = dataclasses.replace(self.workload.run, accumulation=self._applied.plan.users_accumulation)
         self._own_batches = self._batches_per_epoch(self._train.batch_size or 1)
         self._has_new_rate = self._rate_differs_from_record()
-
-    @property
-    def makes_one_update(self) -> bool:
-        """Whether the step was seen to hand over its gradients once, so that those of several parts can be added up."""
-        is_kerass_own = type(self._model).train_step is keras.Model.train_step
-        return self._backend.updates_in_a_step == {1} or (is_kerass_own and not self._backend.updates_in_a_step)
 
     def _training_data(self, sample: Any, progress: Progress) -> Data:
         steps = self._given["steps_per_epoch"]

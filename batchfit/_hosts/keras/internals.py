@@ -13,7 +13,8 @@ from typing import Any
 
 import keras
 
-from batchfit._backends.keras.internals import optimizers_of
+from batchfit._backends.keras.internals import optimizers_of, release
+from batchfit._backends.keras.layer_internals import is_kerass_own
 from batchfit._core.errors import BatchFitError
 
 OLDEST = (3, 7)
@@ -23,10 +24,6 @@ _FIT_LOCALS = (
     *("epoch_iterator", "epochs", "initial_epoch", "callbacks"),
     *("validation_data", "validation_steps", "validation_batch_size"),
 )
-
-
-def release() -> tuple[int, ...]:
-    return tuple(map(int, keras.__version__.split(".")[:2]))
 
 
 def _not_understood(what: str) -> BatchFitError:
@@ -80,6 +77,12 @@ class Fit:
         """While `fit` is still wrapping them they are the user's list, or nested lists."""
         given = self.arguments["callbacks"]
         return list(getattr(given, "callbacks", None) or keras.tree.flatten(given))
+
+    def has_batch_hooks(self, but_for: Any) -> bool:
+        """Keras's own callbacks leave the data alone."""
+        hooks = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
+        methods = (getattr(one, hook, None) for one in self.callbacks if one is not but_for for hook in hooks)
+        return not all(is_kerass_own(method) for method in methods if method)
 
     def training_data(self) -> Any:
         """Arrays with their weights, the generator with what Keras drew from it, or else `x` as it came."""
@@ -138,13 +141,6 @@ def _keep_signature(iterator: Any, signature: Any) -> None:
         adapter._output_signature = signature
         dataset = adapter.get_tf_dataset()
         iterator._distributed_dataset = iterator._distribute_strategy.experimental_distribute_dataset(dataset)
-
-
-def places_of_loss_totals(model: Any) -> dict[str, int]:
-    """Among the metrics' variables, by the name in the logs. With several outputs each has a loss of its own."""
-    trackers = [model._loss_tracker, *getattr(model._compile_loss, "metrics", ())] if model.compiled else []
-    places = {id(variable): place for place, variable in enumerate(model.metrics_variables)}
-    return {tracker.name: places[id(tracker.total)] for tracker in trackers if tracker and id(tracker.total) in places}
 
 
 def joined_predictions(*outputs: Any) -> Any:

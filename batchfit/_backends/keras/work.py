@@ -1,0 +1,257 @@
+"""A Keras train step as the executor's work."""
+
+import contextlib
+import functools
+import math
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import keras
+
+from batchfit._backends.keras import checking, internals, layer_internals, probing, steps
+from batchfit._backends.keras.checking import Findings, Reduction
+from batchfit._backends.keras.step_functions.base import Protection, StepFunction, can_update_apart
+from batchfit._core.errors import InputError
+from batchfit._core.options import LossReduction
+from batchfit._core.text import in_one_line
+from batchfit._data.nodes import arrays_in, shape_of
+from batchfit._data.splitting import CannotSplitError
+from batchfit._recovery import activations
+from batchfit._recovery.intact import fresh
+from batchfit._recovery.merging import Rules
+from batchfit._recovery.parts import Part, Uncut
+from batchfit._recovery.way import Evidence, Recomputed, Way
+from batchfit._recovery.work import Context, Work
+from batchfit._trial.oom import drop_tracebacks, poisons_the_device
+
+#: Parts that have nothing to count still carry the penalty on the weights, if the whole batch has nothing either.
+_LEAST_COUNT = 1e-9
+
+
+class Known:
+    """What has been seen of one model's step, in a search and in the run."""
+
+    def __init__(self, model: Any, loss_reduction: LossReduction) -> None:
+        self._model, self.loss_reduction = model, loss_reduction
+        self.evidence: Evidence | None = None
+        #: Of the latest shapes that were surveyed, but for the rows.
+        self.findings: dict[object, Findings] = {}
+        self.has_changed = False
+        self._settings: object = None
+
+    @functools.cached_property
+    def _layers(self) -> list[Any]:
+        return internals.layers_of(self._model)
+
+    def note_settings(self) -> None:
+        numbers = (value for layer in self._layers for value in layer_internals.users_numbers(layer).values())
+        self._settings = [one.trainable for one in self._layers], [bool(n) if type(n) is float else n for n in numbers]
+
+    def look_for_changes(self) -> None:
+        """A callback may thaw a layer, or set an attribute that opens a branch. What was seen is then forgotten."""
+        earlier = self._settings
+        self.note_settings()
+        if earlier not in (None, self._settings):
+            self.evidence, self.findings, self.has_changed = None, {}, True
+
+
+class TrainStep(Work):
+    can_recompute = True
+
+    def __init__(self, function: StepFunction, known: Known, batch: Any) -> None:
+        self._function, self._known, self._batch, self._model = function, known, batch, function.model
+        self._has_updated = self._has_looked_for_changes = self._is_undone = False
+        self._reduction = Reduction()
+        self._total: Any = None
+        #: For each part: what it counts for, and the mean that it has added to each loss in the logs.
+        self._counts: list[float] = []
+        self._losses: list[list[float]] = []
+
+    def as_part(self, batch: Any) -> Part:
+        return self._function.as_part(batch)
+
+    def has_batch_norm(self) -> bool:
+        return bool(internals.batch_norms_of(self._model))
+
+    def compares_numbers(self) -> bool:
+        return False
+
+    def survives_errors(self) -> bool:
+        return self._function.protection is not Protection.NONE or not self._function.uses_xla
+
+    def may_fit_unprotected(self) -> bool:
+        """After the executor has given up."""
+        return self._function.protection is not Protection.NONE and self._is_undone and not self._counts
+
+    def whole(self) -> Any:
+        function = self._function
+        is_apart = function.protection is Protection.UPDATES_APART or self._has_updated
+        function.before_step(updates=not is_apart)
+        if not is_apart:
+            return function.whole(self._batch)
+        logs, gradients, _ = function.without_update(self._batch, [1.0], counts=False)
+        if not self._has_updated:
+            function.update(gradients, 1.0)
+        return logs
+
+    def after_error(self, error: Exception) -> Context:
+        function = self._function
+        self._is_undone = False
+        function.go_back(error)
+        self._is_undone = True
+        if function.protection is Protection.KEEPS_STATE and can_update_apart(self._model):  # which takes less memory
+            function.protection = Protection.UPDATES_APART
+        self._has_updated = self._has_updated or self._function.has_updated()
+        return contextlib.nullcontext()
+
+    def _look_for_changes(self) -> None:
+        if not self._has_looked_for_changes:
+            self._known.look_for_changes()
+        self._has_looked_for_changes = True
+
+    def _findings(self, part: Part) -> Findings | None:
+        """Of a few rows, or else of all, as for a model that has its batch size built in."""
+        self._look_for_changes()
+        shapes = tuple((shape_of(array) or ())[1:] for array in arrays_in(part.batch))
+        if shapes not in self._known.findings and not self.survey_failure:
+            few = part.chunks(probing.rows_unlike([length for shape in shapes for length in shape], part.rows))[0]
+            if findings := self._surveyed(few) or (few.rows < part.rows and self._surveyed(part)):
+                self._known.findings, self.survey_failure = {shapes: findings}, ""
+        return self._known.findings.get(shapes)
+
+    def _surveyed(self, part: Part) -> Findings | None:
+        callers_error, batch = sys.exception(), fresh(part.batch)
+        try:
+            survey = self._function.survey(batch)
+        except Exception as error:
+            if poisons_the_device(error):
+                raise
+            drop_tracebacks(error, ignoring=callers_error)
+            self.survey_failure = f"{type(error).__name__}: {in_one_line(error):.160}"
+            return None
+        return Findings(self._model, survey, (shape_of(arrays_in(batch)[0]) or (1,))[0] or 1)
+
+    def evidence(self, batch: Part, rows: int) -> Evidence:
+        self._look_for_changes()
+        evidence = self._known.evidence or self._checked(batch)
+        self._known.evidence = evidence if evidence.is_final else None
+        return evidence
+
+    def evidence_for_regrouping(self, batch: Any, pieces: Sequence[Any]) -> Evidence:
+        return self.evidence(self.as_part(batch), 1)
+
+    def _checked(self, batch: Part) -> Evidence:
+        word, model = self._known.loss_reduction, self._model
+        if steps.has_ranks():
+            return Evidence("the step talks to the other ranks")
+        if word != "auto":
+            reduction = Reduction(count_of=word) if callable(word) else Reduction(is_sum=word == "sum")
+            return Evidence(may_regroup=word == "mean", reduction=reduction)
+        if methods := checking.own_methods(model):
+            return Evidence(f"what your own {methods[0]} makes of the rows cannot be seen")
+        if (findings := self._findings(batch)) is None:
+            return Evidence(f"the step fails on a part ({self.survey_failure})", is_final=False)
+        with self._function.reading():
+            evidence = findings.evidence()
+        is_replicated = len(self._function.local_batches(batch.batch)) > 1
+        if is_replicated and not evidence.refusal and evidence.reduction.is_counted:
+            return Evidence("each replica's loss divides by a count of its own")
+        return evidence
+
+    def _activations(self, part: Part) -> activations.Activations:
+        if (findings := self._findings(part)) is None:
+            return activations.Activations("")
+        with self._function.reading():
+            return findings.activations(part.rows)
+
+    def modules_to_recompute(self, part: Part, share: float) -> tuple[tuple[Recomputed, ...], bool]:
+        modules, left = activations.within_share(self._activations(part), share)
+        return modules, left > share
+
+    def modules_within(self, batch: Part, rows: int) -> tuple[Recomputed, ...] | None:
+        return activations.within_rows(self._activations(batch), rows)
+
+    @contextlib.contextmanager
+    def recomputing(self, way: Way) -> Iterator[None]:
+        self._function.recomputed = self._still_exact(way.recomputed) if way.recomputed else ()
+        yield
+        if self._has_looked_for_changes:  # what the step has changed itself is no news
+            self._known.note_settings()
+
+    def _still_exact(self, modules: tuple[Recomputed, ...]) -> tuple[Recomputed, ...]:
+        self._look_for_changes()
+        if not self._known.has_changed:
+            return modules
+        findings = next(iter(self._known.findings.values()), None) or self._findings(self._whole())
+        with self._function.reading():
+            return findings.allowed(modules) if findings else ()
+
+    def _whole(self) -> Part:
+        try:
+            return self.as_part(self._batch)
+        except CannotSplitError as reason:
+            return Uncut(self._batch, str(reason))
+
+    def in_parts(self) -> Context:
+        self._averages = [weight for layer in internals.batch_norms_of(self._model) for weight in layer.non_trainable_weights]
+        return contextlib.nullcontext()
+
+    def _shares(self, part: Part, batch: Part) -> list[float]:
+        """What the part is expected to count for, on each replica."""
+        reduction, pairs = self._reduction, zip(*map(self._function.local_batches, (part.batch, batch.batch)), strict=True)
+        count = reduction.count_of or _rows_in
+        if reduction.is_sum:
+            return [1.0 for _ in pairs]
+        counts = ((_number(count(own)), _number(count(whole))) for own, whole in pairs)
+        return [own / whole if whole else part.rows / batch.rows for own, whole in counts]
+
+    def run(self, part: Part, batch: Part, rules: Rules) -> Any:
+        function, self._reduction = self._function, self.evidence(batch, part.rows).reduction
+        shares, is_counted = self._shares(part, batch), self._reduction.is_counted
+        if not function.is_kerass_step and len(set(shares)) > 1:
+            shares = [part.rows / batch.rows] * len(shares)
+        # BatchNorm's statistics move with the first part alone, as on the first of several GPUs.
+        averages = self._averages if self._counts else []
+        at_start, before = function.values_of(averages), self._loss_totals()
+        function.before_step(updates=False)
+        logs, gradients, count = function.without_update(fresh(part.batch), shares, is_counted)
+        count = float(count) + _LEAST_COUNT * shares[0] if is_counted else shares[0]
+        applied = shares[0] if function.is_kerass_step else 1
+        self._total = function.added(self._total, gradients, count / applied if applied else 1)
+        function.set_values(averages, at_start)
+        self._counts.append(count)
+        totals = zip(before, self._loss_totals(), strict=True)
+        self._losses.append([(now[0] - then[0]) / ((now[1] - then[1]) or 1) for then, now in totals])
+        self._totals_at_start = before if len(self._counts) == 1 else self._totals_at_start
+        return logs
+
+    def _trackers(self) -> list[Any]:
+        """Keras weighs each part's loss by its rows, which is right only for a mean over them."""
+        return [] if self._reduction == Reduction() else layer_internals.loss_trackers(self._model)
+
+    def _loss_totals(self) -> list[list[float]]:
+        return [list(map(float, self._function.values_of([one.total, one.count]))) for one in self._trackers()]
+
+    def finish(self, parts: list[Part], results: list[Any], rules: Rules) -> Any:
+        function, logs = self._function, results[-1]
+        factor = 1 / math.fsum(self._counts) if self._reduction.is_counted else 1
+        total, self._total = self._total, None
+        if not self._has_updated:
+            function.update(total, factor)
+        for place, (tracker, then, now) in enumerate(zip(self._trackers(), self._totals_at_start, self._loss_totals(), strict=True)):
+            loss = factor * sum(count * losses[place] for count, losses in zip(self._counts, self._losses, strict=True) if count)
+            if now[1] > then[1]:
+                function.set_values([tracker.total], [value := then[0] + loss * (now[1] - then[1])])
+                logs = logs | {tracker.name: keras.ops.convert_to_tensor(value / now[1])} if tracker.name in logs else logs
+        return logs
+
+
+def _rows_in(batch: Any) -> int:
+    return max((shape[0] or 0 for array in arrays_in(batch) if (shape := shape_of(array))), default=0)
+
+
+def _number(count: Any) -> float:
+    if math.prod(shape_of(count) or ()) != 1 or not hasattr(count, "__float__"):
+        raise InputError(f"loss_reduction(batch) must give the batch's count as one number, and gave {count!r:.80}.")
+    return float(count)
