@@ -18,7 +18,7 @@ from batchfit._explain.leaks import Watcher
 from batchfit._hosts import driver
 from batchfit._hosts.keras.host import KerasHost
 from batchfit._hosts.keras.internals import Fit
-from batchfit._hosts.keras.recovery import Net, TrainingNet
+from batchfit._hosts.keras.recovery import Net, PredictionNet, TrainingNet
 from batchfit._recovery.shortage import Splitting
 from batchfit._recovery.way import Way
 
@@ -131,13 +131,15 @@ class BatchFit(keras.callbacks.Callback):
         self._nets.pop("test", None)
 
     def on_predict_begin(self, logs: Any = None) -> None:
-        self._spread_net("prediction", Splitting.after(self.result))
+        if self._options.recover and steps.can_evaluate_in_parts(model := self._model):
+            self._nets["prediction"] = PredictionNet(model, self._options, self.recoveries, Splitting.after(self.result))
 
     def on_predict_batch_begin(self, batch: int, logs: Any = None) -> None:
         self._before_batch("prediction")
 
     def on_predict_end(self, logs: Any = None) -> None:
-        self._nets.pop("prediction", None)
+        if isinstance(net := self._nets.pop("prediction", None), PredictionNet):
+            net.finish()
 
     def on_train_end(self, logs: Any = None) -> None:
         if self._running:

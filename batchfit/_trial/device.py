@@ -50,6 +50,8 @@ class Device:
     largest_tensor: int | None = None
     #: The share that the search will take off the largest size. A device need not allow for what that covers.
     margin = 0.0
+    #: The run goes on after an error, so a device need leave no room for bad luck.
+    run_survives_errors = False
     #: The user has given a `memory_limit`, against which the step's bytes must be counted.
     has_limit = False
     #: The kind of step that is being measured, and its batch size.

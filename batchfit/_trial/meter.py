@@ -41,8 +41,7 @@ def measure(device: Device, step: Step, limit: int | None) -> dict[str, Reading]
     readings = {HOST: on_host} if device.is_real else {}
     if seen:
         readings[DEVICE] = seen
-        if seen.tensors:
-            largest = max(seen.tensors.values())
+        if largest := max(seen.tensors.values(), default=seen.largest):
             readings[TENSOR] = Reading(largest, peak_by_op=seen.tensors, budget=device.largest_tensor, fatal=True)
         if limit:
             readings[LIMIT] = replace(seen, budget=limit, slack=0, blur=0, fatal=False)

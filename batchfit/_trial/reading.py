@@ -30,6 +30,8 @@ class Reading:
     fatal: bool = False
     #: The host's memory that the instrument took for itself.
     overhead: int = 0
+    #: The largest tensor, from an instrument that does not list `tensors`.
+    largest: int = 0
 
     @property
     def over_budget(self) -> bool:

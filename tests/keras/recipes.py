@@ -48,6 +48,7 @@ def masked_tokens():
 
 
 def several_outputs():
+    """Without a short batch, which TensorFlow weighs in each output's log by whether its trace knows the rows."""
     hidden = body()(inputs := keras.Input((6,)))
     model = keras.Model(inputs, {name: layers.Dense(4, name=name)(hidden) for name in "ab"})
 
@@ -55,7 +56,7 @@ def several_outputs():
         return ops.mean(ops.abs(y_true - y_pred) ** 3, axis=-1)
 
     settings = {"optimizer": sgd(0.01), "loss": {"a": "mse", "b": own_loss}, "loss_weights": {"a": 1, "b": 0.3}}
-    return model, settings, {"x": X, "y": {"a": Y, "b": -Y}}
+    return model, settings, {"x": X[:96], "y": {"a": Y[:96], "b": -Y[:96]}}
 
 
 def sum_with_a_penalty():

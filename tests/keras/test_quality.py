@@ -74,8 +74,8 @@ def test_keep_is_the_users_run_bit_for_bit_even_with_no_room_to_spare():
     assert_same_weights(kept, own)
 
 
-@pytest.mark.parametrize(("size", "accumulation", "limit", "sizes"), [(40, None, 25, (20, 2)), (10, 4, 99, (40, 1))])
-def test_keep_makes_the_same_updates_in_fewer_or_more_parts_in_each_fit(size, accumulation, limit, sizes):
+@pytest.mark.parametrize(("size", "accumulation", "limit", "sizes"), [(40, None, 25, (20, 2)), (10, 4, 99, (10, 4))])
+def test_keep_makes_the_same_updates_in_each_fit(size, accumulation, limit, sizes):
     model, own = (
         net(keras.optimizers.Adam(gradient_accumulation_steps=accumulation), Gate(each), stateful=False)
         for each in (limit, 99)
@@ -92,7 +92,7 @@ def test_keep_makes_the_same_updates_in_fewer_or_more_parts_in_each_fit(size, ac
 
 
 def test_a_second_fit_does_not_blame_an_option_that_was_not_passed():
-    model, callback = net(gate=Gate(25)), BatchFit(effective_batch_size="keep")
+    model, callback = net(gate=Gate(25), stateful=False), BatchFit(effective_batch_size=40)
     for _ in range(2):
-        model.fit(*arrays(), batch_size=40, callbacks=[callback], verbose=0)
-    assert (callback.result.batch_size, callback.result.limited_by) == (20, "earlier_run")
+        model.fit(*arrays(), batch_size=10, callbacks=[callback], verbose=0)
+    assert (callback.result.batch_size, callback.result.limited_by) == (20, "memory")

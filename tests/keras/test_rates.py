@@ -124,19 +124,19 @@ def test_backup_and_restore_onto_a_smaller_card_keeps_the_effective_batch():
     with pytest.raises(KeyboardInterrupt):
         fit(net(gate=Gate()), keras.callbacks.BackupAndRestore("backup"), sizer(), Crash())
     model, callback = net(gate=Gate(25)), sizer(None)
-    assert fit(model, keras.callbacks.BackupAndRestore("backup"), callback) == pytest.approx([0.04] * 10)
-    assert (callback.result.batch_size, callback.result.accumulation_steps) == (20, 2)
+    assert fit(model, keras.callbacks.BackupAndRestore("backup"), callback) == pytest.approx([0.04] * 5)
+    assert (callback.result.effective_batch_size, bool(callback.result.recomputed)) == (40, True)
     assert int(keras.ops.convert_to_numpy(model.optimizer.iterations)) == 10
 
 
-def test_later_fits_on_a_smaller_card_accumulate_and_keep_the_optimizers_state():
+def test_later_fits_on_a_smaller_card_keep_the_batch_and_the_optimizers_state():
     model, typed = net(Adam(0.01), gate := Gate(), stateful=False), net(Adam(0.02), Gate(), stateful=False)
     fit(model, sizer(), epochs=1, shuffle=False)
     gate.limits = (25, 25, 10**9)
     fit(model, sizer(), epochs=1, shuffle=False)
-    fit(model, sizer(), epochs=1, shuffle=False)  # it finds an accumulation that is not the user's
+    fit(model, sizer(), epochs=1, shuffle=False)
     fit(typed, size=40, epochs=3, shuffle=False)
-    assert model.optimizer.gradient_accumulation_steps == 2
+    assert model.optimizer.gradient_accumulation_steps is None
     assert_same_weights(model, typed, atol=1e-5)
 
 

@@ -17,7 +17,8 @@ def sequences(reduction="sum_over_batch_size", area=10**9, kind=keras.Sequential
     layers = keras.layers
     body = [layers.Embedding(9, 4), Gate(area=area), layers.Dense(4, "tanh"), layers.GlobalAveragePooling1D()]
     model = kind([keras.Input((None,), dtype="int32"), *body, layers.Dense(1)])
-    optimizer = keras.optimizers.SGD(0.01, momentum=0.9, global_clipnorm=1.0, **arguments.pop("optimizer", {}))
+    clipping = {"global_clipnorm": 1.0} if arguments.pop("clips", True) else {}
+    optimizer = keras.optimizers.SGD(0.01, momentum=0.9, **clipping, **arguments.pop("optimizer", {}))
     model.compile(optimizer, keras.losses.MeanSquaredError(reduction), metrics=list(metrics) or None, **arguments)
     return model
 
@@ -62,8 +63,7 @@ def test_parts_make_the_whole_batchs_update_and_logs(reduction, optimizer):
     assert_same_logs(history, fit(plain))
     assert_same_weights(model, plain, atol=1e-6)
     assert int(model.optimizer.iterations) == int(plain.optimizer.iterations)
-    # JAX is never let run into the error.
-    assert callback.recoveries[:1] == ([] if BACKEND == "jax" else [batchfit.Recovery(3, 18, 2)])
+    assert callback.recoveries[0] == batchfit.Recovery(3, 18, 2)
     assert "apply" not in vars(model.optimizer)
 
 
@@ -85,10 +85,12 @@ class TwoUpdates(keras.Sequential):
         return super().train_step(*((returned[1], arguments[1]) if BACKEND == "jax" else arguments))
 
 
-def test_a_step_with_several_updates_makes_them_for_each_part():
-    with pytest.warns(batchfit.BatchFitWarning, match="each as a step of its own"):
-        fit(model := sequences(area=AREA, kind=TwoUpdates), sizer(18))
-    assert int(model.optimizer.iterations) >= 2 * (3 + 3 * 2)
+def test_a_step_with_several_updates_keeps_their_number():
+    with pytest.warns(batchfit.BatchFitWarning, match="recomputed, which made the same update"):
+        fit(model := sequences(area=AREA, kind=TwoUpdates, clips=False), sizer(18))
+    fit(plain := sequences(kind=TwoUpdates, clips=False))
+    assert_same_weights(model, plain, atol=1e-6)
+    assert int(model.optimizer.iterations) == 2 * 6
 
 
 def test_recover_false_raises():

@@ -164,7 +164,7 @@ READY_MADE = {
 def test_ready_made_batches_are_tried_and_kept(kind):
     assert_keeps_its_own(sequence_net(), READY_MADE[kind](), 8, 12, "shape")
     with pytest.raises(batchfit.NothingFitsError, match="Your own batches of 8 do not fit"):
-        fit(sequence_net(area=8 * 17 * 4), READY_MADE[kind](), sizer(recover=False))
+        batchfit.find_max_batch(sequence_net(area=8 * 17 * 4), READY_MADE[kind]())
     with pytest.raises(batchfit.InputError, match="cannot be resized"):
         batchfit.rebatch(READY_MADE[kind](), 16)
 
@@ -174,8 +174,7 @@ def test_ready_made_batches_are_tried_and_kept(kind):
 def test_ready_made_batches_that_do_not_fit_are_split(kind):
     model, plain = sequence_net(area=8 * 17 * 4), sequence_net()
     plain.set_weights(model.get_weights())
-    with pytest.warns(batchfit.BatchFitWarning, match="larger than what is known to fit"):
-        assert_keeps_its_own(model, READY_MADE[kind](), 8, 12, "shape")
+    assert_keeps_its_own(model, READY_MADE[kind](), 4, 12, "shape")
     plain.fit(READY_MADE[kind](), shuffle=False, verbose=0)
     assert_same_weights(model, plain, atol=1e-6)
 

@@ -45,7 +45,7 @@ def test_models_that_fit_at_no_size_lose_their_trials_and_memory_does_not_pile_u
     def build(hp):
         gc.collect()
         alive.append(sum(type(each) is Gate for each in gc.get_objects()))
-        return net(gate=Gate(hp.Choice("limit", [0, 1, 2, 3, 8, 9, 10])), stateful=False)
+        return net(gate=Gate(hp.Choice("limit", [-3, -2, -1, 0, 8, 9, 10])), stateful=False)
 
     trials = search(keras_tuner.GridSearch(BatchFitHyperModel(build, **OPTIONS), "loss"))
     assert [trial.status for trial in trials] == ["FAILED"] * 4 + ["COMPLETED"] * 3
@@ -81,4 +81,4 @@ def test_the_hypermodel_recovers():
     hypermodel.fit(hp, model, data, epochs=2, shuffle=False, verbose=0, callbacks=[lengthen])
     fit(plain := sequences())
     assert_same_weights(model, plain, atol=1e-6)
-    assert bool(hypermodel.recoveries) == (keras.backend.backend() != "jax")
+    assert hypermodel.recoveries

@@ -63,7 +63,7 @@ class Findings:
             return Evidence("a layer adds a loss of its own, which may not add up over the rows")
         if refusal := self._why_terms_do_not_add_up(terms):
             return Evidence(refusal)
-        (call,) = step.children
+        call = step.children[0]
         if not self._mixes_no_rows(call):
             return Evidence("the model draws noise, carries state or mixes the rows of a batch")
         reduction = Reduction(is_sum=terms[0].reduction == "sum", is_counted=terms[0].count is not None)

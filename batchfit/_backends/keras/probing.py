@@ -63,10 +63,10 @@ def _is_row_wise(function: Callable[[list[Any]], Sequence[Any]], specs: Sequence
         return [keras.ops.convert_to_numpy(keras.ops.cast(output, "float32")) for output in returned]
 
     generator = np.random.default_rng(0)
-    rows, others = _made_up(specs, 3, generator), _made_up(specs, 3, generator)
+    rows, others = _made_up(specs, 2, generator), _made_up(specs, 2, generator)
     together = outputs(rows)
-    for kept in range(3):
-        among_others = [np.concatenate([b[:kept], a[kept : kept + 1], b[kept + 1 :]]) for a, b in zip(rows, others, strict=True)]
+    for kept, order in ((0, 1), (1, -1)):
+        among_others = [np.stack([own[kept], other[kept]][::order]) for own, other in zip(rows, others, strict=True)]
         if not _are_close([one[kept] for one in together], [one[kept] for one in outputs(among_others)], _SAME_KERNEL):
             return False
     # In another place, and among fewer.

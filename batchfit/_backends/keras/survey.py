@@ -76,7 +76,9 @@ def _is_plain(value: Any) -> bool:
 
 def _hidden_state(layer: Any) -> object:
     """A layer may leave a tensor on itself for the loss, or draw from NumPy."""
-    held = keras.tree.flatten(list(layer_internals.users_attributes(layer).values()))
+    held = list(layer_internals.users_attributes(layer).values())
+    held += [item for one in held if isinstance(one, list | tuple) for item in one]
+    held += [item for one in held if isinstance(one, dict) for item in one.values()]
     generator = np.random.get_state()
     return list(map(id, filter(keras.ops.is_tensor, held))), random.getstate(), generator[1].tobytes(), generator[2]
 

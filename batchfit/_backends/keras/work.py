@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import keras
+import numpy as np
 
 from batchfit._backends.keras import checking, internals, layer_internals, probing, steps
 from batchfit._backends.keras.checking import Findings, Reduction
@@ -64,9 +64,9 @@ class TrainStep(Work):
         self._has_updated = self._has_looked_for_changes = self._is_undone = False
         self._reduction = Reduction()
         self._total: Any = None
-        #: For each part: what it counts for, and the mean that it has added to each loss in the logs.
+        #: What each part counts for, and the losses in the logs before and after it.
         self._counts: list[float] = []
-        self._losses: list[list[float]] = []
+        self._logged: list[Any] = []
 
     def as_part(self, batch: Any) -> Part:
         return self._function.as_part(batch)
@@ -115,8 +115,9 @@ class TrainStep(Work):
         self._look_for_changes()
         shapes = tuple((shape_of(array) or ())[1:] for array in arrays_in(part.batch))
         if shapes not in self._known.findings and not self.survey_failure:
-            few = part.chunks(probing.rows_unlike([length for shape in shapes for length in shape], part.rows))[0]
-            if findings := self._surveyed(few) or (few.rows < part.rows and self._surveyed(part)):
+            unlike = probing.rows_unlike([length for shape in shapes for length in shape], part.rows)
+            samples = (part.chunks(rows)[0] for rows in (unlike, 2, 1, part.rows))
+            if findings := next(filter(None, map(self._surveyed, {one.rows: one for one in samples}.values())), None):
                 self._known.findings, self.survey_failure = {shapes: findings}, ""
         return self._known.findings.get(shapes)
 
@@ -209,41 +210,44 @@ class TrainStep(Work):
     def run(self, part: Part, batch: Part, rules: Rules) -> Any:
         function, self._reduction = self._function, self.evidence(batch, part.rows).reduction
         shares, is_counted = self._shares(part, batch), self._reduction.is_counted
-        if not function.is_kerass_step and len(set(shares)) > 1:
-            shares = [part.rows / batch.rows] * len(shares)
         # BatchNorm's statistics move with the first part alone, as on the first of several GPUs.
         averages = self._averages if self._counts else []
-        at_start, before = function.values_of(averages), self._loss_totals()
+        at_start, before = function.values_of(averages), self._logged_losses()
         function.before_step(updates=False)
         logs, gradients, count = function.without_update(fresh(part.batch), shares, is_counted)
         count = float(count) + _LEAST_COUNT * shares[0] if is_counted else shares[0]
-        applied = shares[0] if function.is_kerass_step else 1
-        self._total = function.added(self._total, gradients, count / applied if applied else 1)
+        in_the_loss = shares[0] if function.is_kerass_step else 1
+        self._total = function.added(self._total, gradients, count / in_the_loss if in_the_loss else 1)
         function.set_values(averages, at_start)
         self._counts.append(count)
-        totals = zip(before, self._loss_totals(), strict=True)
-        self._losses.append([(now[0] - then[0]) / ((now[1] - then[1]) or 1) for then, now in totals])
-        self._totals_at_start = before if len(self._counts) == 1 else self._totals_at_start
+        after = self._logged_losses()  # the first step makes those of each output
+        self._logged += [np.pad(before, [(0, len(after) - len(before)), (0, 0)]), after]
         return logs
 
+    @property
     def _trackers(self) -> list[Any]:
-        """Keras weighs each part's loss by its rows, which is right only for a mean over them."""
-        return [] if self._reduction == Reduction() else layer_internals.loss_trackers(self._model)
+        """Keras weighs a part's loss by its rows, where it knows them. That is right for a single mean over them."""
+        trackers = layer_internals.loss_trackers(self._model)
+        return [] if self._reduction == Reduction() and len(trackers) < 2 else trackers
 
-    def _loss_totals(self) -> list[list[float]]:
-        return [list(map(float, self._function.values_of([one.total, one.count]))) for one in self._trackers()]
+    def _logged_losses(self) -> Any:
+        """The total and the count of each."""
+        values = self._function.values_of([variable for one in self._trackers for variable in (one.total, one.count)])
+        return np.reshape(list(map(float, values)), (-1, 2))
 
     def finish(self, parts: list[Part], results: list[Any], rules: Rules) -> Any:
-        function, logs = self._function, results[-1]
+        function, logs = self._function, dict(results[-1])
         factor = 1 / math.fsum(self._counts) if self._reduction.is_counted else 1
         total, self._total = self._total, None
         if not self._has_updated:
             function.update(total, factor)
-        for place, (tracker, then, now) in enumerate(zip(self._trackers(), self._totals_at_start, self._loss_totals(), strict=True)):
-            loss = factor * sum(count * losses[place] for count, losses in zip(self._counts, self._losses, strict=True) if count)
-            if now[1] > then[1]:
-                function.set_values([tracker.total], [value := then[0] + loss * (now[1] - then[1])])
-                logs = logs | {tracker.name: keras.ops.convert_to_tensor(value / now[1])} if tracker.name in logs else logs
+        added = np.subtract(self._logged[1::2], self._logged[::2])
+        losses = factor * np.dot(self._counts, added[..., 0] / np.maximum(1, added[..., 1]))
+        rows = sum(map(_rows_in, function.local_batches(self._batch)))
+        for tracker, loss, (earlier, count), has_moved in zip(self._trackers, losses, self._logged[0], added[0, :, 1], strict=True):
+            if has_moved:
+                function.set_values([tracker.total, tracker.count], [earlier + loss * rows, count + rows])
+                logs |= {tracker.name: (earlier + loss * rows) / (count + rows)} if tracker.name in logs else {}
         return logs
 
 

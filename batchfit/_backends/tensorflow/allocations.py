@@ -4,10 +4,14 @@ The pool's own peak counts a block in full, though it may be twice what was aske
 gaps between blocks, which make a step fail short of the budget.
 """
 
+import functools
+import math
+import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import tensorflow as tf
 from tensorflow.tsl.profiler.protobuf import xplane_pb2
@@ -27,6 +31,8 @@ class Event:
     allocates: bool
     address: int
     nbytes: int
+    #: Of the tensor that it is for. 0 for scratch memory.
+    values: int = 0
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,7 @@ class Footprint:
     #: The bytes of the pool that any of its blocks covered: more, where a freed block was too small to use again.
     touched: int
     largest_block: int
+    most_values: int = 0
 
     def lost_to_packing(self, room: int, margin: float) -> float:
         """The bytes of `room` that a step like this one cannot count on, beyond what `margin` covers."""
@@ -49,9 +56,11 @@ class Footprint:
         in_both_pieces = min(two_blocks, one_block + _ALWAYS_SPLIT_OFF)
         # The margin is a share of the step, not of the room.
         split = min(room - (room - in_both_pieces) / (1 - margin), max(BLUR * room, _ALWAYS_SPLIT_OFF))
-        if self.largest_block > 0.75 * self.needed:  # as under XLA, where even a trial should stay clear of that
-            split = max(split, min(room / 2, _ALWAYS_SPLIT_OFF))
-        return max(0, gaps, split)
+        return max(gaps, split, self.lost_to_one_block(room))
+
+    def lost_to_one_block(self, room: int) -> float:
+        """A step of one block, as under XLA, is handed all that is free. Even a trial should stay clear of that."""
+        return max(0, min(room / 2, _ALWAYS_SPLIT_OFF)) if self.largest_block > 0.75 * self.needed else 0
 
 
 class NoAllocatorEventsError(Exception):
@@ -72,6 +81,10 @@ def footprint_of(run: Callable[[], object], device: str) -> Footprint:
     return replay(events)
 
 
+def _text_of(plane: Any, stat: Any) -> str:
+    return stat.str_value or plane.stat_metadata[stat.ref_value].name
+
+
 def _events(file: Path, device: str) -> Iterator[Event]:
     pool = "cpu" if device.startswith("CPU") else f"{device.replace(':', '_')}_"
     for plane in xplane_pb2.XSpace.FromString(file.read_bytes()).planes:
@@ -81,25 +94,28 @@ def _events(file: Path, device: str) -> Iterator[Event]:
             if kind.name in ("MemoryAllocation", "MemoryDeallocation")
         }
         ids = {stat.name: key for key, stat in plane.stat_metadata.items()}
+        text = functools.partial(_text_of, plane)
         for line in plane.lines:
             for event in (event for event in line.events if event.metadata_id in kinds):
                 stats = {stat.metadata_id: stat for stat in event.stats}
-                allocator = stats[ids["allocator_name"]]
-                if pool in (allocator.str_value or plane.stat_metadata[allocator.ref_value].name):
+                if pool in text(stats[ids["allocator_name"]]):
                     address, nbytes = (stats[ids[name]].int64_value for name in ("addr", "requested_bytes"))
-                    yield Event(1000 * line.timestamp_ns + event.offset_ps, kinds[event.metadata_id], address, nbytes)
+                    shape = re.findall(r"\d+", text(stats[ids["shape"]])) if ids.get("shape") in stats else ()
+                    time, values = 1000 * line.timestamp_ns + event.offset_ps, math.prod(map(int, shape or [0]))
+                    yield Event(time, kinds[event.metadata_id], address, nbytes, values)
 
 
 def replay(events: Iterable[Event]) -> Footprint:
-    live = needed = 0
+    live = needed = most_values = 0
     blocks = []
     for event in events:
         live += event.nbytes if event.allocates else -event.nbytes
         needed = max(needed, live)
         if event.allocates:
             blocks.append((event.address, event.address + event.nbytes))
+            most_values = max(most_values, min(event.values, event.nbytes))
     touched = reached = 0
     for start, end in sorted(blocks):
         touched += max(0, end - max(start, reached))
         reached = max(reached, end)
-    return Footprint(needed, touched, max((end - start for start, end in blocks), default=0))
+    return Footprint(needed, touched, max((end - start for start, end in blocks), default=0), most_values)

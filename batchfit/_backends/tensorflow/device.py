@@ -25,6 +25,8 @@ from batchfit._trial.reading import Reading
 
 Variables = Callable[[], Sequence[Any]]
 _SMALL_STATE = 1 << 20
+#: The bound on a tensor is on its values, and is given as their bytes in half precision.
+_HALF_PRECISION_BYTES = 2
 SHARE_THEIR_INPUT = {"ReadVariableOp", "Identity", "Reshape", "ExpandDims", "Squeeze", "StopGradient"}
 
 
@@ -59,6 +61,8 @@ class TensorFlowDevice(Device):
         self.name = _short_name(name)
         self.on_host = self.name.startswith("CPU")
         self._updated, self._frozen = updated, frozen
+        # The GPU's kernels count values in 32 bits, and end the process past that.
+        self.largest_tensor = None if self.on_host else _HALF_PRECISION_BYTES * (2**31 - 1)
 
     def _stats(self) -> dict[str, int] | None:
         try:
@@ -108,9 +112,13 @@ class TensorFlowDevice(Device):
         if seen and not seen.touched and counted > _SMALL_STATE:
             raise allocations.NoAllocatorEventsError
         own = seen.needed if seen else counted
-        lost = seen.lost_to_packing(budget - resident, self.margin) / budget if seen and budget else 0
+        slack = FRAGMENTATION + (self._lost(seen, budget - resident) / budget if seen and budget else 0)
+        largest = _HALF_PRECISION_BYTES * seen.most_values if seen and self.largest_tensor else 0
         # Independent ops overlap differently from step to step. The 2% was tuned on a CPU.
-        return Reading(resident + own, resident, {}, budget, FRAGMENTATION + lost, allocations.BLUR, noise=own // 50)
+        return Reading(resident + own, resident, {}, budget, slack, allocations.BLUR, noise=own // 50, largest=largest)
+
+    def _lost(self, seen: allocations.Footprint, room: int) -> float:
+        return seen.lost_to_one_block(room) if self.run_survives_errors else seen.lost_to_packing(room, self.margin)
 
     def resident(self) -> int:
         return sum(map(nbytes, [*self._updated(), *self._frozen()]))

@@ -9,6 +9,7 @@ from typing import Any
 from unittest import mock
 
 import tensorflow as tf
+from tensorflow.python.framework.ops import gradient_registry
 
 _Function: Any = type(tf.function(lambda: None))
 
@@ -44,3 +45,15 @@ def inlining() -> Iterator[None]:
         yield
     finally:
         tf.config.run_functions_eagerly(was_eager)
+
+
+@contextlib.contextmanager
+def forgetting_custom_gradients() -> Iterator[None]:
+    """Around the trace of a step. TensorFlow would keep them for good, and with them the graph and the model."""
+    earlier = set(gradient_registry.list())
+    try:
+        yield
+    finally:
+        for name in set(gradient_registry.list()) - earlier:
+            if name.startswith("CustomGradient-"):
+                del gradient_registry._registry[name]

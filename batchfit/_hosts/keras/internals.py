@@ -143,6 +143,13 @@ def _keep_signature(iterator: Any, signature: Any) -> None:
         iterator._distributed_dataset = iterator._distribute_strategy.experimental_distribute_dataset(dataset)
 
 
+def predictions_so_far(model: Any) -> Any:
+    """The lists in which the running `predict` collects each output."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name == "predict")
+    kerass = (frame.f_locals for frame in frames if frame.f_globals.get("__name__", "").startswith("keras."))
+    return next((names.get("outputs") for names in kerass if names.get("self") is model), None)
+
+
 def joined_predictions(*outputs: Any) -> Any:
     """As `predict` joins those of its batches."""
     if outputs[0] is None:

@@ -12,6 +12,7 @@ from batchfit._backends.keras.workload import KerasWorkload
 from batchfit._core.options import Options
 from batchfit._core.recovery import Recovery
 from batchfit._hosts.keras.evaluation import EvaluationStep
+from batchfit._hosts.keras.predictions import Predictions
 from batchfit._recovery.attempt import Policy
 from batchfit._recovery.executor import Executor
 from batchfit._recovery.shortage import Splitting
@@ -91,3 +92,19 @@ class TrainingNet(Net):
             for note in notes:
                 error.add_note(note)
             raise
+
+
+class PredictionNet(Net):
+    def __init__(self, model: Any, options: Options, recoveries: list[Recovery], splitting: Splitting) -> None:
+        super().__init__(model, "prediction", options, recoveries, splitting)
+        self._predictions = Predictions(model)
+
+    def _run(self, function: StepFunction, batch: Any, step: int) -> Any:
+        with self._predictions.explaining():
+            self._predictions.move_to_host()
+            return super()._run(function, batch, step)
+
+    def finish(self) -> None:
+        with self._predictions.explaining():
+            self._predictions.move_to_host()
+            self._predictions.join()

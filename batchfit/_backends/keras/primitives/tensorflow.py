@@ -12,111 +12,117 @@ from batchfit._backends.keras.primitives import Op, Pure
 from batchfit._backends.tensorflow.device import SHARE_THEIR_INPUT, nbytes
 from batchfit._backends.tensorflow.traces import inlining
 
-_STATEFUL = re.compile("^(Random|Truncated|Multinomial|Stateful|Rng|Assign|ResourceScatter|Collective|Nccl)|PyFunc$")
+_STATEFUL = re.compile("^(Random|Truncated|Multinomial|Stateful[^P]|Rng|Assign|ResourceScatter|Collective|Nccl)|PyFunc$")
+
+
+def _present(tensors: Sequence[Any]) -> list[Any]:
+    return [tensor for tensor in tensors if tensor is not None]
+
+
+def _filled(pattern: Sequence[Any], present: Sequence[Any]) -> list[Any]:
+    rest = iter(present)
+    return [None if one is None else next(rest) for one in pattern]
+
+
+def _dense(gradients: Sequence[Any]) -> list[Any]:
+    return [tf.convert_to_tensor(one) if one is not None and one.dtype.is_floating else None for one in gradients]
 
 
 def _gradients(function: Pure, values: Sequence[Any], inputs: Sequence[Any], piece: Any, upstream: Any) -> list[Any]:
     """None for an argument that has no part in the outputs: an optimizer leaves such a weight alone."""
-    arguments = [*values, *inputs]
+    values, inputs = list(map(tf.identity, values)), list(map(tf.identity, inputs))
+    floats = [argument if argument.dtype.is_floating else None for argument in (*values, *inputs)]
     with tf.GradientTape(watch_accessed_variables=False) as tape:
-        tape.watch(floats := [argument for argument in arguments if argument.dtype.is_floating])
+        tape.watch(_present(floats))
         outputs = function(values, inputs, piece)
-    used = [place for place, output in enumerate(outputs) if output.dtype.is_floating and upstream[place] is not None]
-    found = iter(tape.gradient([outputs[place] for place in used], floats, [upstream[place] for place in used]))
-    return _dense([next(found) if argument.dtype.is_floating else None for argument in arguments])
+    used = [output for output, gradient in zip(outputs, upstream, strict=True) if gradient is not None]
+    return _dense(_filled(floats, tape.gradient(used, _present(floats), _present(upstream))))
 
 
-def _dense(gradients: Sequence[Any]) -> list[Any]:
-    return [None if gradient is None else tf.convert_to_tensor(gradient) for gradient in gradients]
+def _with_gradient(
+    forward: Callable[..., list[Any]], backward: Callable[..., list[Any]], values: Sequence[Any], inputs: Sequence[Any]
+) -> list[Any]:
+    @tf.custom_gradient
+    def recomputed(*arguments: Any) -> tuple[list[Any], Callable[..., list[Any]]]:
+        own = arguments[: len(values)], arguments[len(values) :]
+        return forward(*own), lambda *upstream: backward(*own, _dense(upstream))
+
+    return tf.nest.flatten(recomputed(*values, *inputs))
 
 
 def checkpoint(function: Pure, values: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
-    @tf.custom_gradient
-    def recomputed(*arguments: Any) -> tuple[list[Any], Callable[..., list[Any]]]:
-        own_values, own_inputs = arguments[: len(values)], arguments[len(values) :]
+    def backward(values: Sequence[Any], inputs: Sequence[Any], upstream: Sequence[Any]) -> list[Any]:
+        found: list[Any] = []
 
-        def backward(*given: Any) -> list[Any]:
-            upstream = _dense(given)
-            floats = (gradient for gradient in upstream if gradient is not None and gradient.dtype.is_floating)
-            first = sum(tf.cast(tf.reduce_sum(tf.reshape(gradient, [-1])[:1]), "float32") for gradient in floats)
-            found: list[Any] = []
+        def gradients() -> list[Any]:
+            found[:] = _gradients(function, values, inputs, 0, upstream)
+            return _present(found)
 
-            def gradients() -> list[Any]:
-                copies = list(map(tf.identity, own_values)), list(map(tf.identity, own_inputs))
-                found[:] = _gradients(function, *copies, 0, upstream)
-                return [gradient for gradient in found if gradient is not None]
+        def zeros() -> list[Any]:
+            pairs = zip((*values, *inputs), found, strict=True)
+            return [tf.zeros_like(argument) for argument, gradient in pairs if gradient is not None]
 
-            def zeros() -> list[Any]:
-                return [tf.zeros_like(one) for one, own in zip(arguments, found, strict=True) if own is not None]
+        first = sum(tf.cast(tf.reduce_sum(tf.reshape(one, [-1])[:1]), "float32") for one in _present(upstream))
+        present = tf.cond(tf.not_equal(first * first, -1), gradients, zeros)  # always true, which no compiler can know
+        return _filled(found, tf.nest.flatten(present))
 
-            present = iter(tf.cond(tf.not_equal(first * first, -1), gradients, zeros, strict=True))  # always true
-            return [None if gradient is None else next(present) for gradient in found]
+    return _with_gradient(lambda values, inputs: function(values, inputs, 0), backward, values, inputs)
 
-        return function(own_values, own_inputs, 0), backward
 
-    return tf.nest.flatten(recomputed(*values, *inputs))
+class _Pieces:
+    """All have one size. The last is filled up with rows that have been there, and these count for nothing."""
+
+    def __init__(self, first_input: Any, most_rows: int) -> None:
+        self._rows, self._static_rows = tf.shape(first_input)[0], first_input.shape[0]
+        self._count = tf.maximum(1, (self._rows + most_rows - 1) // most_rows)
+        self._size = (self._rows + self._count - 1) // self._count
+
+    def of(self, tensor: Any, piece: Any) -> Any:
+        return tf.gather(tensor, (piece * self._size + tf.range(self._size)) % tf.maximum(1, self._rows))
+
+    def without_repeats(self, tensor: Any, piece: Any) -> Any:
+        own, is_new = self.of(tensor, piece), piece * self._size + tf.range(self._size) < self._rows
+        return tf.where(tf.reshape(is_new, [-1] + [1] * (own.shape.rank - 1)), own, tf.zeros((), own.dtype))
+
+    def loop(self, body: Callable[[Any], list[Any]], summed_like: Sequence[Any]) -> list[Any]:
+        """The first of what `body` gives for each piece are added up, and the others are joined. Some may be None."""
+        if tf.executing_eagerly():
+            pattern = body(0)
+        else:
+            body = tf.function(functools.partial(body), autograph=False).get_concrete_function(tf.TensorSpec((), "int32"))
+            pattern = body.structured_outputs  # type: ignore[attr-defined]
+        totals = [tf.zeros_like(like) for like, one in zip(summed_like, pattern, strict=False) if one is not None]
+        joined = _present(pattern[len(summed_like) :])
+
+        def step(piece: Any, totals: list[Any], stacks: list[Any]) -> tuple[Any, list[Any], list[Any]]:
+            own = _present(body(piece))
+            sums = [tf.ensure_shape(total + one, total.shape) for total, one in zip(totals, own, strict=False)]
+            return piece + 1, sums, [stack.write(piece, one) for stack, one in zip(stacks, own[len(sums) :], strict=True)]
+
+        stacks = [tf.TensorArray(one.dtype, self._count, element_shape=one.shape) for one in joined]
+        start = tf.constant(0), totals, stacks
+        _, totals, stacks = tf.while_loop(lambda piece, *_: piece < self._count, step, start, parallel_iterations=1)
+        return _filled(pattern, [*totals, *map(self._joined, (stack.stack() for stack in stacks), joined)])
+
+    def _joined(self, stack: Any, piece: Any) -> Any:
+        rows = tf.reshape(stack, tf.concat([[self._count * self._size], tf.shape(stack)[2:]], 0))[: self._rows]
+        return tf.ensure_shape(rows, [self._static_rows, *piece.shape[1:]])
 
 
 def checkpoint_by_rows(function: Pure, values: Sequence[Any], inputs: Sequence[Any], rows: int) -> list[Any]:
-    own = tf.shape(inputs[0])[0]
-    pieces = tf.maximum(1, (own + rows - 1) // rows)
-    size, static_rows = (own + pieces - 1) // pieces, inputs[0].shape[0]
+    pieces = _Pieces(inputs[0], rows)
 
-    def piece_of(tensors: Sequence[Any], piece: Any) -> list[Any]:
-        """The last piece is filled up with rows that have been there, whose outputs are dropped."""
-        places = (piece * size + tf.range(size)) % tf.maximum(1, own)
-        return [None if tensor is None else tf.gather(tensor, places) for tensor in tensors]
+    def forward(values: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
+        return pieces.loop(lambda piece: function(values, [pieces.of(one, piece) for one in inputs], piece), ())
 
-    def loop(body: Callable[[Any], tuple[list[Any], list[Any]]]) -> tuple[list[Any], list[Any]]:
-        """`body` gives tensors to add up and tensors to join, some of which may be None."""
-        if not tf.executing_eagerly():
-            body = tf.function(functools.partial(body), [tf.TensorSpec((), "int32")], autograph=False)
-        sums, joined = body(0) if tf.executing_eagerly() else body.get_concrete_function().structured_outputs  # type: ignore[attr-defined]
+    def backward(values: Sequence[Any], inputs: Sequence[Any], upstream: Sequence[Any]) -> list[Any]:
+        def of_piece(piece: Any) -> list[Any]:
+            own = _filled(upstream, [pieces.without_repeats(one, piece) for one in _present(upstream)])
+            return _gradients(function, values, [pieces.of(one, piece) for one in inputs], piece, own)
 
-        def step(piece: Any, totals: list[Any], arrays: list[Any]) -> tuple[Any, list[Any], list[Any]]:
-            more, own_rows = ([one for one in group if one is not None] for group in body(piece))
-            totals = [
-                tf.ensure_shape(total + one, total.shape) for total, one in zip(totals, more, strict=True)
-            ]
-            return piece + 1, totals, [array.write(piece, one) for array, one in zip(arrays, own_rows, strict=True)]
+        return pieces.loop(of_piece, values)
 
-        totals = [tf.zeros_like(value) for value, one in zip(values, sums, strict=False) if one is not None]
-        arrays = [tf.TensorArray(one.dtype, pieces, element_shape=one.shape) for one in joined if one is not None]
-        start = tf.constant(0), totals, arrays
-        _, totals, arrays = tf.while_loop(lambda piece, *_: piece < pieces, step, start, parallel_iterations=1)
-        whole = []
-        for stack, one in zip((array.stack() for array in arrays), (one for one in joined if one is not None), strict=True):
-            flat = tf.reshape(stack, tf.concat([[pieces * size], tf.shape(stack)[2:]], 0))[:own]
-            whole.append(tf.ensure_shape(flat, [static_rows, *one.shape[1:]]))
-        return _filled(sums, totals), _filled(joined, whole)
-
-    @tf.custom_gradient
-    def recomputed(*arguments: Any) -> tuple[list[Any], Callable[..., list[Any]]]:
-        own_values, own_inputs = arguments[: len(values)], arguments[len(values) :]
-
-        def backward(*given: Any) -> list[Any]:
-            upstream = [one if one is not None and one.dtype.is_floating else None for one in _dense(given)]
-
-            def body(piece: Any) -> tuple[list[Any], list[Any]]:
-                is_new = piece * size + tf.range(size) < own
-                once = [
-                    None if one is None else tf.where(tf.reshape(is_new, [-1] + [1] * (one.shape.rank - 1)), one, 0)
-                    for one in piece_of(upstream, piece)
-                ]
-                found = _gradients(function, list(map(tf.identity, own_values)), piece_of(own_inputs, piece), piece, once)
-                return found[: len(values)], found[len(values) :]
-
-            of_values, of_inputs = loop(body)
-            return [*of_values, *of_inputs]
-
-        return loop(lambda piece: ([], function(own_values, piece_of(own_inputs, piece), piece)))[1], backward
-
-    return tf.nest.flatten(recomputed(*values, *inputs))
-
-
-def _filled(pattern: Sequence[Any], tensors: Sequence[Any]) -> list[Any]:
-    rest = iter(tensors)
-    return [None if one is None else next(rest) for one in pattern]
+    return _with_gradient(forward, backward, values, inputs)
 
 
 def is_dense(value: Any) -> bool:

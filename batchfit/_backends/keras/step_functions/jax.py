@@ -121,7 +121,8 @@ class Function(StepFunction):
         return (_OfEachDevice if _devices() > 1 else Slice)(batch, rows, 0, rows)
 
     def _step(self, state: Any, batch: Any) -> tuple[Any, Any]:
-        with recomputing(self.model, self.recomputed):
+        # In a step that is not compiled, each loop and branch would be compiled anew at every call.
+        with recomputing(self.model, self.recomputed), jax.disable_jit(bool(self.recomputed) and not self.uses_xla):
             logs, after = getattr(self.model, f"{self.kind}_step")(state, batch)
         return logs, (state[0], after) if self.kind == "predict" else after
 

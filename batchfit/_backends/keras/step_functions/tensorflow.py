@@ -14,12 +14,12 @@ from batchfit._backends.keras import internals, updates
 from batchfit._backends.keras.recompute import recomputing
 from batchfit._backends.keras.step_functions.base import DONATED, HALF_UPDATED, Pass, Protection, Run, StepFunction
 from batchfit._backends.keras.survey import Survey
-from batchfit._backends.tensorflow.traces import inlining
+from batchfit._backends.tensorflow.traces import forgetting_custom_gradients, inlining
 from batchfit._data import splitting
 from batchfit._recovery.parts import Part, Slice
 from batchfit._recovery.work import CannotRecoverError
 
-#: Older releases draw each batch inside the graph of the step.
+#: Older releases draw each batch inside the graph of the step, as all do with several steps in an execution.
 _DRAWS_IN_GRAPH = internals.release() < (3, 16)
 
 
@@ -108,7 +108,7 @@ class Function(StepFunction):
 
     def _own_step(self, batch: Any, is_as_drawn: bool) -> Any:
         assert self.own
-        if not (is_as_drawn and _DRAWS_IN_GRAPH):
+        if not (is_as_drawn and (_DRAWS_IN_GRAPH or self.model.steps_per_execution > 1)):
             return self.own([batch])
         # For the shapes that the data declares, and not for those of one batch, which would round differently.
         traces, own = vars(self.own).setdefault("traces", []), self.own
@@ -125,7 +125,7 @@ class Function(StepFunction):
         return update.make()
 
     def _on_replicas(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        with inlining(), recomputing(self.model, self.recomputed):
+        with inlining(), forgetting_custom_gradients(), recomputing(self.model, self.recomputed):
             return self._strategy.run(tf.autograph.experimental.do_not_convert(function), arguments)
 
     def _whole_program(self) -> Callable[..., Any]:
