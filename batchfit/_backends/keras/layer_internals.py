@@ -78,13 +78,17 @@ RunNode = Callable[[Any, dict[int, Any]], None]
 
 
 def running_graph_by(graph: Any, run: Callable[[dict[int, Any], RunNode], None]) -> Any:
-    """A context in which `run` gets the graph's inputs, and runs its nodes."""
+    """A context in which `run` gets the graph's inputs, and runs its nodes. A tensor is let go after its last use."""
+    last_user = {id(symbol): node for node in nodes_of(graph) for symbol in node.input_tensors}
+    last_user |= dict.fromkeys(map(id, graph.outputs))
 
     def run_through_graph(inputs: Any, operation_fn: Callable[[Any], Any] = lambda operation: operation) -> Any:
         def run_node(node: Any, tensors: dict[int, Any]) -> None:
             args, kwargs = node.arguments.fill_in(tensors)
             outputs = operation_fn(node.operation)(*args, **kwargs)
             tensors.update(zip(map(id, node.outputs), keras.tree.flatten(outputs), strict=False))
+            for key in {id(symbol) for symbol in node.input_tensors if last_user[id(symbol)] is node}:
+                del tensors[key]
 
         tensors = dict(zip(map(id, graph.inputs), keras.tree.flatten(inputs), strict=False))
         run(tensors, run_node)

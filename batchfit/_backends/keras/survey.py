@@ -151,17 +151,20 @@ class Survey:
         return noting
 
     def _noting_nodes(self, name: str, graph: Any) -> Callable[[dict[int, Any], RunNode], None]:
-        def run_alone(node: Any, run_node: RunNode, inputs: Sequence[Any]) -> list[Any]:
+        def run_alone(node: Any, run_node: RunNode, used_up: set[int], inputs: Sequence[Any]) -> list[Any]:
             tensors = dict(zip(map(id, node.input_tensors), inputs, strict=True))
             run_node(node, tensors)
+            used_up.update(set(map(id, node.input_tensors)) - tensors.keys())
             return [tensors[id(symbol)] for symbol in node.outputs]
 
         def run(tensors: dict[int, Any], run_node: RunNode) -> None:
             for place, node in enumerate(layer_internals.nodes_of(graph)):
-                function = functools.partial(run_alone, node, run_node)
+                function = functools.partial(run_alone, node, run_node, used_up := set[int]())
                 inputs = [tensors[id(symbol)] for symbol in node.input_tensors]
                 outputs = self._note(Call(name, place, node.operation), function, inputs)
                 tensors.update(zip(map(id, node.outputs), outputs, strict=True))
+                for key in used_up:
+                    del tensors[key]
 
         return run
 

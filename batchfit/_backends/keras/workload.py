@@ -74,7 +74,7 @@ class KerasWorkload(Workload):
         self._sums: list[Any] = []
         self._layer_inputs: dict[int, LayerInputs] = {}
         self.device = steps.device_of([self._model], lambda: [*self._ballast, *self._sums])
-        self.device.run_survives_errors = backend.recovers and not backend.dies_of_errors
+        self.device.run_survives_errors = backend.recovers
         first = self._optimizers[0] if self._optimizers else None
         self.run = dataclasses.replace(
             run,
