@@ -18,6 +18,13 @@ from batchfit._trial.oom import Verdict, classify
         (RuntimeError("Invalid buffer size: 18.00 GB"), Verdict.MEMORY),
         (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling"), Verdict.MEMORY),
         (RuntimeError("DefaultCPUAllocator: can't allocate memory"), Verdict.MEMORY),
+        (RuntimeError("NCCL WARN Cuda failure 2 'out of memory'"), Verdict.MEMORY),
+        (RuntimeError("Failed to allocate 1.00GiB: CUDA_ERROR_OUT_OF_MEMORY: out of memory"), Verdict.MEMORY),
+        *(
+            (RuntimeError(words), Verdict.MEMORY_IF_SMALLER_PASSES)
+            for words in ("Failed to call DoRnnForward", "Failed to call DoRnnBackward", "Blas xGEMV launch failed")
+        ),
+        (RuntimeError("Blas xGEMMBatched launch failed"), Verdict.MEMORY_IF_SMALLER_PASSES),
         (RuntimeError("Failed to CUDA calloc 10485760 bytes"), Verdict.MEMORY),
         (ValueError("RESOURCE_EXHAUSTED: while allocating"), Verdict.MEMORY),
         (RuntimeError("INTERNAL: Error dispatching computation: Out of memory"), Verdict.MEMORY),

@@ -7,6 +7,7 @@ import pytest
 from tests.end_to_end.test_real_errors import CAPS
 from tests.pages import examples_in
 from tests.processes import run_module
+from tests.rig import tensorflow_pool
 
 LIGHTNING_JOBS = ["thaw", "penalty", "product", "neighbour", "buckets", "evaluate", "leak"]
 
@@ -42,17 +43,42 @@ def test_lightning_and_the_guard(job):
     ("backend", "job", "compiler", "meets_an_error"),
     [
         ("tensorflow", "fit", "plain", True),
-        ("tensorflow", "fit", "xla", False),
         ("tensorflow", "buckets", "plain", False),
         ("tensorflow", "evaluate", "plain", True),
         ("torch", "fit", "plain", True),
         ("torch", "evaluate", "plain", True),
-        ("jax", "fit", "xla", False),
         ("jax", "evaluate", "xla", True),
     ],
 )
 def test_keras(backend, job, compiler, meets_an_error):
     assert bool(recoveries("keras_recovery_job", job, compiler, KERAS_BACKEND=backend, **CAPS)) == meets_an_error
+
+
+def keras_facts(backend, compiler, device, *jobs):
+    environment = CAPS | tensorflow_pool.settings(1024) if device == "cpu" else {}
+    job = run_module("tests.end_to_end.jobs.keras_exact_job", compiler, device, *jobs, KERAS_BACKEND=backend, **environment)
+    return json.loads(job.stdout.rpartition("RESULT")[2])
+
+
+@pytest.mark.parametrize(("backend", "compiler"), [("tensorflow", "plain"), ("jax", "xla"), ("torch", "plain")])
+def test_a_u_net_that_crashes_as_written_ends_with_the_uncapped_weights(backend, compiler):
+    assert keras_facts(backend, compiler, "cpu", "u_net") == {"u_net": {"recomputed": True}}
+
+
+@pytest.mark.parametrize("backend", ["tensorflow", "jax"])
+def test_a_neighbour_ends_no_run_under_xla(backend):
+    assert keras_facts(backend, "xla", "cpu", "neighbour") == {"neighbour": {"first error": 2}}
+
+
+def test_outputs_that_do_not_fit_the_pool_are_joined_on_the_host_and_a_failed_trial_frees_no_weight_twice():
+    facts = keras_facts("tensorflow", "xla", "cpu", "wide_outputs", "heavy_batch")
+    assert facts == {"wide_outputs": {"rows": 1280}, "heavy_batch": {"errors": 1}}
+
+
+def test_outputs_that_do_not_fit_the_host_are_named():
+    note = keras_facts("torch", "plain", "cpu", "wide_outputs")["wide_outputs"]["note"]
+    assert "predict keeps the outputs of all batches, 160 MiB" in note
+    assert "map_batches" in note
 
 
 @pytest.mark.parametrize("job", ["encode", "generate"])

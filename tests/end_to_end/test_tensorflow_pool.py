@@ -13,6 +13,7 @@ def test_an_oversized_block_counts_for_what_was_asked_or_the_summary_says_that_i
     peaks = json.loads(printed.splitlines()[-1])
     assert peaks["own profiler"] == [150, False]
     assert peaks["user's profiler"] == peaks["no events"] == [pytest.approx(254, abs=3), True]  # the pool's own count
+    assert 800 <= peaks["float16"] == peaks["float32"] <= 1000
 
 
 @pytest.mark.parametrize("mode", ["auto", "power"])

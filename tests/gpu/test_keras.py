@@ -5,6 +5,7 @@ import importlib.util
 import pytest
 
 from tests.end_to_end.test_real_errors import run
+from tests.end_to_end.test_recovery import keras_facts
 
 
 @pytest.mark.gpu
@@ -14,3 +15,13 @@ def test_a_fit_that_would_crash(backend):
         if not importlib.util.find_spec(package):
             pytest.skip(f"{package} is not installed")
     assert "CPU" not in run("keras_job", "fit", "auto", "cuda", KERAS_BACKEND=backend)["device"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("backend", "compiler"), [("torch", "plain"), ("jax", "xla")])
+def test_a_u_net_and_a_run_with_a_neighbour_end_with_the_uncapped_weights(backend, compiler):
+    for package in ("keras", backend):
+        if not importlib.util.find_spec(package):
+            pytest.skip(f"{package} is not installed")
+    facts = keras_facts(backend, compiler, "cuda", "u_net", "neighbour")
+    assert facts == {"u_net": {"recomputed": True}, "neighbour": {"first error": 2}}

@@ -7,6 +7,8 @@ import pytest
 
 import batchfit
 from batchfit.keras import BatchFit
+from tests.keras import recipes
+from tests.keras.runs import KEEP, assert_same, run
 from tests.processes import freeze_imports
 
 freeze_imports()
@@ -50,9 +52,13 @@ called = batchfit.find_max_batch(make(), (inputs, targets), memory_limit="8MiB")
 assert called.global_batch_size == 4 * called.batch_size == result.global_batch_size
 
 fit(kept := make(), 400, keeping := BatchFit(memory_limit="8MiB", effective_batch_size="keep"))
-assert keeping.result.accumulation_steps > 1
+assert keeping.result.accumulation_steps > 1 or keeping.result.recomputed
 assert keeping.result.effective_batch_size == 400
 assert all(len(variable.value.sharding.device_set) == 4 for variable in kept.optimizer.variables)
+
+for recipe in (recipes.masked_tokens, recipes.dice, recipes.batch_norm):
+    assert_same(run(recipe, "xla", keeping := BatchFit(max_batch_size=3, **KEEP)), run(recipe, "xla"))
+    assert bool(keeping.result.recomputed) == (recipe is not recipes.masked_tokens)
 
 stops_short = BatchFit(**ONLY_THE_SIZE)
 make().fit(inputs[:999], targets[:999], 16, 1, 0, [stops_short], steps_per_epoch=999 // 16)

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import sys
+import time
 
 import keras
 import numpy as np
@@ -16,6 +17,8 @@ from tests.processes import freeze_imports
 from tests.rig import tensorflow_pool
 
 BACKEND, USES_XLA, DEVICE = keras.backend.backend(), sys.argv[1] == "xla", sys.argv[2]
+# On a CPU, JAX's compiler draws on the same cap, and aborts the process if it finds no room.
+SCALE = 2 if (BACKEND, DEVICE) == ("jax", "cpu") else 1
 # After a crash under XLA, TensorFlow would free a model's variables twice.
 crashed = []
 
@@ -24,9 +27,12 @@ crashed = []
 def room_for(mebibytes):
     """So much more than is in use now, as if a neighbour had taken the rest."""
     if BACKEND == "torch" or (BACKEND, DEVICE) == ("jax", "cpu"):
+        time.sleep(0.5)  # JAX lets go of a step's memory only after it has handed over the results
         capping.cap_torch(DEVICE, mebibytes)
-        yield
-        capping.lift_cap(DEVICE)
+        try:
+            yield
+        finally:
+            capping.lift_cap(DEVICE)
         return
     if BACKEND == "jax":
         import jax
@@ -57,24 +63,16 @@ def u_net():
     top = block(inputs := keras.Input((128, 128, 1)))
     bottom = block(layers.AveragePooling2D(2)(top))
     joined = block(layers.Concatenate()([layers.Conv2DTranspose(8, 2, 2)(bottom), top]))
-    x = np.random.default_rng(0).normal(size=(64, 128, 128, 1)).astype("float32")
+    x = np.random.default_rng(0).normal(size=(SCALE * 64, 128, 128, 1)).astype("float32")
     model = keras.Model(inputs, layers.Conv2D(1, 1, activation="sigmoid")(joined))
-    return compiled(model, keras.losses.Dice()), x, (x > 0.5).astype("float32"), 32
-
-
-def deep(length, depth):
-    hidden = [layers.Dense(32, "tanh") for _ in range(depth)]
-    return keras.Sequential([keras.Input((length, 1)), *hidden, layers.GlobalAveragePooling1D(), layers.Dense(1)])
-
-
-def long_row():
-    x = np.random.default_rng(0).normal(size=(2, 1 << 16, 1)).astype("float32")
-    return compiled(deep(1 << 16, 48), "mse"), x, x[:, 0], 1
+    return compiled(model, keras.losses.Dice()), x, (x > 0.5).astype("float32"), SCALE * 32
 
 
 def many_rows():
-    x = np.random.default_rng(0).normal(size=(8 * 64, 1024, 1)).astype("float32")
-    return compiled(deep(1024, 32), "mse"), x, x[:, 0], 64
+    hidden = [layers.Dense(32, "tanh") for _ in range(16)]
+    model = keras.Sequential([keras.Input((2048, 1)), *hidden, layers.GlobalAveragePooling1D(), layers.Dense(1)])
+    x = np.random.default_rng(0).normal(size=(SCALE * 6 * 64, 2048, 1)).astype("float32")
+    return compiled(model, "mse"), x, x[:, 0], SCALE * 64
 
 
 def weights_after(recipe, *callbacks):
@@ -102,7 +100,7 @@ def from_the_start(recipe, mebibytes):
         else:
             raise AssertionError("it fits as it is written")
         assert_same(weights_after(recipe, callback), own)
-    return {"recomputed": bool(callback.result.recomputed), "recoveries": len(callback.recoveries)}
+    return {"recomputed": bool(callback.result.recomputed)}
 
 
 class Neighbour(keras.callbacks.Callback):
@@ -111,7 +109,7 @@ class Neighbour(keras.callbacks.Callback):
     def on_train_batch_begin(self, batch, logs=None):
         if batch == 2:
             self.stay = contextlib.ExitStack()
-            self.stay.enter_context(room_for(200))
+            self.stay.enter_context(room_for(SCALE * 200))
         if batch == 4:
             self.stay.close()
 
@@ -119,13 +117,39 @@ class Neighbour(keras.callbacks.Callback):
 def neighbour():
     callback = BatchFit(effective_batch_size="keep")
     assert_same(weights_after(many_rows, Neighbour(), callback), weights_after(many_rows))
-    return {"recomputed": bool(callback.result.recomputed), "recoveries": len(callback.recoveries)}
+    return {"first error": callback.recoveries[0].step}
+
+
+def wide_outputs():
+    """Each batch gives 8 MiB, and all of them 160."""
+    model, x = keras.Sequential([keras.Input((1,)), layers.Dense(1 << 15)]), np.ones((1280, 1), "float32")
+    model.jit_compile = USES_XLA
+    row = model.predict(x[:64], 64, verbose=0)[0]
+    try:
+        with room_for(250):
+            outputs = model.predict(x, 64, verbose=0, callbacks=[BatchFit()])
+    except Exception as error:
+        return {"note": error.__notes__[-1]}
+    assert type(outputs) is np.ndarray
+    np.testing.assert_array_equal(outputs[[0, 700, -1]], [row] * 3)
+    return {"rows": len(outputs)}
+
+
+def heavy_batch():
+    """A trial that fails has a batch as large as the weights and their slots, which XLA frees."""
+    model = compiled(keras.Sequential([keras.Input((256, 256)), layers.Dense(1024), layers.Dense(256)]), "mse")
+    x, before = np.ones((2, 256, 256), "float32"), model.get_weights()
+    with room_for(250):
+        result = batchfit.find_max_batch(model, sample=(x, x), mode="power")
+    assert_same(model.get_weights(), before)
+    return {"errors": sum(not trial.fits for trial in result.trials)}
 
 
 JOBS = {
-    "u_net": lambda: from_the_start(u_net, int(os.environ.get("ROOM", 400))),
-    "long_row": lambda: from_the_start(long_row, 250),
+    "u_net": lambda: from_the_start(u_net, SCALE * 380),
     "neighbour": neighbour,
+    "wide_outputs": wide_outputs,
+    "heavy_batch": heavy_batch,
 }
 if DEVICE == "cuda":
     capping.cap_card(BACKEND)

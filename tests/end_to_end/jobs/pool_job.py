@@ -10,6 +10,7 @@ import tensorflow as tf
 
 import batchfit
 from batchfit._backends.tensorflow import allocations
+from batchfit._backends.tensorflow.device import TensorFlowDevice
 from tests.rig import tensorflow_pool
 
 
@@ -26,4 +27,9 @@ with tf.profiler.experimental.Profile("logs"):
     peaks["user's profiler"] = peak()
 with mock.patch.object(allocations, "_events", return_value=[]):
     peaks["no events"] = peak()
+
+# As on a GPU, where a tensor of 2^31 values ends the process. Here the bound is a million.
+with mock.patch.object(TensorFlowDevice, "largest_tensor", property(lambda _: 2 * 10**6, lambda *_: None)):
+    for dtype in ("float16", "float32"):
+        peaks[dtype] = batchfit.find_max_batch(lambda size, dtype=dtype: tf.fill((size, 1000), tf.ones((), dtype)), state=()).batch_size
 print(json.dumps(peaks))

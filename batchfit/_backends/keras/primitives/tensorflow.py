@@ -57,7 +57,7 @@ def checkpoint(function: Pure, values: Sequence[Any], inputs: Sequence[Any]) -> 
         def gradients() -> list[Any]:
             found[:] = _gradients(function, values, inputs, 0, upstream)
             # Otherwise the block before it would start, while this one's activations wait for the weights' gradients.
-            return tf.nest.flatten(tf.identity_n(_present(found))) if _present(found) else []
+            return tf.tuple(_present(found)) if _present(found) else []
 
         def zeros() -> list[Any]:
             pairs = zip((*values, *inputs), found, strict=True)
