@@ -132,7 +132,9 @@ class BatchFit(keras.callbacks.Callback):
 
     def on_predict_begin(self, logs: Any = None) -> None:
         if self._options.recover and steps.can_evaluate_in_parts(model := self._model):
-            self._nets["prediction"] = PredictionNet(model, self._options, self.recoveries, Splitting.after(self.result))
+            self._nets["prediction"] = PredictionNet(
+                model, self._options, self.recoveries, Splitting.after(self.result)
+            )
 
     def on_predict_batch_begin(self, batch: int, logs: Any = None) -> None:
         self._before_batch("prediction")

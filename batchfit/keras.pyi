@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 import keras
 
-from batchfit._core.options import Mode, Objective, Scaling
+from batchfit._core.options import LossReduction, Mode, Objective, Scaling
 from batchfit._core.recovery import Recovery
 from batchfit._core.result import Result
 
@@ -15,7 +15,8 @@ class BatchFit(keras.callbacks.Callback):
 
     The batch size that `fit` was given is taken as the one that the rate was tuned for.
 
-    A batch that runs out of memory all the same is run in parts, in `evaluate` and `predict` too.
+    A batch that does not fit is run in parts, or with layers recomputed, and makes the same update. `evaluate` and
+    `predict` are run in parts too.
 
     Attributes:
         result: What the latest `fit` found.
@@ -45,6 +46,7 @@ class BatchFit(keras.callbacks.Callback):
         max_lr_factor: float | None = 16.0,
         warmup_steps: int | Literal["auto"] = "auto",
         recover: bool = True,
+        loss_reduction: LossReduction = "auto",
         split_batch: Callable[[Any, int], Iterable[Any]] | None = None,
         verbose: bool = True,
     ) -> None:
@@ -73,6 +75,9 @@ class BatchFit(keras.callbacks.Callback):
             max_lr_factor: A ceiling on the rate's factor, or None.
             warmup_steps: Updates from the old rate to the new. "auto" is 5% of the run, unless your schedule warms up.
             recover: Run a batch that runs out of memory in another way. False raises the error.
+            loss_reduction: "auto" uses parts only where they are seen to give the whole batch's gradient. "mean", "sum"
+                or a function that gives a batch's count is your word that the loss adds up so, and parts are then used
+                with no check.
             split_batch: split_batch(batch, rows) returns parts of at most that many rows, where batchfit cannot split a
                 batch.
             verbose: Show progress and a short summary.

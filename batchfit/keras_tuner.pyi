@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 import keras_tuner
 
-from batchfit._core.options import Mode, Objective, Scaling
+from batchfit._core.options import LossReduction, Mode, Objective, Scaling
 from batchfit._core.recovery import Recovery
 from batchfit._core.result import Result
 
@@ -43,6 +43,7 @@ class BatchFitHyperModel(keras_tuner.HyperModel):
         max_lr_factor: float | None = 16.0,
         warmup_steps: int | Literal["auto"] = "auto",
         recover: bool = True,
+        loss_reduction: LossReduction = "auto",
         split_batch: Callable[[Any, int], Iterable[Any]] | None = None,
         verbose: bool = True,
     ) -> None:
@@ -72,6 +73,9 @@ class BatchFitHyperModel(keras_tuner.HyperModel):
             max_lr_factor: A ceiling on the rate's factor, or None.
             warmup_steps: Updates from the old rate to the new. "auto" is 5% of the run, unless your schedule warms up.
             recover: Run a batch that runs out of memory in another way. False raises the error.
+            loss_reduction: "auto" uses parts only where they are seen to give the whole batch's gradient. "mean", "sum"
+                or a function that gives a batch's count is your word that the loss adds up so, and parts are then used
+                with no check.
             split_batch: split_batch(batch, rows) returns parts of at most that many rows, where batchfit cannot split a
                 batch.
             verbose: Show progress and a short summary.

@@ -231,6 +231,41 @@ def healthy_keras():
     return in_turns(lambda: steps(True), lambda: steps(False), 12)
 
 
+def under_xla(loss, **options):
+    """Steps of 256 rows, and the highest peak of a trial at the answer."""
+    import keras
+
+    from batchfit.keras import BatchFit
+
+    def steps(*callbacks):
+        marks, x = [], np.ones((256 * 40, 32, 8), "float32")
+        clock = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda *_, **__: marks.append(time.perf_counter()))
+        (model := keras_net()).compile("adam", loss, jit_compile=True)
+        model.fit(x, x, batch_size=256, callbacks=[*callbacks, clock], verbose=0)
+        return np.diff(marks)
+
+    ours, whole = (BatchFit(effective_batch_size="keep", verbose=False, **each) for each in (options, {}))
+    more = in_turns(lambda: steps(ours), steps, 8)
+    steps(whole)
+    return f"{more}, at {ours.result.trials[-1].peak_bytes / whole.result.trials[-1].peak_bytes:.0%} of its peak"
+
+
+def healthy_xla():
+    return under_xla("mse").partition(",")[0]
+
+
+def parts_under_xla():
+    return under_xla("mse", max_batch_size=64)
+
+
+def rows_under_xla():
+    return under_xla("dice", max_batch_size=64)
+
+
+XLA_BACKENDS = {
+    "TensorFlow": harness.tensorflow_cap(2048) | {"KERAS_BACKEND": "tensorflow"},
+    "JAX": {"KERAS_BACKEND": "jax"},
+}
 FIGURES = [
     ("`import batchfit`", "at most 1.2 times `import numpy`", importing, {}),
     ("Search time, data set 10 times larger", "unchanged", data_growth, {}),
@@ -251,7 +286,16 @@ FIGURES = [
             healthy_keras,
             {"KERAS_BACKEND": name.lower()},
         )
-        for name in ("TensorFlow", "torch", "JAX")
+        for name in ("TensorFlow", "torch")
+    ),
+    *(
+        (f"{figure}, XLA on {name}", target, measure, environment)
+        for figure, target, measure in (
+            ("A healthy step that would outlive an error", "under 3% more", healthy_xla),
+            ("A step in four parts", "under 10% more", parts_under_xla),
+            ("A step recomputed in four pieces", "under 50% more", rows_under_xla),
+        )
+        for name, environment in XLA_BACKENDS.items()
     ),
 ]
 
@@ -259,4 +303,5 @@ if __name__ == "__main__":
     harness.print_machine()
     harness.print_header("figure", "target", "measured")
     for figure, target, measure, environment in FIGURES:
-        harness.print_row(figure, target, harness.isolated(measure, **environment))
+        if all(word in figure for word in sys.argv[1:]):
+            harness.print_row(figure, target, harness.isolated(measure, **environment))

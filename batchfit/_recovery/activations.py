@@ -52,7 +52,9 @@ class _Choice(NamedTuple):
 
 
 def _together(choices: Sequence[_Choice]) -> _Choice:
-    modules = {(module.name, module.layers, bool(module.rows)): module for choice in choices for module in choice.modules}
+    modules = {
+        (module.name, module.layers, bool(module.rows)): module for choice in choices for module in choice.modules
+    }
     peak = max((choice.peak for choice in choices), default=0)
     return _Choice(tuple(modules.values()), sum(c.saved for c in choices), peak, sum(c.cost for c in choices))
 

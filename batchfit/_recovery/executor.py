@@ -94,9 +94,7 @@ class Executor:
         done = f"ran it in {len(attempt.parts):,} parts" if is_split else "ran it again"
         if attempt.way.recomputed:
             done += f" with {attempt.way.modules_in_words} recomputed"
-        if is_split and not work.makes_one_update:
-            done += ", each as a step of its own, since the step makes its own updates"
-        elif trains:
+        if trains:
             done += ", which made one update" if is_split else ", which made the same update"
         message = (
             f"At {self._stage} step {step:,} a batch of {attempt.whole.rows:,} rows {happened}. batchfit {done}, "

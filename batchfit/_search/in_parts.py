@@ -94,7 +94,7 @@ def for_validation(runner: Runner, options: Options) -> bool:
 def for_the_run(runner: Runner, found: Found, options: Options, fitted: Splitting) -> Splitting:
     workload, run, sized = runner.workload, runner.workload.run, {}
     answer = next(trial for trial in reversed(runner.training) if trial.batch_size == found.size)
-    if not workload.survives_errors(meter.spare_bytes(answer.readings)):
+    if not workload.survives_errors(meter.spare_bytes(answer.readings)) and not fitted.way.has_parts:
         workload.run = run.with_note(_NO_ROOM)
         sized["training"] = Sized.of(run.data.batch(found.size, turn) for turn in runner.turns)
     if run.validation and run.val_part_size:

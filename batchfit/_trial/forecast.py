@@ -193,7 +193,11 @@ def _largest_with_room(device: Curve | None, largest_tensor: Curve | None) -> in
 
     Which segments are hit depends on the user's loop and changes for many steps, so no trial can show it.
     """
-    if not (device and largest_tensor and largest_tensor.latest.peak_by_op) or device.latest.fatal or len(largest_tensor.sizes) < 2:
+    if (
+        not (device and largest_tensor and largest_tensor.latest.peak_by_op)
+        or device.latest.fatal
+        or len(largest_tensor.sizes) < 2
+    ):
         return LARGEST_BATCH
 
     def needs(size: int) -> int:

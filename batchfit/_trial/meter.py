@@ -61,4 +61,4 @@ def budget_of(readings: Mapping[str, Reading], device: Device) -> int | None:
 def spare_bytes(readings: Mapping[str, Reading]) -> float:
     """What a step leaves free, in the pool that has the least."""
     pools = (reading for pool, reading in readings.items() if pool != TENSOR)
-    return min((one.budget * (1 - one.slack) - one.peak for one in pools if one.budget), default=math.inf)
+    return min((one.budget - one.peak for one in pools if one.budget), default=math.inf)

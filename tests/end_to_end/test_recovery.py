@@ -56,7 +56,9 @@ def test_keras(backend, job, compiler, meets_an_error):
 
 def keras_facts(backend, compiler, device, *jobs):
     environment = CAPS | tensorflow_pool.settings(1024) if device == "cpu" else {}
-    job = run_module("tests.end_to_end.jobs.keras_exact_job", compiler, device, *jobs, KERAS_BACKEND=backend, **environment)
+    job = run_module(
+        "tests.end_to_end.jobs.keras_exact_job", compiler, device, *jobs, KERAS_BACKEND=backend, **environment
+    )
     return json.loads(job.stdout.rpartition("RESULT")[2])
 
 

@@ -133,7 +133,12 @@ class WithOwnStep(keras.Model):
     def stateless_step(self, state, batch):
         import jax
 
-        groups = [self.trainable_variables, self.non_trainable_variables, self.optimizer.variables, self.metrics_variables]
+        groups = [
+            self.trainable_variables,
+            self.non_trainable_variables,
+            self.optimizer.variables,
+            self.metrics_variables,
+        ]
         variables = [variable for group in groups for variable in group]
         now = dict(zip(map(id, variables), (value for group in state for value in group), strict=True))
 
@@ -200,7 +205,11 @@ class Gan(WithOwnStep):
             return ops.mean(ops.softplus(-self.score(x)))
 
         critics = self.optimizer if BACKEND == "jax" else self.of_critic
-        weights = [self.trainable_weights] * 2 if BACKEND == "jax" else [self.critic.trainable_weights, self.generator.trainable_weights]
+        weights = (
+            [self.trainable_weights] * 2
+            if BACKEND == "jax"
+            else [self.critic.trainable_weights, self.generator.trainable_weights]
+        )
         return [(critics, weights[0], of_critic), (self.optimizer, weights[1], of_generator)]
 
 

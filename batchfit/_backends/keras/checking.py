@@ -35,7 +35,9 @@ class Reduction:
 def own_methods(model: Any) -> list[str]:
     """Those of a train step that the user has written."""
     present = (name for name in _STEP_METHODS if hasattr(keras.Model, name))
-    return [name for name in present if getattr(getattr(model, name), "__func__", None) is not getattr(keras.Model, name)]
+    return [
+        name for name in present if getattr(getattr(model, name), "__func__", None) is not getattr(keras.Model, name)
+    ]
 
 
 class Findings:
@@ -154,5 +156,7 @@ def _grouped(nodes: list[Activations]) -> list[Activations]:
             continue
         assert first.layers
         kept, layers = math.fsum(node.kept for node in members), (first.layers[0], first.layers[0] + len(members))
-        groups.append(dataclasses.replace(first, kept=kept, peak=kept, children=members, is_sequence=True, layers=layers))
+        groups.append(
+            dataclasses.replace(first, kept=kept, peak=kept, children=members, is_sequence=True, layers=layers)
+        )
     return groups

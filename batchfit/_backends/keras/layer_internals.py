@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
-
 from keras.src.backend.common import global_state
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.losses import loss as loss_module
@@ -33,7 +32,8 @@ def replaced(owner: Any, name: str, replacement: Any) -> Iterator[None]:
 
 def named_layers(model: Any) -> dict[str, Any]:
     """Each layer once, under its path from the model. The model has its own name."""
-    found, seen, pending = {}, set(), [(model.name, "", model)]
+    found: dict[str, Any] = {}
+    seen, pending = set(), [(model.name, "", model)]
     for name, prefix, layer in pending:
         if id(layer) not in seen:
             seen.add(id(layer))

@@ -137,7 +137,10 @@ def is_of_each_row(term: Term) -> bool:
 
     def values(tensors: Sequence[Any]) -> list[Any]:
         rest = iter(tensors)
-        floats = (None if leaf is None else keras.ops.cast(next(rest), term.loss.dtype) for leaf in keras.tree.flatten(term.arguments))
+        floats = (
+            None if leaf is None else keras.ops.cast(next(rest), term.loss.dtype)
+            for leaf in keras.tree.flatten(term.arguments)
+        )
         return [term.loss.call(*keras.tree.pack_sequence_as(term.arguments, list(floats)))]
 
     def reduces_over_rows() -> bool:

@@ -55,7 +55,9 @@ class _Runs:
     def __call__(self, tensors: dict[int, Any], run_node: RunNode) -> None:
         self._run(0, len(self._nodes), self._runs, tensors, run_node)
 
-    def _run(self, start: int, stop: int, runs: Sequence[Recomputed], tensors: dict[int, Any], run_node: RunNode) -> None:
+    def _run(
+        self, start: int, stop: int, runs: Sequence[Recomputed], tensors: dict[int, Any], run_node: RunNode
+    ) -> None:
         while start < stop:
             if run := next((run for run in runs if _span(run)[0] == start and _span(run)[1] <= stop), None):
                 self._recompute(run, [other for other in runs if other is not run], tensors, run_node)
@@ -63,11 +65,15 @@ class _Runs:
                 run_node(self._nodes[start], tensors)
             start = _span(run)[1] if run else start + 1
 
-    def _recompute(self, run: Recomputed, inner: Sequence[Recomputed], tensors: dict[int, Any], run_node: RunNode) -> None:
+    def _recompute(
+        self, run: Recomputed, inner: Sequence[Recomputed], tensors: dict[int, Any], run_node: RunNode
+    ) -> None:
         start, stop = _span(run)
         nodes = self._nodes[start:stop]
         made = [id(symbol) for node in nodes for symbol in node.outputs]
-        needed = [key for key in dict.fromkeys(id(one) for node in nodes for one in node.input_tensors) if key not in made]
+        needed = [
+            key for key in dict.fromkeys(id(one) for node in nodes for one in node.input_tensors) if key not in made
+        ]
         later = {id(symbol) for node in self._nodes[stop:] for symbol in node.input_tensors} | {*map(id, self._outputs)}
         kept = [key for key in made if key in later]
 

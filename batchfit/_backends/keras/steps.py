@@ -36,7 +36,9 @@ def device_of(state: Sequence[Any], ballast: Callable[[], Sequence[Any]] = list)
     if keras.backend.backend() == "torch":
         from batchfit._backends.torch.devices import device_for
 
-        return device_for(keras.ops.zeros(()).device, lambda: [*(variable.value for variable in variables()), *ballast()])
+        return device_for(
+            keras.ops.zeros(()).device, lambda: [*(variable.value for variable in variables()), *ballast()]
+        )
     from batchfit._backends.tensorflow.device import TensorFlowDevice, default_device
     from batchfit._backends.tensorflow.framework import variables_of
 

@@ -41,17 +41,23 @@ def terms_noted(terms: list[Term]) -> Iterator[None]:
             term.count = _count(sample_weight, mask, how["reduction"])
         return reduce(values, sample_weight, mask, **how)
 
-    with mock.patch.object(keras.Loss, "__call__", noting_call):
-        with mock.patch.object(loss_module, "reduce_weighted_values", noting_reduce):
-            yield
+    reducing = mock.patch.object(loss_module, "reduce_weighted_values", noting_reduce)
+    with mock.patch.object(keras.Loss, "__call__", noting_call), reducing:
+        yield
 
 
 def _symbol_of(tensor: Any) -> Any:
-    return None if tensor is None else keras.KerasTensor(tuple(tensor.shape), keras.backend.standardize_dtype(tensor.dtype))
+    return (
+        None
+        if tensor is None
+        else keras.KerasTensor(tuple(tensor.shape), keras.backend.standardize_dtype(tensor.dtype))
+    )
 
 
 def _count(weights: Any, mask: Any, reduction: str) -> Any:
     if reduction == "sum":
         return None
-    counted = loss_module.apply_mask(weights, mask, "float32", reduction) if reduction == "mean_with_sample_weight" else mask
+    counted = (
+        loss_module.apply_mask(weights, mask, "float32", reduction) if reduction == "mean_with_sample_weight" else mask
+    )
     return None if counted is None else keras.ops.stop_gradient(keras.ops.sum(keras.ops.cast(counted, "float32")))

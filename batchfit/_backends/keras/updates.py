@@ -47,7 +47,9 @@ def intercepted(model: Any, intercept: Callable[[Update], Any]) -> Iterator[None
     name, stand_in = ("stateless_apply", stateless) if keras.backend.backend() == "jax" else ("apply", stateful)
     with contextlib.ExitStack() as stack:
         for optimizer in outer_optimizers(model):
-            stack.enter_context(replaced(optimizer, name, functools.partial(stand_in, optimizer, getattr(optimizer, name))))
+            stack.enter_context(
+                replaced(optimizer, name, functools.partial(stand_in, optimizer, getattr(optimizer, name)))
+            )
         yield
 
 

@@ -1,6 +1,7 @@
 """A Keras train step as the executor's work."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 import sys
@@ -155,7 +156,11 @@ class TrainStep(Work):
             return Evidence(f"the step fails on a part ({self.survey_failure})", is_final=False)
         with self._function.reading():
             evidence = findings.evidence()
-        is_replicated = len(self._function.local_batches(batch.batch)) > 1
+        local = self._function.local_batches(batch.batch)
+        if evidence.least_rows > 1:  # under `DataParallel` BatchNorm sees the rows of all devices
+            least = math.ceil(evidence.least_rows * batch.rows / max(map(_rows_in, local)))
+            evidence = dataclasses.replace(evidence, least_rows=max(2, least))
+        is_replicated = len(local) > 1
         if is_replicated and not evidence.refusal and evidence.reduction.is_counted:
             return Evidence("each replica's loss divides by a count of its own")
         return evidence
@@ -195,12 +200,17 @@ class TrainStep(Work):
             return Uncut(self._batch, str(reason))
 
     def in_parts(self) -> Context:
-        self._averages = [weight for layer in internals.batch_norms_of(self._model) for weight in layer.non_trainable_weights]
+        self._averages = [
+            weight for layer in internals.batch_norms_of(self._model) for weight in layer.non_trainable_weights
+        ]
         return contextlib.nullcontext()
 
     def _shares(self, part: Part, batch: Part) -> list[float]:
         """What the part is expected to count for, on each replica."""
-        reduction, pairs = self._reduction, zip(*map(self._function.local_batches, (part.batch, batch.batch)), strict=True)
+        reduction, pairs = (
+            self._reduction,
+            zip(*map(self._function.local_batches, (part.batch, batch.batch)), strict=True),
+        )
         count = reduction.count_of or _rows_in
         if reduction.is_sum:
             return [1.0 for _ in pairs]
@@ -244,7 +254,9 @@ class TrainStep(Work):
         added = np.subtract(self._logged[1::2], self._logged[::2])
         losses = factor * np.dot(self._counts, added[..., 0] / np.maximum(1, added[..., 1]))
         rows = sum(map(_rows_in, function.local_batches(self._batch)))
-        for tracker, loss, (earlier, count), has_moved in zip(self._trackers, losses, self._logged[0], added[0, :, 1], strict=True):
+        for tracker, loss, (earlier, count), has_moved in zip(
+            self._trackers, losses, self._logged[0], added[0, :, 1], strict=True
+        ):
             if has_moved:
                 function.set_values([tracker.total, tracker.count], [earlier + loss * rows, count + rows])
                 logs |= {tracker.name: (earlier + loss * rows) / (count + rows)} if tracker.name in logs else {}
@@ -256,6 +268,6 @@ def _rows_in(batch: Any) -> int:
 
 
 def _number(count: Any) -> float:
-    if math.prod(shape_of(count) or ()) != 1 or not hasattr(count, "__float__"):
+    if set(shape_of(count) or ()) - {1} or not hasattr(count, "__float__"):
         raise InputError(f"loss_reduction(batch) must give the batch's count as one number, and gave {count!r:.80}.")
     return float(count)

@@ -68,7 +68,6 @@ class KerasWorkload(Workload):
         self.known = Known(self._model, options.loss_reduction)
         #: How the run's steps can outlive an error, where XLA would take their state.
         self.protection = Protection.NONE
-        self._recovers = backend.recovers
         self._function: StepFunction | None = None
         self._ballast: list[Any] = []
         self._sums: list[Any] = []
@@ -108,7 +107,7 @@ class KerasWorkload(Workload):
             self._sums += [keras.ops.zeros(weight.shape, weight.dtype) for weight in self._model.trainable_weights * 2]
 
     def survives_errors(self, spare_bytes: float) -> bool:
-        if not (self._backend.dies_of_errors and self._recovers):
+        if not (self._backend.dies_of_errors and self._backend.recovers):
             return True
         self.protection = Protection.within(spare_bytes, self._model)
         return self.protection is not Protection.NONE

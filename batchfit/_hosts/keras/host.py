@@ -100,8 +100,12 @@ class KerasHost(Host):
         self.workload = KerasWorkload(backend, run, options, [self._val and self._val.arrays])
         self.workload.has_executor = True
         self.workload.can_split = options.recover and steps.can_evaluate_in_parts(fit.model)
-        if self._applied and self._applied.plan.users_accumulation:  # the optimizer's is an earlier fit's, not the user's
-            self.workload.run = dataclasses.replace(self.workload.run, accumulation=self._applied.plan.users_accumulation)
+        if (
+            self._applied and self._applied.plan.users_accumulation
+        ):  # the optimizer's is an earlier fit's, not the user's
+            self.workload.run = dataclasses.replace(
+                self.workload.run, accumulation=self._applied.plan.users_accumulation
+            )
         self._own_batches = self._batches_per_epoch(self._train.batch_size or 1)
         self._has_new_rate = self._rate_differs_from_record()
 

@@ -52,7 +52,7 @@ called = batchfit.find_max_batch(make(), (inputs, targets), memory_limit="8MiB")
 assert called.global_batch_size == 4 * called.batch_size == result.global_batch_size
 
 fit(kept := make(), 400, keeping := BatchFit(memory_limit="8MiB", effective_batch_size="keep"))
-assert keeping.result.accumulation_steps > 1 or keeping.result.recomputed
+assert keeping.result.accumulation_steps > 1
 assert keeping.result.effective_batch_size == 400
 assert all(len(variable.value.sharding.device_set) == 4 for variable in kept.optimizer.variables)
 

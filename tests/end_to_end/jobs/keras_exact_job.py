@@ -1,4 +1,4 @@
-"""Keras recipes under a real cap, beside the same ones without it. Arguments: "xla" or "plain", the device, and jobs."""
+"""Keras recipes under a real cap, beside the same without it. Arguments: "xla" or "plain", the device, and jobs."""
 
 import contextlib
 import json

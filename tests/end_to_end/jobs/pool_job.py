@@ -31,5 +31,7 @@ with mock.patch.object(allocations, "_events", return_value=[]):
 # As on a GPU, where a tensor of 2^31 values ends the process. Here the bound is a million.
 with mock.patch.object(TensorFlowDevice, "largest_tensor", property(lambda _: 2 * 10**6, lambda *_: None)):
     for dtype in ("float16", "float32"):
-        peaks[dtype] = batchfit.find_max_batch(lambda size, dtype=dtype: tf.fill((size, 1000), tf.ones((), dtype)), state=()).batch_size
+        peaks[dtype] = batchfit.find_max_batch(
+            lambda size, dtype=dtype: tf.fill((size, 1000), tf.ones((), dtype)), state=()
+        ).batch_size
 print(json.dumps(peaks))

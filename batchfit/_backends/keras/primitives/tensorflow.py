@@ -12,7 +12,9 @@ from batchfit._backends.keras.primitives import Op, Pure
 from batchfit._backends.tensorflow.device import SHARE_THEIR_INPUT, nbytes
 from batchfit._backends.tensorflow.traces import inlining
 
-_STATEFUL = re.compile("^(Random|Truncated|Multinomial|Stateful[^P]|Rng|Assign|ResourceScatter|Collective|Nccl)|PyFunc$")
+_STATEFUL = re.compile(
+    "^(Random|Truncated|Multinomial|Stateful[^P]|Rng|Assign|ResourceScatter|Collective|Nccl)|PyFunc$"
+)
 
 
 def _present(tensors: Sequence[Any]) -> list[Any]:
@@ -90,7 +92,9 @@ class _Pieces:
         if tf.executing_eagerly():
             pattern = body(0)
         else:
-            body = tf.function(functools.partial(body), autograph=False).get_concrete_function(tf.TensorSpec((), "int32"))
+            body = tf.function(functools.partial(body), autograph=False).get_concrete_function(
+                tf.TensorSpec((), "int32")
+            )
             pattern = body.structured_outputs  # type: ignore[attr-defined]
         totals = [tf.zeros_like(like) for like, one in zip(summed_like, pattern, strict=False) if one is not None]
         joined = _present(pattern[len(summed_like) :])
@@ -98,7 +102,11 @@ class _Pieces:
         def step(piece: Any, totals: list[Any], stacks: list[Any]) -> tuple[Any, list[Any], list[Any]]:
             own = _present(body(piece))
             sums = [tf.ensure_shape(total + one, total.shape) for total, one in zip(totals, own, strict=False)]
-            return piece + 1, sums, [stack.write(piece, one) for stack, one in zip(stacks, own[len(sums) :], strict=True)]
+            return (
+                piece + 1,
+                sums,
+                [stack.write(piece, one) for stack, one in zip(stacks, own[len(sums) :], strict=True)],
+            )
 
         stacks = [tf.TensorArray(one.dtype, self._count, element_shape=one.shape) for one in joined]
         start = tf.constant(0), totals, stacks

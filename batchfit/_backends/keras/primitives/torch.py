@@ -22,7 +22,9 @@ class _BackwardPassError(Exception):
 def checkpoint(function: Pure, values: Sequence[Any], inputs: Sequence[Any], piece: int = 0) -> list[Any]:
     # An early stop is an exception, which Keras's layers would catch to add their arguments to it.
     with torch.utils.checkpoint.set_checkpoint_early_stop(False):
-        return torch.utils.checkpoint.checkpoint(lambda *given: function(values, given, piece), *inputs, use_reentrant=False)
+        return torch.utils.checkpoint.checkpoint(
+            lambda *given: function(values, given, piece), *inputs, use_reentrant=False
+        )
 
 
 def checkpoint_by_rows(function: Pure, values: Sequence[Any], inputs: Sequence[Any], rows: int) -> list[Any]:
@@ -64,7 +66,12 @@ def ops_of(function: Callable[..., object], *arguments: Any) -> list[Op]:
         raise _BackwardPassError
 
     hooks = torch.autograd.graph.saved_tensors_hooks(lambda _: None, stop)
-    with contextlib.suppress(_BackwardPassError), torch.compiler.set_stance("force_eager"), hooks, _Recorder() as recorder:
+    with (
+        contextlib.suppress(_BackwardPassError),
+        torch.compiler.set_stance("force_eager"),
+        hooks,
+        _Recorder() as recorder,
+    ):
         function(*arguments)
     return recorder.ops
 

@@ -1,4 +1,4 @@
-"""Keras's functions on JAX, where the state is passed in and out. A program that uses none of it up can be run again."""
+"""Keras's functions on JAX, where the state is passed in and out. A program that gives none away can be run again."""
 
 import contextlib
 import functools
@@ -11,7 +11,8 @@ import jax
 import keras
 from keras.src.trainers.data_adapters.data_adapter import DataAdapter
 
-from batchfit._backends.keras import internals, steps
+from batchfit._backends.keras import internals
+from batchfit._backends.keras.layer_internals import is_kerass_own
 from batchfit._backends.keras.recompute import recomputing
 from batchfit._backends.keras.step_functions.base import DONATED, Pass, Protection, Run, StepFunction
 from batchfit._backends.keras.survey import Survey
@@ -146,8 +147,8 @@ class Function(StepFunction):
 
     def whole(self, batch: Any) -> Any:
         self._has_given_away = self.kind == "train" and self.uses_xla and self.protection is Protection.NONE
-        is_users = self.own and steps.has_own_function(self.model, self.kind) and self.model.steps_per_execution == 1
-        if self.own and is_users and not self.recomputed:
+        is_wrapped = self.kind == "train" and not is_kerass_own(self.own) and self.model.steps_per_execution == 1
+        if self.own and is_wrapped and not self.recomputed:  # the user's function has to be called
             self._has_given_away = self.uses_xla
             logs, after = self.own(tuple(self._state), iter([batch]))
         elif self._has_given_away:
@@ -182,7 +183,9 @@ class Function(StepFunction):
         return self._jit(step, keep_unused=True)
 
     def added(self, total: Any, gradients: Any, weight: float) -> Any:
-        return gradients if total is None and weight == 1 else jax.block_until_ready(self._add(total, gradients, weight))
+        return (
+            gradients if total is None and weight == 1 else jax.block_until_ready(self._add(total, gradients, weight))
+        )
 
     def _updated(self, weights: Any, slots: Any, gradients: Any, factor: float) -> Any:
         return self._optimizer.stateless_apply(slots, _added(None, gradients, factor), weights)

@@ -1,5 +1,6 @@
 """Keras's functions on TensorFlow."""
 
+import contextlib
 import functools
 import itertools
 import math
@@ -12,6 +13,7 @@ from keras.src.backend.tensorflow.trainer import reduce_per_replica
 
 from batchfit._backends.keras import internals, updates
 from batchfit._backends.keras.recompute import recomputing
+from batchfit._backends.keras.state import variables_in
 from batchfit._backends.keras.step_functions.base import DONATED, HALF_UPDATED, Pass, Protection, Run, StepFunction
 from batchfit._backends.keras.survey import Survey
 from batchfit._backends.tensorflow.traces import forgetting_custom_gradients, inlining
@@ -67,14 +69,17 @@ class Function(StepFunction):
             return run(arguments[0][0])
         logs, has_drawn, self._spec = None, False, arguments[0].element_spec
         try:
-            for self._drawn in itertools.islice(arguments[0], self.model.steps_per_execution):
-                logs, has_drawn = self.in_trial(self._drawn, run), True
+            for batch in itertools.islice(arguments[0], self.model.steps_per_execution):
+                self._drawn = batch
+                logs, has_drawn = self.in_trial(batch, run), True
         finally:
             self._drawn = None
         # Each release of Keras has its own way to say that the data has run out.
         return logs if has_drawn else self.own(*arguments)
 
     def in_trial(self, batch: Any, run: Run) -> Any:
+        if not self._calls and self.protection is not Protection.NONE and self.is_kerass_step:
+            self.model._symbolic_build(data_batch=batch)  # variables that the step makes could not be held
         try:
             return run(list(self._strategy.experimental_local_results(batch)) if self._is_mirrored else batch)
         finally:
@@ -178,7 +183,11 @@ class Function(StepFunction):
         self._apply(gradients, tf.constant(factor, "float64"))
 
     def survey(self, batch: Any) -> Survey:
-        (survey := Survey(self.model)).run(self.model.train_step, self.local_batches(batch)[0])
+        def on_first_replica(own: Any) -> None:
+            with tf.distribute.ReplicaContext(self._strategy, 0) if self._is_mirrored else contextlib.nullcontext():
+                self.model.train_step(own)
+
+        (survey := Survey(self.model)).run(on_first_replica, self.local_batches(batch)[0])
         return survey
 
     def values_of(self, variables: Sequence[Any]) -> list[Any]:
@@ -198,18 +207,15 @@ class Function(StepFunction):
         if self._is_mirrored:
             return
         if self._calls < 3:  # the first steps make variables, and looking for them is slow
-            self._readers = functools.cache(self._reader)
+            self._readers, self._variable_count = functools.cache(self._reader), len(variables_in(self.model))
         self._calls += 1
-        keeps_state = updates and self.protection is Protection.KEEPS_STATE
-        if keeps_state and self.is_kerass_step and not (optimizer := self.model.optimizer).built:
-            with keras.name_scope(optimizer.name, caller=optimizer):
-                optimizer.build(self.model.trainable_weights)
-        self._variables, read = self._readers(keeps_state)
+        self._variables, read = self._readers(updates and self.protection is Protection.KEEPS_STATE)
         self._saved = []
         self._saved = read()
 
     def go_back(self, error: Exception) -> None:
-        if self._has_given_away:
+        has_new_variables = self.kind == "train" and len(variables_in(self.model)) > self._variable_count
+        if self._has_given_away or (self.uses_xla and has_new_variables):
             raise CannotRecoverError(DONATED)
         if self._begun is not None and int(self._begun) != int(self._saved[-1]):
             raise CannotRecoverError(HALF_UPDATED)
