@@ -105,6 +105,7 @@ def as_numpy(leaf: Any) -> Any:
 
 def is_list_of_columns(values: list[Any]) -> bool:
     """Whether a list is `[inputs, targets]`, as loaders yield, rather than a list of rows."""
+    values = [value for value in values if value is not None]  # an input or a target that is left out
     return (
         0 < len(values) <= 4
         and all(is_array(value) or isinstance(value, Mapping) for value in values)

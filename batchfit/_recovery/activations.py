@@ -143,13 +143,15 @@ def _keeping_nothing(parent: Activations, share: float, chosen: set[str]) -> Ite
             yield from _by_rows(module, module.rows, max(1, share * module.rows)).modules
 
 
-def within_rows(parent: Activations, rows: int) -> tuple[Recomputed, ...] | None:
+def within_rows(parent: Activations, rows: int, for_all_layers: bool = True) -> tuple[Recomputed, ...] | None:
     """The outermost modules that take at most `rows` rows at a time. None if some layer has to see them all."""
     chosen: list[Recomputed] = []
     for module in parent.children:
         if module.rows and module.may_recompute and not module.writes_input:
             chosen += _by_rows(module, max(1, module.peak), rows).modules
-        elif (inner := within_rows(module, rows)) is None or not (module.children or module.may_recompute):
+        elif (inner := within_rows(module, rows, for_all_layers)) is None or (
+            for_all_layers and not (module.children or module.may_recompute)
+        ):
             return None
         else:
             chosen += inner

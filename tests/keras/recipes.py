@@ -222,3 +222,30 @@ def gan():
 #: They are run in parts, with no second forward pass.
 ADDITIVE = [mean_with_schedule_and_average, summed, class_weights_and_loss_scale, masked_tokens, several_outputs]
 OTHERS = [sum_with_a_penalty, dice, over_the_positives, added_loss, mixing_layer, batch_norm, vae, gan]
+
+
+def clamped_by_the_batch():
+    clamped = layers.Lambda(lambda x: x / ops.maximum(1.0, ops.max(ops.abs(x))))
+    return keras.Sequential([keras.Input((6,)), clamped, body()]), {"optimizer": sgd(), "loss": "mse"}, {"x": X, "y": Y}
+
+
+def with_a_capacity():
+    first_few = layers.Lambda(lambda x: x * ops.cast(ops.cumsum(ops.cast(x > 0, "float32"), axis=0) <= 12, "float32"))
+    return body(first_few), {"optimizer": sgd(), "loss": "mse"}, {"x": X, "y": Y}
+
+
+def metric_of_the_batch():
+    return body(), {"optimizer": sgd(), "loss": "mse", "metrics": [keras.losses.dice]}, {"x": X, "y": np.abs(Y)}
+
+
+def embedding_tied_weight_and_idle_head():
+    """On TensorFlow the first has a sparse gradient and the last has none. Adam and weight decay show both."""
+    hidden = layers.BatchNormalization()(layers.Embedding(4, 4)(inputs := keras.Input((5,), dtype="int32")))
+    hidden = (dense := layers.Dense(4, "tanh"))(layers.GlobalAveragePooling1D()(hidden))
+    tied = layers.Lambda(lambda x: ops.matmul(x, ops.transpose(dense.kernel)), output_shape=(4,))(hidden)
+    model = keras.Model(inputs, [layers.Dense(4)(tied), layers.Dense(4)(hidden)])
+    settings = {"optimizer": keras.optimizers.AdamW(0.01, weight_decay=1.0, epsilon=1e-3), "loss": ["mse", None]}
+    return model, settings, {"x": TOKENS[:96], "y": [Y[:96], None]}
+
+
+TRAPS = [clamped_by_the_batch, with_a_capacity, metric_of_the_batch, embedding_tied_weight_and_idle_head]

@@ -147,3 +147,17 @@ def test_a_model_of_which_no_row_fits_trains_and_is_saved_without_a_sign_of_it(t
         assert vars(ours).keys() == vars(own).keys()
     model.save("model.keras")
     assert b"batchfit" not in zipfile.ZipFile("model.keras").read("config.json")
+
+
+@pytest.mark.parametrize("recipe", recipes.TRAPS, ids=lambda recipe: recipe.__name__)
+def test_what_only_other_content_or_another_gradient_would_show(recipe):
+    assert_same(run(recipe, USUAL, callback := BatchFit(max_batch_size=8, **KEEP)), run(recipe, USUAL))
+    assert callback.result.recomputed
+
+
+def test_a_stateful_layer_starts_from_zeros():
+    def recipe():
+        model = keras.Sequential([keras.Input(batch_shape=(32, 3, 2)), keras.layers.GRU(4, stateful=True)])
+        return model, {"optimizer": "sgd", "loss": "mse"}, {"x": recipes.X[:96].reshape(96, 3, 2), "y": recipes.Y[:96]}
+
+    assert_same(run(recipe, USUAL, BatchFit(**KEEP)), run(recipe, USUAL))

@@ -17,8 +17,7 @@ def sequences(reduction="sum_over_batch_size", area=10**9, kind=keras.Sequential
     layers = keras.layers
     body = [layers.Embedding(9, 4), Gate(area=area), layers.Dense(4, "tanh"), layers.GlobalAveragePooling1D()]
     model = kind([keras.Input((None,), dtype="int32"), *body, layers.Dense(1)])
-    clipping = {"global_clipnorm": 1.0} if arguments.pop("clips", True) else {}
-    optimizer = keras.optimizers.SGD(0.01, momentum=0.9, **clipping, **arguments.pop("optimizer", {}))
+    optimizer = keras.optimizers.SGD(0.01, momentum=0.9, global_clipnorm=1.0, **arguments.pop("optimizer", {}))
     model.compile(optimizer, keras.losses.MeanSquaredError(reduction), metrics=list(metrics) or None, **arguments)
     return model
 
@@ -87,8 +86,8 @@ class TwoUpdates(keras.Sequential):
 
 def test_a_step_with_several_updates_keeps_their_number():
     with pytest.warns(batchfit.BatchFitWarning, match="recomputed, which made the same update"):
-        fit(model := sequences(area=AREA, kind=TwoUpdates, clips=False), sizer(18))
-    fit(plain := sequences(kind=TwoUpdates, clips=False))
+        fit(model := sequences(area=AREA, kind=TwoUpdates), sizer(18))
+    fit(plain := sequences(kind=TwoUpdates))
     assert_same_weights(model, plain, atol=1e-6)
     assert int(model.optimizer.iterations) == 2 * 6
 
@@ -161,7 +160,7 @@ def test_an_error_in_the_backward_pass_leaves_no_update_half_made():
         model.compile(keras.optimizers.Adam(0.01), "mse")
         return model
 
-    fit(model := made(AREA), BatchFit(verbose=False))
+    fit(model := made(AREA), BatchFit(verbose=False, loss_reduction="mean"))  # parts, for all its own gradient
     fit(plain := made(10**9))
     assert_same_weights(model, plain, atol=1e-5)
 

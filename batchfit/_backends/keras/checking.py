@@ -13,7 +13,8 @@ from typing import Any
 import keras
 
 from batchfit._backends.keras import layer_internals, probing
-from batchfit._backends.keras.survey import Call, Survey, runs_foreign_code
+from batchfit._backends.keras.layer_internals import is_kerass_own
+from batchfit._backends.keras.survey import Call, Survey
 from batchfit._backends.keras.terms import Term
 from batchfit._recovery.activations import Activations
 from batchfit._recovery.way import BATCH_NORM_ROWS, Evidence, Recomputed
@@ -67,19 +68,20 @@ class Findings:
             return Evidence(refusal)
         call = step.children[0]
         if not self._mixes_no_rows(call):
-            return Evidence("the model draws noise, carries state or mixes the rows of a batch")
+            return Evidence("the model may mix the rows of a batch, draw noise for it or carry state")
         reduction = Reduction(is_sum=terms[0].reduction == "sum", is_counted=terms[0].count is not None)
         evidence = Evidence(may_regroup=reduction == Reduction(), reduction=reduction)
         if _has_batch_norm(call):
             drawback = "BatchNorm normalises each row by the others"
             return dataclasses.replace(evidence, drawback=drawback, least_rows=BATCH_NORM_ROWS)
-        if not all(map(layer_internals.is_kerass_own, layer_internals.metric_code(model))):
-            return dataclasses.replace(evidence, drawback="a metric of your own would see one part at a time")
+        for metric in layer_internals.compiled_metrics(model):
+            if not _adds_up(metric, terms):
+                return dataclasses.replace(evidence, drawback=f"the metric {metric.name} would see one part at a time")
         return evidence
 
     def _mixes_no_rows(self, call: Call) -> bool:
         """A part needs no second pass, so the model may be one that cannot be recomputed."""
-        is_pure = not any(inner.is_impure for inner in call.walk() if runs_foreign_code(inner.operation))
+        is_pure = not any(inner.is_impure for inner in call.walk())
         return is_pure and self._has_rows(call) and probing.keeps_rows_apart(call)
 
     def _why_terms_do_not_add_up(self, terms: list[Term]) -> str | None:
@@ -88,7 +90,7 @@ class Findings:
             return "what the loss divides by cannot be seen"
         for term in terms:
             has_rows = term.shape[:1] == (self._rows,) and term.reduction not in (None, "none")
-            if not (has_rows and term.loss in compiled and probing.is_of_each_row(term)):
+            if not (has_rows and term.loss in compiled and _is_of_each_row(term)):
                 return f"the loss {term.loss.name} goes by the whole batch, and not by each row"
         sums = {term.reduction == "sum" for term in terms}
         has_penalty = any(weight.regularizer is not None for weight in self._model.trainable_weights)
@@ -140,6 +142,18 @@ class Findings:
 
     def _can_run_by_rows(self, call: Call) -> bool:
         return self._is_apart(call) and not (_has_batch_norm(call) or any(inner.adds_loss for inner in call.walk()))
+
+
+def _is_of_each_row(term: Term) -> bool:
+    is_known = all(map(is_kerass_own, (type(term.loss), getattr(term.loss, "fn", keras.Loss))))
+    return probing.is_of_each_row(term.loss.call, term.arguments, is_known)
+
+
+def _adds_up(metric: Any, terms: Sequence[Term]) -> bool:
+    """Keras's own count their rows, but for those that average what a function gives."""
+    if (function := layer_internals.function_of(metric)) is None or not is_kerass_own(type(metric)):
+        return is_kerass_own(type(metric))
+    return any(probing.is_of_each_row(function, term.arguments, is_kerass_own(function.func)) for term in terms)
 
 
 def _has_batch_norm(call: Call) -> bool:

@@ -47,7 +47,7 @@ def is_kerass_own(code: Any) -> bool:
 
 
 def users_attributes(layer: Any) -> dict[str, Any]:
-    if not isinstance(layer, keras.Layer) or is_kerass_own(type(layer)):
+    if not isinstance(layer, keras.Layer | keras.Loss) or is_kerass_own(type(layer)):
         return {}
     return {name: value for name, value in vars(layer).items() if name not in kerass_own_attributes()}
 
@@ -141,10 +141,12 @@ def compiled_losses(model: Any) -> list[Any]:
     return [loss for _, loss, *_ in getattr(model._compile_loss, "_flat_losses", None) or ()]
 
 
-def metric_code(model: Any) -> list[Any]:
-    """The classes of the compiled metrics, and the functions that they wrap."""
-    metrics = getattr(model._compile_metrics, "metrics", ())
-    return [code for metric in metrics for code in (type(metric), getattr(metric, "_fn", None)) if code]
+def compiled_metrics(model: Any) -> list[Any]:
+    return list(getattr(model._compile_metrics, "metrics", ()))
+
+
+def function_of(metric: Any) -> functools.partial[Any] | None:
+    return functools.partial(metric._fn, **metric._fn_kwargs) if hasattr(metric, "_fn_kwargs") else None
 
 
 def loss_trackers(model: Any) -> list[Any]:

@@ -1,9 +1,13 @@
-"""Finds out whether a layer or a loss keeps the rows of a batch apart, by running it on rows that are made up."""
+"""Finds out whether a layer, a loss or a metric keeps the rows of a batch apart, on rows that are made up.
+
+Their values show a row that goes by the others. Their operations show one that would only for other content, as under
+`x / maximum(1, max(x))`.
+"""
 
 import contextlib
 import functools
-import itertools
 import math
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,21 +17,17 @@ import numpy as np
 
 from batchfit._backends import registry
 from batchfit._backends.keras import internals, layer_internals
-from batchfit._backends.keras.primitives import primitives
+from batchfit._backends.keras.primitives import Op, primitives
 from batchfit._backends.keras.survey import Call, Spec, runs_foreign_code
-from batchfit._backends.keras.terms import Term
-from batchfit._trial.oom import drop_tracebacks, poisons_the_device
+from batchfit._trial.oom import drop_tracebacks, is_oom, poisons_the_device
 
 #: The same kernel on the same row gives the same but for the order of atomic sums. Another shape has other kernels.
 _SAME_KERNEL, _OTHER_KERNEL = 1e-5, 2e-2
-_PRIMES = (3, 2, 5, 7, 11, 13)
 _DROPS = ("Dropout", "DropPath", "StochasticDepth")
-
-
-def rows_unlike(lengths: Sequence[int | None], most: float = math.inf) -> int:
-    """A number of rows that no other axis can be taken for."""
-    allowed = [prime for prime in _PRIMES if prime <= most] or [1]
-    return next((prime for prime in allowed if all((length or 1) % prime for length in lengths)), allowed[0])
+#: Operations that keep the rows' axis, and may yet run along it, or hide others that do.
+_OPAQUE = re.compile("cum(sum|prod|max|min|ulative|log)|sort|^cond$|If$|custom_vjp|CustomGradient", re.IGNORECASE)
+_KERASS_OWN = 0
+Function = Callable[[list[Any]], Sequence[Any]]
 
 
 def drops_values(operation: Any) -> bool:
@@ -39,16 +39,24 @@ def is_batch_norm(operation: Any) -> bool:
     return isinstance(operation, keras.layers.BatchNormalization)
 
 
-def _made_up(specs: Sequence[Spec], rows: int, generator: Any) -> list[Any]:
-    """Valid as a probability, a mask or an index. The rows differ in their scale too."""
+def _made_up(specs: Sequence[Spec], rows: int, seed: int = 0) -> list[Any]:
+    """Valid as a probability, a mask or an index. The rows differ in their scale, and texts in their length."""
+    generator = np.random.default_rng(seed)
 
     def array(spec: Spec) -> Any:
-        shape = (rows, *spec.shape[1:])
+        shape, by_row = (rows, *spec.shape[1:]), (rows, *[1] * (len(spec.shape) - 1))
+        if spec.dtype == "string":
+            return np.broadcast_to(np.reshape(["a " * (rows - row + 2 * seed) for row in range(rows)], by_row), shape)
         if "float" not in spec.dtype:
-            return generator.integers(2, size=shape)
-        return generator.uniform(0.1, 1, shape) * generator.uniform(0.1, 1, (rows, *[1] * (len(shape) - 1)))
+            return generator.integers(2, size=shape).astype("int32")
+        return (generator.uniform(0.1, 1, shape) * generator.uniform(0.1, 1, by_row)).astype("float32")
 
     return list(map(array, specs))
+
+
+def _tensors(arrays: Sequence[Any], specs: Sequence[Spec]) -> list[Any]:
+    tensors = zip(map(keras.ops.convert_to_tensor, arrays), specs, strict=True)
+    return [tensor if spec.dtype == "string" else keras.ops.cast(tensor, spec.dtype) for tensor, spec in tensors]
 
 
 def _are_close(first: Sequence[Any], second: Sequence[Any], tolerance: float) -> bool:
@@ -56,14 +64,12 @@ def _are_close(first: Sequence[Any], second: Sequence[Any], tolerance: float) ->
     return all(a.shape == b.shape and np.linalg.norm(a - b) <= tolerance * np.linalg.norm(a) for a, b in pairs)
 
 
-def _is_row_wise(function: Callable[[list[Any]], Sequence[Any]], specs: Sequence[Spec]) -> bool:
+def _has_values_of_each_row(function: Function, specs: Sequence[Spec]) -> bool:
     def outputs(arrays: Sequence[Any]) -> list[Any]:
-        tensors = [keras.ops.convert_to_tensor(array.astype("float32")) for array in arrays]
-        returned = function([keras.ops.cast(tensor, spec.dtype) for tensor, spec in zip(tensors, specs, strict=True)])
+        returned = function(_tensors(arrays, specs))
         return [keras.ops.convert_to_numpy(keras.ops.cast(output, "float32")) for output in returned]
 
-    generator = np.random.default_rng(0)
-    rows, others = _made_up(specs, 2, generator), _made_up(specs, 2, generator)
+    rows, others = _made_up(specs, 2), _made_up(specs, 2, seed=1)
     together = outputs(rows)
     for kept, order in ((0, 1), (1, -1)):
         among_others = [np.stack([own[kept], other[kept]][::order]) for own, other in zip(rows, others, strict=True)]
@@ -71,6 +77,26 @@ def _is_row_wise(function: Callable[[list[Any]], Sequence[Any]], specs: Sequence
             return False
     # In another place, and among fewer.
     return _are_close([one[1:] for one in together], outputs([array[1:] for array in rows]), _OTHER_KERNEL)
+
+
+def _has_operations_of_each_row(function: Function, specs: Sequence[Spec]) -> bool:
+    """One that takes something which grows with the rows, and gives nothing that does, has reduced over the batch."""
+
+    def mixes(op: Op, twin: Op) -> bool:
+        return op.inputs != twin.inputs and (op.outputs == twin.outputs or bool(_OPAQUE.search(op.name)))
+
+    def ops(rows: int) -> list[Op]:
+        every = primitives().ops_of(function, _tensors(_made_up(specs, rows), specs))
+        return [op for op in every if op.scope != _KERASS_OWN and op.inputs]
+
+    # One row may take a shortcut, so it serves only where three do not fit.
+    try:
+        other = ops(3)
+    except Exception as error:
+        if not is_oom(error):
+            raise
+        other = []
+    return not any(mixes(*pair) for pair in zip(ops(2), other or ops(1), strict=True))
 
 
 def _unless_it_fails(probe: Callable[[], bool]) -> bool:
@@ -85,16 +111,28 @@ def _unless_it_fails(probe: Callable[[], bool]) -> bool:
         return False
 
 
-@contextlib.contextmanager
-def _without_dropout_and_batch_norm(call: Call) -> Iterator[None]:
-    def in_inference(own: Callable[..., Any]) -> Callable[..., Any]:
-        return functools.wraps(own)(lambda *args, **kwargs: own(*args, **kwargs | {"training": False}))
+def _is_known(operation: Any) -> bool:
+    """One of Keras's layers, which does the same for any content, and holds no other code."""
+    layers = internals.layers_of(operation) if isinstance(operation, keras.Layer) else []
+    return bool(layers) and not any(runs_foreign_code(layer) or layer_internals.graph_of(layer) for layer in layers)
 
-    layers = internals.layers_of(call.operation) if isinstance(call.operation, keras.Layer) else []
+
+@contextlib.contextmanager
+def _for_a_probe(operation: Any) -> Iterator[None]:
+    """Without dropout and BatchNorm's statistics, and with the operations of Keras's own layers marked."""
+
+    def changed(layer: Any, own: Callable[..., Any]) -> Callable[..., Any]:
+        is_quiet = (drops_values(layer) or is_batch_norm(layer)) and layer._call_has_training_arg
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with primitives().scope(_KERASS_OWN) if _is_known(layer) else contextlib.nullcontext():
+                return own(*args, **kwargs | ({"training": False} if is_quiet else {}))
+
+        return functools.wraps(own)(call)
+
     with contextlib.ExitStack() as stack:
-        for layer in layers:
-            if (drops_values(layer) or is_batch_norm(layer)) and layer._call_has_training_arg:
-                stack.enter_context(layer_internals.replaced(layer, "call", in_inference(layer.call)))
+        for layer in internals.layers_of(operation) if isinstance(operation, keras.Layer) else ():
+            stack.enter_context(layer_internals.replaced(layer, "call", changed(layer, layer.call)))
         yield
 
 
@@ -105,11 +143,11 @@ def _has_a_switch(call: Call) -> bool:
 
 
 def _revealing(value: Any, generator: Any) -> Any:
-    """A weight that starts at zero hides what lies before it."""
-    dtype = keras.backend.standardize_dtype(value.dtype)
-    if "float" not in dtype or bool(keras.ops.any(keras.ops.not_equal(value, 0))):
+    """A kernel that starts at zero, or a scale that starts near it, hides what lies before it."""
+    shape, dtype = tuple(value.shape), keras.backend.standardize_dtype(value.dtype)
+    if "float" not in dtype or bool(keras.ops.any(keras.ops.abs(value) > (0 if len(shape) > 1 else _OTHER_KERNEL))):
         return value
-    return keras.ops.cast(generator.uniform(0.01, 0.1, tuple(value.shape)).astype("float32"), dtype)
+    return keras.ops.cast(generator.uniform(0.02, 0.1, shape).astype("float32") / math.prod(shape[:-1]) ** 0.5, dtype)
 
 
 def keeps_rows_apart(call: Call) -> bool:
@@ -120,37 +158,37 @@ def keeps_rows_apart(call: Call) -> bool:
         has_other_state = inner.written and not (drops_values(inner.operation) or is_batch_norm(inner.operation))
         if has_other_state or _has_a_switch(inner):
             return False
+    is_known = all(
+        isinstance(one.operation, keras.Layer) and not runs_foreign_code(one.operation) for one in call.walk()
+    )
 
     def probe() -> bool:
         generator, evaluate = np.random.default_rng(0), primitives().evaluator(isolated.run)
         values = [_revealing(value, generator) for value in isolated.values()]
-        with _without_dropout_and_batch_norm(call):
-            is_row_wise = _is_row_wise(lambda inputs: evaluate(values, inputs)[: len(call.outputs)], call.inputs)
-        return is_row_wise and not isolated.written
+        with _for_a_probe(call.operation):
+            if not _has_values_of_each_row(lambda inputs: evaluate(values, inputs)[: len(call.outputs)], call.inputs):
+                return False
+            has_moved = bool(isolated.written)
+            return not has_moved and (
+                is_known or _has_operations_of_each_row(functools.partial(isolated.run, values), call.inputs)
+            )
 
     return _unless_it_fails(probe)
 
 
-def is_of_each_row(term: Term) -> bool:
-    """Whether a loss gives each row values of its own. One that counts its batch's positives, say, does not."""
-    specs = [Spec(symbol.shape, symbol.dtype) for symbol in keras.tree.flatten(term.arguments) if symbol is not None]
+def is_of_each_row(function: Callable[[Any, Any], Any], arguments: Any, is_known: bool) -> bool:
+    """For a loss or a metric. `arguments` has the shapes and types of its targets and predictions."""
+    leaves = keras.tree.flatten(arguments)
+    specs = [Spec(symbol.shape, symbol.dtype) for symbol in leaves if symbol is not None]
 
     def values(tensors: Sequence[Any]) -> list[Any]:
         rest = iter(tensors)
-        floats = (
-            None if leaf is None else keras.ops.cast(next(rest), term.loss.dtype)
-            for leaf in keras.tree.flatten(term.arguments)
-        )
-        return [term.loss.call(*keras.tree.pack_sequence_as(term.arguments, list(floats)))]
+        floats = [None if leaf is None else keras.ops.cast(next(rest), "float32") for leaf in leaves]
+        return [function(*keras.tree.pack_sequence_as(arguments, floats))]
 
-    def reduces_over_rows() -> bool:
-        """Whether an operation takes the rows, and gives something without them. Made-up values may not show that."""
-        rows = rows_unlike(list(itertools.chain.from_iterable(spec.shape[1:] for spec in specs)))
-        ops = primitives().ops_of(values, [keras.ops.ones((rows, *spec.shape[1:]), spec.dtype) for spec in specs])
-        on_rows = (op for op in ops if any(size and size % rows == 0 for size in op.inputs))
-        return any(size is None or size % rows for op in on_rows for size in op.outputs)
-
-    is_kerass = all(map(layer_internals.is_kerass_own, (type(term.loss), getattr(term.loss, "fn", keras.Loss))))
     return _unless_it_fails(
-        lambda: (is_kerass or not reduces_over_rows()) and _is_row_wise(primitives().evaluator(values), specs)
+        lambda: (
+            _has_values_of_each_row(primitives().evaluator(values), specs)
+            and (is_known or _has_operations_of_each_row(values, specs))
+        )
     )

@@ -22,7 +22,8 @@ def variables_in(value: Any) -> list[Any]:
     if not isinstance(value, keras.Layer):
         return list(value.variables) if isinstance(value, KINDS) else []
     owners = [*value.metrics, getattr(value, "optimizer", None), *internals.optimizers_of(value)]
-    return [*value.variables, *(variable for owner in owners for variable in variables_in(owner))]
+    own = (*value.trainable_variables, *internals.untrained_variables(value))
+    return [*own, *(variable for owner in owners for variable in variables_in(owner))]
 
 
 class KerasSaver(Saver):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import math
 import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -21,6 +22,8 @@ from batchfit._backends.keras.primitives import Op, primitives
 from batchfit._backends.keras.terms import Term, terms_noted
 
 _PLAIN = (type(None), bool, int, float, str, slice, type(...), np.ndarray, np.generic)
+#: For each unit and step, as an LSTM does on torch. TensorFlow's graph does not show what a loop keeps.
+_KEPT_BY_A_CELL = 7
 
 
 class Spec(NamedTuple):
@@ -47,15 +50,18 @@ class Call:
     inputs: Sequence[Spec] = ()
     outputs: Sequence[Spec] = ()
     children: list[Call] = dataclasses.field(default_factory=list)
-    #: What its own operations make, without those of its children.
+    #: What its own operations keep for the backward pass, without those of its children.
     nbytes: int = 0
     written: list[Any] = dataclasses.field(default_factory=list)
+    read: list[Any] = dataclasses.field(default_factory=list)
     adds_loss: bool = False
     counts_calls: bool = False
     #: It takes and gives nothing but plain tensors.
     is_plain: bool = True
     #: It has an effect or a source of chance that a second pass would not share.
     is_impure: bool = False
+    #: It is pure, but recomputing it would change a gradient, or leave replicas waiting.
+    must_run_once: bool = False
 
     def walk(self) -> Iterator[Call]:
         yield self
@@ -67,7 +73,9 @@ class Call:
         own = {id(variable) for variable in self.isolated.variables} if self.isolated else set()
         written = (variable for call in self.walk() for variable in call.written)
         can_defer = all(id(one) in own and internals.variable_bytes(one) <= SMALL_BYTES for one in written)
-        return self.is_plain and can_defer and not any(call.is_impure for call in self.walk())
+        has_all_weights = all(id(one) in own for call in self.walk() for one in call.read if one.trainable)
+        can_repeat = not any(call.is_impure or call.must_run_once for call in self.walk())
+        return self.is_plain and can_defer and has_all_weights and can_repeat
 
 
 def _is_plain(value: Any) -> bool:
@@ -94,8 +102,8 @@ class Survey:
         self.step, self._calls = Call(""), list[Call]()
         self._stack = [self.step]
         self.terms: list[Term] = []
-        #: How often the step handed gradients to an optimizer. On torch it ends before that.
-        self.updates = 0
+        #: The ids of the weights whose gradient is none, or lists the rows that were used, as TensorFlow's embeddings' do.
+        self._with_odd_gradient: set[int] = set()
 
     def run(self, step: Callable[..., object], *arguments: Any) -> None:
         def noted_step(*given: Any) -> None:
@@ -107,7 +115,8 @@ class Survey:
             self._add(primitives().ops_of(noted_step, *arguments))
 
     def _skip_update(self, update: updates.Update) -> Any:
-        self.updates += 1
+        gradients = zip(update.weights or (), update.gradients, strict=False)
+        self._with_odd_gradient |= {id(weight) for weight, one in gradients if not primitives().is_dense(one)}
         return update.unchanged
 
     def _add(self, ops: Sequence[Op]) -> None:
@@ -115,10 +124,20 @@ class Survey:
             call = self.step if op.scope is None else self._calls[op.scope]
             call.nbytes += op.nbytes
             call.is_impure |= op.is_stateful
+        for call in self._calls:
+            # Recomputed, such a gradient would be a dense one, which optimizers and clipping treat differently.
+            call.must_run_once |= not self._with_odd_gradient.isdisjoint(map(id, call.read))
+            if isinstance(call.operation, keras.layers.RNN) and call.inputs and call.outputs:
+                values = math.prod(filter(None, (*call.inputs[0].shape[:2], call.outputs[0].shape[-1])))
+                call.nbytes = max(call.nbytes, internals.nbytes([_KEPT_BY_A_CELL, values], call.outputs[0].dtype))
 
     @contextlib.contextmanager
     def _noting(self) -> Iterator[None]:
-        assign, add_loss = keras.Variable.assign, keras.Layer.add_loss
+        assign, value, add_loss = keras.Variable.assign, keras.Variable.value, keras.Layer.add_loss
+
+        def note_read(variable: Any) -> Any:
+            self._stack[-1].read.append(variable)
+            return value.fget(variable)
 
         def note_write(variable: Any, value: Any) -> Any:
             self._stack[-1].written.append(variable)
@@ -130,6 +149,8 @@ class Survey:
 
         with contextlib.ExitStack() as stack:
             stack.enter_context(mock.patch.object(keras.Variable, "assign", note_write))
+            if keras.backend.backend() == "tensorflow":  # the others follow a weight that a layer does not hold
+                stack.enter_context(mock.patch.object(keras.Variable, "value", property(note_read)))
             stack.enter_context(mock.patch.object(keras.Layer, "add_loss", note_loss))
             for name, layer in layer_internals.named_layers(self._model).items():
                 stack.callback(vars(layer).update, layer_internals.users_attributes(layer))
@@ -181,21 +202,14 @@ class Survey:
                 outputs = function(arguments)
         finally:
             self._stack.pop()
-        call.is_impure = (is_watched and _hidden_state(operation) != before) or self._must_run_once(operation)
+        call.is_impure = (is_watched and _hidden_state(operation) != before) or _has_torch_buffers(operation)
+        call.must_run_once = bool(getattr(operation, "synchronized", False))
         call.counts_calls = layer_internals.users_numbers(operation) != numbers
         call.is_plain = _is_plain((arguments, outputs))
         if call.is_plain:
             call.inputs, call.outputs = (list(map(Spec.of, flattened(value)[0])) for value in (arguments, outputs))
         return outputs
 
-    def _must_run_once(self, operation: Any) -> bool:
-        if isinstance(operation, keras.layers.TorchModuleWrapper):
-            return any(True for _ in operation.module.buffers())
-        if isinstance(operation, keras.layers.Embedding) and keras.backend.backend() == "tensorflow":
-            # Its gradient lists the rows that were used, and is clipped as such a list. Recomputing adds them up.
-            return any(map(_clips, internals.optimizers_of(self._model)))
-        return bool(getattr(operation, "synchronized", False))
 
-
-def _clips(optimizer: Any) -> bool:
-    return bool(optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue)
+def _has_torch_buffers(operation: Any) -> bool:
+    return isinstance(operation, keras.layers.TorchModuleWrapper) and bool(list(operation.module.buffers()))

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from batchfit._backends.keras import checking, internals, layer_internals, probing, steps
+from batchfit._backends.keras import checking, internals, layer_internals, steps
 from batchfit._backends.keras.checking import Findings, Reduction
 from batchfit._backends.keras.step_functions.base import Protection, StepFunction, can_update_apart
 from batchfit._core.errors import InputError
@@ -46,7 +46,8 @@ class Known:
         return internals.layers_of(self._model)
 
     def note_settings(self) -> None:
-        numbers = (value for layer in self._layers for value in layer_internals.users_numbers(layer).values())
+        owners = (*self._layers, *layer_internals.compiled_losses(self._model))
+        numbers = (value for owner in owners for value in layer_internals.users_numbers(owner).values())
         self._settings = [one.trainable for one in self._layers], [bool(n) if type(n) is float else n for n in numbers]
 
     def look_for_changes(self) -> None:
@@ -116,7 +117,8 @@ class TrainStep(Work):
         self._look_for_changes()
         shapes = tuple((shape_of(array) or ())[1:] for array in arrays_in(part.batch))
         if shapes not in self._known.findings and not self.survey_failure:
-            unlike = probing.rows_unlike([length for shape in shapes for length in shape], part.rows)
+            # A number of rows that no other axis can be taken for.
+            unlike = next((rows for rows in (3, 2, 5, 7) if not any(rows in shape for shape in shapes)), 3)
             samples = (part.chunks(rows)[0] for rows in (unlike, 2, 1, part.rows))
             if findings := next(filter(None, map(self._surveyed, {one.rows: one for one in samples}.values())), None):
                 self._known.findings, self.survey_failure = {shapes: findings}, ""
@@ -176,7 +178,7 @@ class TrainStep(Work):
         return modules, left > share
 
     def modules_within(self, batch: Part, rows: int) -> tuple[Recomputed, ...] | None:
-        return activations.within_rows(self._activations(batch), rows)
+        return activations.within_rows(self._activations(batch), rows, for_all_layers=False)
 
     @contextlib.contextmanager
     def recomputing(self, way: Way) -> Iterator[None]:

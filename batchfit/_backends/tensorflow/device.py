@@ -27,7 +27,7 @@ Variables = Callable[[], Sequence[Any]]
 _SMALL_STATE = 1 << 20
 #: The bound on a tensor is on its values, and is given as their bytes in half precision.
 _HALF_PRECISION_BYTES = 2
-SHARE_THEIR_INPUT = {"ReadVariableOp", "Identity", "Reshape", "ExpandDims", "Squeeze", "StopGradient"}
+_SHARE_THEIR_INPUT = {"ReadVariableOp", "Identity", "Reshape", "ExpandDims", "Squeeze", "StopGradient"}
 
 
 def _short_name(device: str) -> str:
@@ -159,7 +159,7 @@ class TensorFlowDevice(Device):
 
         def note(operation: str, inputs: Any, attributes: Any, outputs: Any, *_: Any, **__: Any) -> None:
             operation = operation.decode() if isinstance(operation, bytes) else operation
-            if operation in SHARE_THEIR_INPUT:
+            if operation in _SHARE_THEIR_INPUT:
                 return
             place = place_of_caller(layers)
             for output in outputs:

@@ -72,7 +72,11 @@ elif job == "buckets":
     sequences = tf.data.Dataset.range(512).map(lambda row: (tf.ones((8 + 504 * (row % 2), 1)), [1.0]))
     buckets = sequences.bucket_by_sequence_length(lambda x, _: tf.shape(x)[0], [100], [256, 256])
     (trained := model()).fit(buckets, verbose=0, callbacks=[callback])
-    assert (int(trained.optimizer.iterations), callback.result.batch_size, callback.result.lr_factor) == (2, 256, 1)
+    assert (int(trained.optimizer.iterations), callback.result.effective_batch_size, callback.result.lr_factor) == (
+        2,
+        256,
+        1,
+    )
 else:
     (x, y), tested = rows(300, 512), model()
     expected = [tested.evaluate(x[:, :2], y, 256, verbose=0), tested.predict(x[:, :2], 256, verbose=0)]

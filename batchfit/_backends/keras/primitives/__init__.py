@@ -14,11 +14,13 @@ Pure = Callable[[Sequence[Any], Sequence[Any], Any], list[Any]]
 class Op(NamedTuple):
     """One operation of a forward pass."""
 
+    name: str
     #: The number of the innermost `scope` around it.
     scope: int | None
     #: The values in each input and in each output. None where the data decides.
     inputs: list[int | None]
     outputs: list[int | None]
+    #: What the backward pass needs of it.
     nbytes: int
     #: A second run would give other values, or repeat an effect.
     is_stateful: bool = False
@@ -32,7 +34,7 @@ class Primitives(Protocol):
         """The same for at most `rows` rows at a time, one piece after another. The outputs are joined."""
 
     def is_dense(self, value: Any) -> bool:
-        """Whether it is a tensor of numbers that is neither ragged nor sparse."""
+        """Whether it is a tensor that is neither ragged nor sparse."""
 
     def scope(self, number: int) -> AbstractContextManager[object]: ...
 

@@ -1,5 +1,6 @@
 """XLA overlaps unrolled pieces, and merges a second pass with the first. A loop and a branch keep it from both."""
 
+import itertools
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -8,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import keras
 import numpy as np
 
 from batchfit._backends.keras.primitives import Op, Pure
@@ -45,8 +47,6 @@ def checkpoint(function: Pure, values: Sequence[Any], inputs: Sequence[Any]) -> 
 
 def checkpoint_by_rows(function: Pure, values: Sequence[Any], inputs: Sequence[Any], rows: int) -> list[Any]:
     """Under `DataParallel` each piece has `rows` rows of each device, so that none of them has to move."""
-    import keras
-
     distribution = keras.distribution.distribution()
     devices = distribution.device_mesh.shape[0] if distribution else 1
     own = len(inputs[0]) // devices
@@ -80,12 +80,15 @@ def ops_of(function: Callable[..., object], *arguments: Any) -> list[Op]:
     def sizes(variables: Sequence[Any]) -> list[int | None]:
         return [math.prod(getattr(variable.aval, "shape", ())) for variable in variables]
 
-    ops = []
-    for equation in jax.make_jaxpr(lambda *given: function(*given) and None)(*arguments).eqns:
-        if "transpose" not in (path := str(equation.source_info.name_stack)):  # that is the backward pass
-            scopes = re.findall(r"batchfit(\d+)_", path)
-            arrays = (variable.aval for variable in equation.outvars if hasattr(variable.aval, "dtype"))
-            nbytes = sum(array.size * array.dtype.itemsize for array in arrays)
-            place = int(scopes[-1]) if scopes else None
-            ops.append(Op(place, sizes(equation.invars), sizes(equation.outvars), nbytes, bool(equation.effects)))
+    def is_backward(equation: Any) -> bool:
+        return "transpose" in str(equation.source_info.name_stack)
+
+    ops, equations = [], jax.make_jaxpr(lambda *given: function(*given) and None)(*arguments).eqns
+    kept = {id(variable) for equation in filter(is_backward, equations) for variable in equation.invars}
+    for equation in itertools.filterfalse(is_backward, equations):
+        scopes = re.findall(r"batchfit(\d+)_", str(equation.source_info.name_stack))
+        nbytes = sum(one.aval.size * one.aval.dtype.itemsize for one in equation.outvars if id(one) in kept)
+        place = int(scopes[-1]) if scopes else None
+        name = f"{equation.primitive.name} {equation.params.get('name', '')}".strip()
+        ops.append(Op(name, place, sizes(equation.invars), sizes(equation.outvars), nbytes, bool(equation.effects)))
     return ops

@@ -9,9 +9,10 @@ from typing import Any
 import tensorflow as tf
 
 from batchfit._backends.keras.primitives import Op, Pure
-from batchfit._backends.tensorflow.device import SHARE_THEIR_INPUT, nbytes
+from batchfit._backends.tensorflow.device import nbytes
 from batchfit._backends.tensorflow.traces import inlining
 
+_READ_NO_VALUES = ("Shape", "ShapeN", "Size", "Rank", "Const")
 _STATEFUL = re.compile(
     "^(Random|Truncated|Multinomial|Stateful[^P]|Rng|Assign|ResourceScatter|Collective|Nccl)|PyFunc$"
 )
@@ -110,7 +111,8 @@ class _Pieces:
 
         stacks = [tf.TensorArray(one.dtype, self._count, element_shape=one.shape) for one in joined]
         start = tf.constant(0), totals, stacks
-        _, totals, stacks = tf.while_loop(lambda piece, *_: piece < self._count, step, start, parallel_iterations=1)
+        limits = {"parallel_iterations": 1, "maximum_iterations": self._count}  # XLA needs it for a second derivative
+        _, totals, stacks = tf.while_loop(lambda piece, *_: piece < self._count, step, start, **limits)
         return _filled(pattern, [*totals, *map(self._joined, (stack.stack() for stack in stacks), joined)])
 
     def _joined(self, stack: Any, piece: Any) -> Any:
@@ -135,7 +137,7 @@ def checkpoint_by_rows(function: Pure, values: Sequence[Any], inputs: Sequence[A
 
 
 def is_dense(value: Any) -> bool:
-    return isinstance(value, tf.Tensor) and value.dtype != tf.string and value.shape.rank is not None
+    return isinstance(value, tf.Tensor) and value.shape.rank is not None
 
 
 def scope(number: int) -> AbstractContextManager[object]:
@@ -150,15 +152,19 @@ def ops_of(function: Callable[..., object], *arguments: Any) -> list[Op]:
     def sizes(tensors: Sequence[Any]) -> list[int | None]:
         return [tensor.shape.num_elements() for tensor in tensors]
 
+    def is_kept(tensor: Any) -> bool:
+        users = (op for op in tensor.consumers() if op.type not in _READ_NO_VALUES)
+        return tensor.dtype.is_numpy_compatible and any("gradient_tape" in op.name for op in users)
+
     ops = []
     graph = tf.function(functools.partial(traced), autograph=False).get_concrete_function(*arguments).graph
     for op in graph.get_operations():
-        if not op.name.startswith("gradient") and op.type not in ("Shape", "Size", "Rank", "Const"):
+        if "gradient_tape" not in op.name and op.type not in _READ_NO_VALUES:
             scopes = re.findall(r"batchfit(\d+)_", op.name)
-            arrays = (output for output in op.outputs if output.dtype.is_numpy_compatible)
-            size = 0 if op.type in SHARE_THEIR_INPUT else sum(map(nbytes, arrays))
+            size = 0 if op.type == "ReadVariableOp" else sum(map(nbytes, filter(is_kept, op.outputs)))
             place = int(scopes[-1]) if scopes else None
-            ops.append(Op(place, sizes(op.inputs), sizes(op.outputs), size, bool(_STATEFUL.search(op.type))))
+            name = "CustomGradient" if "_gradient_op_type" in op.node_def.attr else op.type
+            ops.append(Op(name, place, sizes(op.inputs), sizes(op.outputs), size, bool(_STATEFUL.search(op.type))))
     return ops
 
 

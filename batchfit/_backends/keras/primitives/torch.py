@@ -2,8 +2,10 @@
 
 import contextlib
 import math
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.utils.checkpoint
@@ -46,31 +48,45 @@ def scope(number: int) -> Iterator[None]:
         _scopes.pop()
 
 
+def _scope() -> int | None:
+    return _scopes[-1] if _scopes else None
+
+
 class _Recorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.ops: list[Op] = []
+        self._kept: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         returned = op(*args, **(kwargs or {}))
         inputs, outputs = (list(filter(is_dense, tree_leaves(group))) for group in ((args, kwargs), returned))
-        nbytes = 0 if op.is_view or op._schema.is_mutable else sum(output.nbytes for output in outputs)
         # A number that is read may decide anything.
         sizes = [output.numel() for output in outputs] or [1]
-        self.ops.append(Op(_scopes[-1] if _scopes else None, [tensor.numel() for tensor in inputs], sizes, nbytes))
+        self.ops.append(Op(str(op), _scope(), [tensor.numel() for tensor in inputs], sizes, 0))
         return returned
+
+    def note_kept(self, tensor: Any) -> None:
+        if is_dense(tensor) and not tensor.is_leaf and (storage := tensor.untyped_storage()) not in self._kept:
+            self._kept.add(storage)
+            self.ops.append(Op("kept", _scope(), [], [], storage.nbytes()))
 
 
 def ops_of(function: Callable[..., object], *arguments: Any) -> list[Op]:
     def stop(_: object) -> None:
         raise _BackwardPassError
 
-    hooks = torch.autograd.graph.saved_tensors_hooks(lambda _: None, stop)
+    def apply_custom(kind: Any, *args: Any, **kwargs: Any) -> Any:
+        recorder.ops.append(Op("CustomGradient", _scope(), [one.numel() for one in args if is_dense(one)], [], 0))
+        return apply(kind, *args, **kwargs)
+
+    recorder, apply = _Recorder(), torch.autograd.Function.apply.__func__
     with (
         contextlib.suppress(_BackwardPassError),
         torch.compiler.set_stance("force_eager"),
-        hooks,
-        _Recorder() as recorder,
+        torch.autograd.graph.saved_tensors_hooks(recorder.note_kept, stop),
+        mock.patch.object(torch.autograd.Function, "apply", classmethod(apply_custom)),
+        recorder,
     ):
         function(*arguments)
     return recorder.ops

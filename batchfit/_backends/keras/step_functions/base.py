@@ -140,7 +140,9 @@ class StepFunction(abc.ABC):
 
     def left_as_it_is(self) -> contextlib.AbstractContextManager[object]:
         """Around steps that make no update."""
-        small = [one for one in self.model.non_trainable_variables if internals.variable_bytes(one) <= SMALL_BYTES]
+        small = [
+            one for one in internals.untrained_variables(self.model) if internals.variable_bytes(one) <= SMALL_BYTES
+        ]
         stack, known = contextlib.ExitStack(), [*small, *self.model.metrics_variables]
         stack.callback(self._restore, known, self.values_of(known))
         return stack

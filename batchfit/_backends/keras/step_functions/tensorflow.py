@@ -196,7 +196,10 @@ class Function(StepFunction):
     def _reader(self, keeps_state: bool) -> tuple[list[Any], Callable[[], list[Any]]]:
         """Reading copies nothing. It gives a second reference, which also keeps XLA from taking the memory over."""
         model = self.model
-        variables = [*model.non_trainable_variables, *(model.metrics_variables if self.kind != "predict" else ())]
+        variables = [
+            *internals.untrained_variables(model),
+            *(model.metrics_variables if self.kind != "predict" else ()),
+        ]
         if keeps_state:
             variables += [*model.trainable_variables, *(slot for one in self.optimizers for slot in one.variables)]
         raw = [variable.value for variable in variables] + ([] if self._begun is None else [self._begun])

@@ -71,7 +71,7 @@ class Function(StepFunction):
         layers = internals.layers_of(self.model)
         frozen = (layer for layer in layers if not layer.trainable and layer_internals.is_kerass_own(type(layer)))
         idle = {id(one) for layer in frozen for one in (*layer._trainable_variables, *layer._non_trainable_variables)}
-        state = [variable for variable in self.model.non_trainable_variables if id(variable) not in idle]
+        state = [variable for variable in internals.untrained_variables(self.model) if id(variable) not in idle]
         self._large = [variable.value for variable in state if internals.variable_bytes(variable) > SMALL_BYTES]
         self._small = [variable for variable in state if internals.variable_bytes(variable) <= SMALL_BYTES]
         self._small += self.model.metrics_variables
