@@ -80,9 +80,7 @@ class JaxDevice(Device):
     def measure(self, step: Step) -> Reading | None:
         resident, earlier_peak = self.held(), self._stats().get("peak_bytes_in_use", 0)
         # On a CPU the next step of a loop takes its temporaries before the last one has let go of its own.
-        # A run that survives errors waits for each step.
-        overlaps = self.on_host and not self.run_survives_errors
-        plans = [program.get_compiled_memory_stats() for program in self._new_programs()] if overlaps else []
+        plans = [program.get_compiled_memory_stats() for program in self._new_programs()] if self.on_host else []
         overlap = np.ones(max((plan.temp_size_in_bytes for plan in plans), default=0), np.uint8)
         self.wait(step())
         del overlap

@@ -49,8 +49,11 @@ class Findings:
         self._apart: dict[Call, bool] = {}
 
     def _has_rows(self, call: Call) -> bool:
-        specs = (*call.inputs, *call.outputs)
-        return bool(call.inputs) and all(spec.shape[:1] == (self._rows,) and None not in spec.shape for spec in specs)
+        return bool(call.inputs) and all(self._starts_with_rows(spec.shape) for spec in (*call.inputs, *call.outputs))
+
+    def _starts_with_rows(self, shape: Sequence[int | None]) -> bool:
+        """TensorFlow loses track of their number in some layers."""
+        return tuple(shape[:1]) in ((self._rows,), (None,)) and None not in shape[1:]
 
     def _is_apart(self, call: Call) -> bool:
         """But for BatchNorm. What lies inside such a call needs no probe of its own."""
@@ -89,7 +92,7 @@ class Findings:
         if not terms or any(type(loss).__call__ is not keras.Loss.__call__ for loss in compiled):
             return "what the loss divides by cannot be seen"
         for term in terms:
-            has_rows = term.shape[:1] == (self._rows,) and term.reduction not in (None, "none")
+            has_rows = self._starts_with_rows(term.shape) and term.reduction not in (None, "none")
             if not (has_rows and term.loss in compiled and _is_of_each_row(term)):
                 return f"the loss {term.loss.name} goes by the whole batch, and not by each row"
         sums = {term.reduction == "sum" for term in terms}

@@ -28,6 +28,8 @@ from batchfit._trial.oom import drop_tracebacks, poisons_the_device
 
 #: Parts that have nothing to count still carry the penalty on the weights, if the whole batch has nothing either.
 _LEAST_COUNT = 1e-9
+#: XLA keeps less than a trace shows, so a block saves less. Each miss would cost a compilation. Tuned on a CPU.
+_UNDER_XLA = 0.5
 
 
 class Known:
@@ -174,6 +176,7 @@ class TrainStep(Work):
             return findings.activations(part.rows)
 
     def modules_to_recompute(self, part: Part, share: float) -> tuple[tuple[Recomputed, ...], bool]:
+        share *= _UNDER_XLA if self._function.uses_xla else 1
         modules, left = activations.within_share(self._activations(part), share)
         return modules, left > share
 

@@ -17,7 +17,7 @@ from tests.processes import freeze_imports
 from tests.rig import tensorflow_pool
 
 BACKEND, USES_XLA, DEVICE = keras.backend.backend(), sys.argv[1] == "xla", sys.argv[2]
-# On a CPU, JAX's compiler draws on the same cap, and aborts the process if it finds no room.
+# On a CPU, two of JAX's steps overlap. Its compiler draws on the same cap, and aborts if it finds no room.
 SCALE = 2 if (BACKEND, DEVICE) == ("jax", "cpu") else 1
 # After a crash under XLA, TensorFlow would free a model's variables twice.
 crashed = []
@@ -63,9 +63,9 @@ def u_net():
     top = block(inputs := keras.Input((128, 128, 1)))
     bottom = block(layers.AveragePooling2D(2)(top))
     joined = block(layers.Concatenate()([layers.Conv2DTranspose(8, 2, 2)(bottom), top]))
-    x = np.random.default_rng(0).normal(size=(SCALE * 64, 128, 128, 1)).astype("float32")
+    x = np.random.default_rng(0).normal(size=(96, 128, 128, 1)).astype("float32")
     model = keras.Model(inputs, layers.Conv2D(1, 1, activation="sigmoid")(joined))
-    return compiled(model, keras.losses.Dice()), x, (x > 0.5).astype("float32"), SCALE * 32
+    return compiled(model, keras.losses.Dice()), x, (x > 0.5).astype("float32"), 32
 
 
 def many_rows():
@@ -146,7 +146,7 @@ def heavy_batch():
 
 
 JOBS = {
-    "u_net": lambda: from_the_start(u_net, SCALE * 380),
+    "u_net": lambda: from_the_start(u_net, 760 if SCALE > 1 else 460),
     "neighbour": neighbour,
     "wide_outputs": wide_outputs,
     "heavy_batch": heavy_batch,

@@ -159,8 +159,7 @@ class Function(StepFunction):
             return logs
         for group, values in zip(self._state, after, strict=True):
             group[:] = values
-        # On a CPU the next step would take its memory before this one has let go.
-        return jax.block_until_ready(logs) if jax.default_backend() == "cpu" else logs
+        return logs
 
     def without_update(self, batch: Any, shares: Sequence[float], counts: bool) -> Pass:
         self._has_given_away, self._counts = False, counts
