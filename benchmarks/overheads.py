@@ -238,11 +238,16 @@ def under_xla(loss, **options):
     from batchfit.keras import BatchFit
 
     def steps(*callbacks):
-        marks, x = [], np.ones((256 * 40, 32, 8), "float32")
-        clock = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda *_, **__: marks.append(time.perf_counter()))
+        """The second epoch is timed as a whole, since JAX hands steps over before they have run."""
+        marks, x = [], np.ones((256 * 20, 32, 8), "float32")
+
+        def mark(*_):
+            marks.append(time.perf_counter())
+
         (model := keras_net()).compile("adam", loss, jit_compile=True)
-        model.fit(x, x, batch_size=256, callbacks=[*callbacks, clock], verbose=0)
-        return np.diff(marks)
+        clock = keras.callbacks.LambdaCallback(on_epoch_end=mark)
+        model.fit(x, x, batch_size=256, epochs=2, callbacks=[*callbacks, clock], verbose=0)
+        return np.diff(marks) / 20
 
     ours, whole = (BatchFit(effective_batch_size="keep", verbose=False, **each) for each in (options, {}))
     more = in_turns(lambda: steps(ours), steps, 8)

@@ -210,26 +210,24 @@ class TrainStep(Work):
         ]
         return contextlib.nullcontext()
 
-    def _shares(self, part: Part, batch: Part) -> list[float]:
-        """What the part is expected to count for, on each replica."""
-        reduction, pairs = (
-            self._reduction,
-            zip(*map(self._function.local_batches, (part.batch, batch.batch)), strict=True),
-        )
-        count = reduction.count_of or _rows_in
-        if reduction.is_sum:
+    def _shares(self, part: Part, rows: Any, batch: Part) -> list[float]:
+        """What the part, whose `rows` these are, is expected to count for on each replica."""
+        pairs = zip(self._function.local_batches(rows), self._function.local_batches(batch.batch), strict=True)
+        if self._reduction.is_sum:
             return [1.0 for _ in pairs]
+        count = self._reduction.count_of or _rows_in
         counts = ((_number(count(own)), _number(count(whole))) for own, whole in pairs)
         return [own / whole if whole else part.rows / batch.rows for own, whole in counts]
 
     def run(self, part: Part, batch: Part, rules: Rules) -> Any:
         function, self._reduction = self._function, self.evidence(batch, part.rows).reduction
-        shares, is_counted = self._shares(part, batch), self._reduction.is_counted
+        rows, is_counted = fresh(part.batch), self._reduction.is_counted
+        shares = self._shares(part, rows, batch)
         # BatchNorm's statistics move with the first part alone, as on the first of several GPUs.
         averages = self._averages if self._counts else []
         at_start, before = function.values_of(averages), self._logged_losses()
         function.before_step(updates=False)
-        logs, gradients, count = function.without_update(fresh(part.batch), shares, is_counted)
+        logs, gradients, count = function.without_update(rows, shares, is_counted)
         count = float(count) + _LEAST_COUNT * shares[0] if is_counted else shares[0]
         in_the_loss = shares[0] if function.is_kerass_step else 1
         self._total = function.added(self._total, gradients, count / in_the_loss if in_the_loss else 1)
