@@ -161,3 +161,29 @@ def test_a_stateful_layer_starts_from_zeros():
         return model, {"optimizer": "sgd", "loss": "mse"}, {"x": recipes.X[:96].reshape(96, 3, 2), "y": recipes.Y[:96]}
 
     assert_same(run(recipe, USUAL, BatchFit(**KEEP)), run(recipe, USUAL))
+
+
+def test_parts_and_a_whole_batch_that_have_nothing_to_count():
+    def recipe():
+        def counted(y_true, y_pred):
+            errors = keras.ops.square(y_true - y_pred) * (is_set := keras.ops.cast(y_true != 0, "float32"))
+            return keras.ops.sum(errors) / keras.ops.sum(is_set)
+
+        return recipes.body(), {"optimizer": recipes.sgd(), "loss": counted}, {"x": recipes.X, "y": targets}
+
+    targets = recipes.Y * (np.arange(100) % 32 >= 8)[:, None] + (np.arange(100) >= 96)[:, None]
+    word = {"loss_reduction": lambda batch: np.count_nonzero(keras.ops.convert_to_numpy(batch[1]))}
+    assert_same(run(recipe, USUAL, BatchFit(max_batch_size=8, **word, **KEEP)), run(recipe, USUAL))
+
+    def weighted():
+        loss, weights = (
+            keras.losses.MeanSquaredError("mean_with_sample_weight"),
+            (np.arange(100) > 45).astype("float32"),
+        )
+        return (
+            recipes.body(regularizer="l2"),
+            {"optimizer": "sgd", "loss": loss},
+            {"x": recipes.X, "y": recipes.Y, "sample_weight": weights},
+        )
+
+    assert_same(run(weighted, USUAL, BatchFit(max_batch_size=8, **KEEP)), run(weighted, USUAL))

@@ -26,8 +26,6 @@ from batchfit._recovery.way import Evidence, Recomputed, Way
 from batchfit._recovery.work import Context, Work
 from batchfit._trial.oom import drop_tracebacks, poisons_the_device
 
-#: Parts that have nothing to count still carry the penalty on the weights, if the whole batch has nothing either.
-_LEAST_COUNT = 1e-9
 #: XLA keeps less than a trace shows, so a block saves less. Each miss would cost a compilation. Tuned on a CPU.
 _UNDER_XLA = 0.5
 
@@ -68,9 +66,11 @@ class TrainStep(Work):
         self._has_updated = self._has_looked_for_changes = self._is_undone = False
         self._reduction = Reduction()
         self._total: Any = None
-        #: What each part counts for, and the losses in the logs before and after it.
+        #: A part that has nothing to count may give NaN. Its gradients serve only if the whole batch has nothing.
+        self._uncounted: tuple[Any, float] | None = None
+        #: What each part counts for, and what it would have added to each loss in the logs.
         self._counts: list[float] = []
-        self._logged: list[Any] = []
+        self._added: list[Any] = []
 
     def as_part(self, batch: Any) -> Part:
         return self._function.as_part(batch)
@@ -228,14 +228,23 @@ class TrainStep(Work):
         at_start, before = function.values_of(averages), self._logged_losses()
         function.before_step(updates=False)
         logs, gradients, count = function.without_update(rows, shares, is_counted)
-        count = float(count) + _LEAST_COUNT * shares[0] if is_counted else shares[0]
-        in_the_loss = shares[0] if function.is_kerass_step else 1
-        self._total = function.added(self._total, gradients, count / in_the_loss if in_the_loss else 1)
+        count = float(count) if is_counted else max(shares)
+        in_the_loss = max(shares) if function.is_kerass_step else 1
+        if count:
+            self._total, self._uncounted = function.added(self._total, gradients, count / in_the_loss), None
+        elif self._total is None:
+            self._uncounted = gradients, 1 / (in_the_loss or 1)
         function.set_values(averages, at_start)
         self._counts.append(count)
-        after = self._logged_losses()  # the first step makes those of each output
-        self._logged += [np.pad(before, [(0, len(after) - len(before)), (0, 0)]), after]
+        self._note_losses(before)
         return logs
+
+    def _note_losses(self, before: Any) -> None:
+        """Notes the part's own loss, and takes it out of the logs again."""
+        after = self._logged_losses()
+        self._logged = np.pad(before, [(0, len(after) - len(before)), (0, 0)])  # the first step makes some
+        self._added.append(after - self._logged)
+        self._function.set_values(self._tracked(), self._logged.ravel().tolist())
 
     @property
     def _trackers(self) -> list[Any]:
@@ -243,26 +252,29 @@ class TrainStep(Work):
         trackers = layer_internals.loss_trackers(self._model)
         return [] if self._reduction == Reduction() and len(trackers) < 2 else trackers
 
+    def _tracked(self) -> list[Any]:
+        return [variable for tracker in self._trackers for variable in (tracker.total, tracker.count)]
+
     def _logged_losses(self) -> Any:
         """The total and the count of each."""
-        values = self._function.values_of([variable for one in self._trackers for variable in (one.total, one.count)])
-        return np.reshape(list(map(float, values)), (-1, 2))
+        return np.reshape(list(map(float, self._function.values_of(self._tracked()))), (-1, 2))
 
     def finish(self, parts: list[Part], results: list[Any], rules: Rules) -> Any:
-        function, logs = self._function, dict(results[-1])
-        factor = 1 / math.fsum(self._counts) if self._reduction.is_counted else 1
-        total, self._total = self._total, None
+        factor = 1 / (math.fsum(self._counts) or 1) if self._reduction.is_counted else 1
+        update, self._total, self._uncounted = self._uncounted or (self._total, factor), None, None
         if not self._has_updated:
-            function.update(total, factor)
-        added = np.subtract(self._logged[1::2], self._logged[::2])
-        losses = factor * np.dot(self._counts, added[..., 0] / np.maximum(1, added[..., 1]))
-        rows = sum(map(_rows_in, function.local_batches(self._batch)))
-        for tracker, loss, (earlier, count), has_moved in zip(
-            self._trackers, losses, self._logged[0], added[0, :, 1], strict=True
-        ):
-            if has_moved:
-                function.set_values([tracker.total, tracker.count], [earlier + loss * rows, count + rows])
-                logs |= {tracker.name: (earlier + loss * rows) / (count + rows)} if tracker.name in logs else {}
+            self._function.update(*update)
+        return self._with_batchs_losses(dict(results[-1]), np.multiply(self._counts, factor))
+
+    def _with_batchs_losses(self, logs: dict[str, Any], shares: Any) -> dict[str, Any]:
+        added = np.array(self._added)
+        shares = shares if shares.any() else np.ones_like(shares) / len(shares)
+        losses = np.dot(shares[shares > 0], (added[..., 0] / np.maximum(1, added[..., 1]))[shares > 0])
+        rows = sum(map(_rows_in, self._function.local_batches(self._batch)))
+        for tracker, loss, (total, count), moved in zip(self._trackers, losses, self._logged, added[0], strict=True):
+            if moved[1]:
+                self._function.set_values([tracker.total, tracker.count], [total + loss * rows, count + rows])
+                logs |= {tracker.name: (total + loss * rows) / (count + rows)} if tracker.name in logs else {}
         return logs
 
 
