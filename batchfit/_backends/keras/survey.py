@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import math
 import random
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
@@ -133,11 +134,12 @@ class Survey:
 
     @contextlib.contextmanager
     def _noting(self) -> Iterator[None]:
-        assign, value, add_loss = keras.Variable.assign, keras.Variable.value, keras.Layer.add_loss
+        assign, read, add_loss = keras.Variable.assign, keras.Variable.value.fget, keras.Layer.add_loss
+        thread = threading.current_thread()
 
         def note_read(variable: Any) -> Any:
             self._stack[-1].read.append(variable)
-            return value.fget(variable)
+            return read(variable)
 
         def note_write(variable: Any, value: Any) -> Any:
             self._stack[-1].written.append(variable)
@@ -147,11 +149,15 @@ class Survey:
             self._stack[-1].adds_loss = True
             add_loss(layer, loss)
 
+        def here(noting: Callable[..., Any], plain: Callable[..., Any]) -> Callable[..., Any]:
+            """A data loader's threads may be running layers of their own."""
+            return lambda *args, **kwargs: (noting if threading.current_thread() is thread else plain)(*args, **kwargs)
+
         with contextlib.ExitStack() as stack:
-            stack.enter_context(mock.patch.object(keras.Variable, "assign", note_write))
+            stack.enter_context(mock.patch.object(keras.Variable, "assign", here(note_write, assign)))
+            stack.enter_context(mock.patch.object(keras.Layer, "add_loss", here(note_loss, add_loss)))
             if keras.backend.backend() == "tensorflow":  # the others follow a weight that a layer does not hold
-                stack.enter_context(mock.patch.object(keras.Variable, "value", property(note_read)))
-            stack.enter_context(mock.patch.object(keras.Layer, "add_loss", note_loss))
+                stack.enter_context(mock.patch.object(keras.Variable, "value", property(here(note_read, read))))
             for name, layer in layer_internals.named_layers(self._model).items():
                 stack.callback(vars(layer).update, layer_internals.users_attributes(layer))
                 stack.enter_context(layer_internals.replaced(layer, "call", self._noting_call(name, layer)))

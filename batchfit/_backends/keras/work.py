@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import math
 import sys
 from collections.abc import Iterator, Sequence
@@ -12,9 +11,9 @@ import numpy as np
 
 from batchfit._backends.keras import checking, internals, layer_internals, steps
 from batchfit._backends.keras.checking import Findings, Reduction
+from batchfit._backends.keras.known import Known
 from batchfit._backends.keras.step_functions.base import Protection, StepFunction, can_update_apart
 from batchfit._core.errors import InputError
-from batchfit._core.options import LossReduction
 from batchfit._core.text import in_one_line
 from batchfit._data.nodes import arrays_in, shape_of
 from batchfit._data.splitting import CannotSplitError
@@ -28,34 +27,6 @@ from batchfit._trial.oom import drop_tracebacks, poisons_the_device
 
 #: XLA keeps less than a trace shows, so a block saves less. Each miss would cost a compilation. Tuned on a CPU.
 _UNDER_XLA = 0.5
-
-
-class Known:
-    """What has been seen of one model's step, in a search and in the run."""
-
-    def __init__(self, model: Any, loss_reduction: LossReduction) -> None:
-        self._model, self.loss_reduction = model, loss_reduction
-        self.evidence: Evidence | None = None
-        #: Of the latest shapes that were surveyed, but for the rows.
-        self.findings: dict[object, Findings] = {}
-        self.has_changed = False
-        self._settings: object = None
-
-    @functools.cached_property
-    def _layers(self) -> list[Any]:
-        return internals.layers_of(self._model)
-
-    def note_settings(self) -> None:
-        owners = (*self._layers, *layer_internals.compiled_losses(self._model))
-        numbers = (value for owner in owners for value in layer_internals.users_numbers(owner).values())
-        self._settings = [one.trainable for one in self._layers], [bool(n) if type(n) is float else n for n in numbers]
-
-    def look_for_changes(self) -> None:
-        """A callback may thaw a layer, or set an attribute that opens a branch. What was seen is then forgotten."""
-        earlier = self._settings
-        self.note_settings()
-        if earlier not in (None, self._settings):
-            self.evidence, self.findings, self.has_changed = None, {}, True
 
 
 class TrainStep(Work):
@@ -140,8 +111,10 @@ class TrainStep(Work):
 
     def evidence(self, batch: Part, rows: int) -> Evidence:
         self._look_for_changes()
-        evidence = self._known.evidence or self._checked(batch)
-        self._known.evidence = evidence if evidence.is_final else None
+        arrays = len(arrays_in(self._batch))
+        evidence = self._known.evidence.get(arrays) or self._checked(batch)
+        if evidence.is_final:
+            self._known.evidence[arrays] = evidence
         return evidence
 
     def evidence_for_regrouping(self, batch: Any, pieces: Sequence[Any]) -> Evidence:

@@ -13,9 +13,10 @@ from batchfit._backends import registry
 from batchfit._backends.keras import inputs, internals, rates, steps
 from batchfit._backends.keras.framework import FRAMEWORK
 from batchfit._backends.keras.generators import refuse_generator
+from batchfit._backends.keras.known import Known
 from batchfit._backends.keras.step_functions import step_function
 from batchfit._backends.keras.step_functions.base import Protection, StepFunction
-from batchfit._backends.keras.work import Known, TrainStep
+from batchfit._backends.keras.work import TrainStep
 from batchfit._core.errors import InputError, warn
 from batchfit._core.options import Options
 from batchfit._core.progress import Progress
