@@ -103,7 +103,7 @@ class Survey:
         self.step, self._calls = Call(""), list[Call]()
         self._stack = [self.step]
         self.terms: list[Term] = []
-        #: The ids of the weights whose gradient is none, or lists the rows that were used, as TensorFlow's embeddings' do.
+        #: The ids of the weights that have no gradient, or a sparse one, as embeddings do on TensorFlow.
         self._with_odd_gradient: set[int] = set()
 
     def run(self, step: Callable[..., object], *arguments: Any) -> None:
