@@ -15,6 +15,8 @@ QUICK_JAX := XLA_FLAGS=--xla_backend_optimization_level=0 JAX_PERSISTENT_CACHE_M
 	JAX_COMPILATION_CACHE_DIR=$(abspath $(VENV))/jax-cache
 # Whole fits, which `make test` runs on one backend and `make test-end-to-end` on the other two.
 KERAS_PIPELINES := tests/keras/test_same_run.py tests/keras/test_recovery.py
+# TensorFlow's profiler writes out all that XLA has compiled in the process, which would slow the tests after these.
+KERAS_TABLE := tests/keras/test_own_update.py
 FASHION_MNIST ?= /usr/share/datasets/fashion-mnist
 
 .PHONY: demo test test-end-to-end test-oldest test-oldest-torch test-gpu notebooks notebook-outputs lint stubs release
@@ -25,7 +27,8 @@ demo: $(VENV)/demo-installed
 	MALLOC_MMAP_THRESHOLD_=65536 $(BIN)/python examples/demo.py
 
 test: $(VENV)/dev-installed
-	KERAS_BACKEND=tensorflow $(PYTEST) --ignore tests/end_to_end --ignore tests/gpu
+	KERAS_BACKEND=tensorflow $(PYTEST) --ignore tests/end_to_end --ignore tests/gpu --ignore $(KERAS_TABLE)
+	KERAS_BACKEND=tensorflow $(PYTEST) $(KERAS_TABLE)
 	KERAS_BACKEND=jax $(QUICK_JAX) $(PYTEST) tests/keras $(addprefix --ignore ,$(KERAS_PIPELINES))
 	KERAS_BACKEND=torch $(PYTEST) tests/keras $(addprefix --ignore ,$(KERAS_PIPELINES))
 

@@ -126,7 +126,7 @@ def test_dropout_has_the_same_mask_in_both_passes_and_another_in_each_piece():
 
 
 def long_rows():
-    hidden = [keras.layers.Dense(16, "tanh") for _ in range(24)]
+    hidden = [keras.layers.Dense(16, "tanh") for _ in range(40)]
     model = keras.Sequential([keras.Input((4096, 1)), *hidden, keras.layers.GlobalAveragePooling1D()])
     x = np.random.default_rng(0).normal(size=(2, 4096, 1)).astype("float32")
     return model, {"optimizer": "adam", "loss": "mse"}, {"x": x, "y": x[:, :16, 0]}
@@ -140,7 +140,7 @@ def test_a_model_of_which_no_row_fits_trains_and_is_saved_without_a_sign_of_it(t
         model.fit(**data, batch_size=1, shuffle=False, verbose=0, callbacks=list(callbacks))
         return model
 
-    model, plain = fitted(callback := BatchFit(memory_limit="5MiB", **KEEP)), fitted()
+    model, plain = fitted(callback := BatchFit(memory_limit="9MiB", **KEEP)), fitted()
     assert callback.result.recomputed
     assert_same((model.get_weights(), []), (plain.get_weights(), []))
     for ours, own in zip((model, model.optimizer, *model.layers), (plain, plain.optimizer, *plain.layers), strict=True):

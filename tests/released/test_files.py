@@ -79,5 +79,5 @@ def test_a_backup_folder_resumes():
     model, callback, observer = keras_model(), batchfit.keras.BatchFit(), Observer()
     model.fit(X, Y, 10, epochs=2, callbacks=[callback, backup, observer], verbose=0)
     assert sizes_and_factor(callback.result) == (20, 2, 10, 4)
-    assert observer.rates == pytest.approx(KERAS_RATES)
+    assert observer.rates == pytest.approx(KERAS_RATES[::2])  # an update is one batch, and no longer two
     assert int(model.optimizer.iterations) == 10

@@ -54,9 +54,9 @@ def test_the_run_trains_with_its_own_slots_and_the_scaled_schedule(kind):
     assert_same_weights(sized, typed_in, atol=1e-6)
 
 
-def test_the_run_accumulates_though_the_trials_did_not():
-    sized = train(made(DecoratedStep), 20, sizer(10, effective_batch_size="keep"))
-    assert sized.optimizer.gradient_accumulation_steps == 2
+def test_a_decorated_step_is_recomputed_though_it_has_a_trace():
+    sized = train(made(DecoratedStep), 20, callback := sizer(10, effective_batch_size="keep"))
+    assert callback.result.recomputed
     assert_same_weights(sized, train(made(Undecorated), 20), atol=1e-6)
 
 
@@ -66,8 +66,9 @@ def test_the_call_leaves_a_model_that_trains():
     assert_same_weights(train(model, 10), train(made(DecoratedStep), 10))
 
 
-def test_parts_of_a_decorated_step_are_steps_of_their_own():
-    model = sequences(area=AREA, kind=DecoratedStep, metrics=())
-    with pytest.warns(batchfit.BatchFitWarning, match="each as a step of its own"):
+def test_a_decorated_step_outlives_an_error_with_its_own_updates():
+    model, plain = (sequences(area=area, kind=DecoratedStep, metrics=()) for area in (AREA, 10**9))
+    with pytest.warns(batchfit.BatchFitWarning, match="recomputed, which made the same update"):
         fit(model, sizer(18))
-    assert int(model.optimizer.iterations) >= 3 + 3 * 2
+    fit(plain)
+    assert_same_weights(model, plain, atol=1e-6)

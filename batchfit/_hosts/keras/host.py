@@ -237,7 +237,8 @@ class KerasHost(Host):
             self._record = Record(plan)
             self._record.write_to(self._optimizers)
             self._backup.write(self._record)
-        self._live_rate = live = live_rate.LiveRate(self._model, self._fit.callbacks, plan, self._speed)
+        earlier = self._earlier.plan if self._earlier else None
+        self._live_rate = live = live_rate.LiveRate(self._model, self._fit.callbacks, plan, self._speed, earlier)
         self._model.make_train_function(force=True)
         return highest(lambda batch: self._coming(batch) * live.share_at(done + batch), self._last_batch)
 

@@ -89,8 +89,10 @@ def _live_schedule(optimizer: Any, factor: float, speed: float) -> Callable[[Any
 
 
 class LiveRate:
-    def __init__(self, model: Any, callbacks: Sequence[Any], plan: Plan, speed: float) -> None:
-        """`speed` is the user's own batches for each of this run's."""
+    def __init__(self, model: Any, callbacks: Sequence[Any], plan: Plan, speed: float, earlier: Plan | None) -> None:
+        """`speed` is the user's own batches for each of this run's. `earlier` is the plan of a run that goes on."""
+        #: The batches of this run that one execution of the earlier run stood for.
+        self._last_call = model.steps_per_execution * plan.accumulation_steps / (earlier or plan).accumulation_steps
         self._model, self._plan, factor = model, plan, plan.lr_factor
         #: The optimizer's counts of batches at which the ramp starts and ends.
         self._start = round(plan.warm_up.first_update * plan.accumulation_steps)
@@ -118,7 +120,7 @@ class LiveRate:
         for callback in self._plateaus:
             callback.min_lr = vars(callback).setdefault("_own_min_lr", callback.min_lr) * factor
 
-    def share_at(self, batches_done: int) -> float:
+    def share_at(self, batches_done: float) -> float:
         return self._plan.warm_up.share((batches_done - self._start) / self._plan.accumulation_steps)
 
     def _ramped(self, rate_at: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -149,7 +151,7 @@ class LiveRate:
         if self._done is None and self.is_active:
             self._done = int(internals.step_counter(self._numbers[0]).numpy())
             if self._done > self._start:
-                self._share = self.share_at(self._done - self._model.steps_per_execution)
+                self._share = self.share_at(self._done - self._last_call)
 
     def before_batch(self, starts_epoch: bool) -> None:
         if not (self.is_active or self._is_checking):
