@@ -122,10 +122,10 @@ def test_backup_and_restore_onto_a_smaller_card_keeps_the_effective_batch():
                 raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        fit(net(gate=Gate()), keras.callbacks.BackupAndRestore("backup"), sizer(), Crash())
-    model, callback = net(gate=Gate(25)), sizer(None)
+        fit(net(gate=Gate(), stateful=False), keras.callbacks.BackupAndRestore("backup"), sizer(), Crash())
+    model, callback = net(gate=Gate(25), stateful=False), sizer(None)
     assert fit(model, keras.callbacks.BackupAndRestore("backup"), callback) == pytest.approx([0.04] * 5)
-    assert (callback.result.effective_batch_size, bool(callback.result.recomputed)) == (40, True)
+    assert (callback.result.batch_size, callback.result.accumulation_steps) == (20, 2)
     assert int(keras.ops.convert_to_numpy(model.optimizer.iterations)) == 10
 
 
