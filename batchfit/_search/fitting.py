@@ -9,6 +9,7 @@ import math
 
 from batchfit._core.errors import InputError, warn
 from batchfit._core.report import NothingFitsError
+from batchfit._core.units import counted
 from batchfit._data.batches import nbytes
 from batchfit._data.data import Harm, Mismatch
 from batchfit._explain import explain
@@ -257,7 +258,7 @@ def _on_way(way: Way, evidence: Evidence | None, rows: int, passes: tuple[int, i
     elif way.recomputed and rows > 1 and evidence:
         notes.append(f"each batch stays whole, since {evidence.refusal or evidence.drawback}")
     if pieces := [module.rows for module in way.recomputed if module.rows]:
-        notes.append(f"recomputing takes at most {max(pieces):,} rows at a time")
+        notes.append(f"recomputing takes at most {counted(max(pieces), 'row')} at a time")
     return notes
 
 

@@ -56,14 +56,14 @@ def compiled(model, loss):
 
 def u_net():
     def block(x):
-        for _ in range(6):
+        for _ in range(SCALE * 6):
             x = layers.ReLU()(layers.BatchNormalization()(layers.Conv2D(8, 1, use_bias=False)(x)))
         return x
 
     top = block(inputs := keras.Input((128, 128, 1)))
     bottom = block(layers.AveragePooling2D(2)(top))
     joined = block(layers.Concatenate()([layers.Conv2DTranspose(8, 2, 2)(bottom), top]))
-    x = np.random.default_rng(0).normal(size=(96, 128, 128, 1)).astype("float32")
+    x = np.random.default_rng(0).normal(size=(64, 128, 128, 1)).astype("float32")
     model = keras.Model(inputs, layers.Conv2D(1, 1, activation="sigmoid")(joined))
     return compiled(model, keras.losses.Dice()), x, (x > 0.5).astype("float32"), 32
 
@@ -146,7 +146,7 @@ def heavy_batch():
 
 
 JOBS = {
-    "u_net": lambda: from_the_start(u_net, 760 if SCALE > 1 else 460),
+    "u_net": lambda: from_the_start(u_net, SCALE * 450),
     "neighbour": neighbour,
     "wide_outputs": wide_outputs,
     "heavy_batch": heavy_batch,
