@@ -24,6 +24,12 @@ def variable_bytes(variable: Any) -> int:
     return nbytes(variable.shape, variable.dtype)
 
 
+def devices_of_a_batch() -> int:
+    """Those that `DataParallel` shares it out among."""
+    distribution = keras.distribution.distribution()
+    return distribution.device_mesh.shape[0] if distribution else 1
+
+
 def layers_of(layer: Any) -> list[Any]:
     return layer._flatten_layers()
 

@@ -261,7 +261,7 @@ class DataParallelBackend(JaxBackend):
                 "batchfit does not support DataParallel over several processes: one that runs out of memory would "
                 "leave the others waiting. Search on one machine, and pass that size to the distributed run."
             )
-        self._distribution, self.replicas = distribution, distribution.device_mesh.shape[0]
+        self._distribution, self.replicas = distribution, internals.devices_of_a_batch()
 
     def _tensor(self, array: Any) -> Any:
         rows = np.concatenate([array] * self.replicas)

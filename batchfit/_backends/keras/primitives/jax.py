@@ -9,9 +9,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import keras
 import numpy as np
 
+from batchfit._backends.keras.internals import devices_of_a_batch
 from batchfit._backends.keras.primitives import Op, Pure
 
 evaluator = jax.jit
@@ -47,8 +47,7 @@ def checkpoint(function: Pure, values: Sequence[Any], inputs: Sequence[Any]) -> 
 
 def checkpoint_by_rows(function: Pure, values: Sequence[Any], inputs: Sequence[Any], rows: int) -> list[Any]:
     """Under `DataParallel` each piece has `rows` rows of each device, so that none of them has to move."""
-    distribution = keras.distribution.distribution()
-    devices = distribution.device_mesh.shape[0] if distribution else 1
+    devices = devices_of_a_batch()
     own = len(inputs[0]) // devices
     pieces = math.ceil(own / rows)
     rows = math.ceil(own / pieces)

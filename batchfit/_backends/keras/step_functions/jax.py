@@ -26,18 +26,13 @@ _STACKS_BATCHES = "super_batch" in inspect.signature(DataAdapter.get_jax_iterato
 Place = tuple[int, int]
 
 
-def _devices() -> int:
-    distribution = keras.distribution.distribution()
-    return distribution.device_mesh.shape[0] if distribution else 1
-
-
 class _OfEachDevice(Slice):
     """Under `DataParallel`, where rows are counted for one device, and stay on it."""
 
     @property
     def batch(self) -> Any:
         def cut(array: Any) -> Any:
-            by_device = array.reshape(_devices(), -1, *array.shape[1:])
+            by_device = array.reshape(internals.devices_of_a_batch(), -1, *array.shape[1:])
             own = jax.lax.dynamic_slice_in_dim(by_device, self._start, self.rows, axis=1)
             return jax.device_put(own.reshape(-1, *array.shape[1:]), array.sharding)
 
@@ -118,8 +113,8 @@ class Function(StepFunction):
             self._state = []
 
     def as_part(self, batch: Any) -> Part:
-        rows = splitting.rows_of(batch) // _devices()
-        return (_OfEachDevice if _devices() > 1 else Slice)(batch, rows, 0, rows)
+        rows = splitting.rows_of(batch) // internals.devices_of_a_batch()
+        return (_OfEachDevice if internals.devices_of_a_batch() > 1 else Slice)(batch, rows, 0, rows)
 
     def _step(self, state: Any, batch: Any) -> tuple[Any, Any]:
         # In a step that is not compiled, each loop and branch would be compiled anew at every call.
