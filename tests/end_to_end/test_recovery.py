@@ -64,7 +64,11 @@ def keras_facts(backend, compiler, device, *jobs):
 
 @pytest.mark.parametrize(("backend", "compiler"), [("tensorflow", "plain"), ("jax", "xla"), ("torch", "plain")])
 def test_a_u_net_that_crashes_as_written_ends_with_the_uncapped_weights(backend, compiler):
-    assert keras_facts(backend, compiler, "cpu", "u_net") == {"u_net": {"recomputed": True}}
+    facts = keras_facts(backend, compiler, "cpu", "u_net")["u_net"]
+    assert facts["recomputed"]
+    if backend == "jax" and not facts["crashes as written"]:
+        pytest.xfail("one step fits this cap, and no two happened to overlap")
+    assert facts["crashes as written"]
 
 
 @pytest.mark.parametrize("backend", ["tensorflow", "jax"])

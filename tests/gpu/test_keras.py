@@ -24,4 +24,4 @@ def test_a_u_net_and_a_run_with_a_neighbour_end_with_the_uncapped_weights(backen
         if not importlib.util.find_spec(package):
             pytest.skip(f"{package} is not installed")
     facts = keras_facts(backend, compiler, "cuda", "u_net", "neighbour")
-    assert facts == {"u_net": {"recomputed": True}, "neighbour": {"first error": 2}}
+    assert facts == {"u_net": {"crashes as written": True, "recomputed": True}, "neighbour": {"first error": 2}}

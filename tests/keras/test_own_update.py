@@ -6,6 +6,7 @@ import keras
 import numpy as np
 import pytest
 
+from batchfit import NothingFitsError
 from batchfit._backends.keras import updates
 from batchfit._backends.keras.step_functions import step_function
 from batchfit.keras import BatchFit
@@ -125,22 +126,26 @@ def test_dropout_has_the_same_mask_in_both_passes_and_another_in_each_piece():
     assert (kept % 8).any()
 
 
-def long_rows():
-    hidden = [keras.layers.Dense(16, "tanh") for _ in range(40)]
+def long_rows(depth):
+    hidden = [keras.layers.Dense(16, "tanh") for _ in range(depth)]
     model = keras.Sequential([keras.Input((4096, 1)), *hidden, keras.layers.GlobalAveragePooling1D()])
     x = np.random.default_rng(0).normal(size=(2, 4096, 1)).astype("float32")
     return model, {"optimizer": "adam", "loss": "mse"}, {"x": x, "y": x[:, :16, 0]}
 
 
-def test_a_model_of_which_no_row_fits_trains_and_is_saved_without_a_sign_of_it(tmp_path):
+SAVES_TOO_LITTLE = pytest.mark.xfail(BACKEND == "tensorflow", raises=NothingFitsError, reason="its blocks save less")
+
+
+@pytest.mark.parametrize(("depth", "limit"), [(40, "9MiB"), pytest.param(24, "5MiB", marks=SAVES_TOO_LITTLE)])
+def test_a_model_of_which_no_row_fits_trains_and_is_saved_without_a_sign_of_it(depth, limit):
     def fitted(*callbacks):
         keras.utils.set_random_seed(0)
-        model, settings, data = long_rows()
+        model, settings, data = long_rows(depth)
         model.compile(**settings, jit_compile=BACKEND != "torch")
         model.fit(**data, batch_size=1, shuffle=False, verbose=0, callbacks=list(callbacks))
         return model
 
-    model, plain = fitted(callback := BatchFit(memory_limit="9MiB", **KEEP)), fitted()
+    model, plain = fitted(callback := BatchFit(memory_limit=limit, **KEEP)), fitted()
     assert callback.result.recomputed
     assert_same((model.get_weights(), []), (plain.get_weights(), []))
     for ours, own in zip((model, model.optimizer, *model.layers), (plain, plain.optimizer, *plain.layers), strict=True):
@@ -187,3 +192,11 @@ def test_parts_and_a_whole_batch_that_have_nothing_to_count():
         )
 
     assert_same(run(weighted, USUAL, BatchFit(max_batch_size=8, **KEEP)), run(weighted, USUAL))
+
+
+@pytest.mark.xfail(BACKEND == "tensorflow", strict=True, reason="Keras weighs a short batch by what its trace knows")
+def test_each_outputs_log_after_a_short_batch():
+    def recipe():
+        return *recipes.several_outputs()[:2], {"x": recipes.X, "y": {"a": recipes.Y, "b": -recipes.Y}}
+
+    assert_same(run(recipe, USUAL, BatchFit(max_batch_size=8, **KEEP)), run(recipe, USUAL))

@@ -115,17 +115,21 @@ def test_a_callback_that_replaces_the_rate_is_pointed_out():
         fit(model, own, sizer(), epochs=1)
 
 
-def test_backup_and_restore_onto_a_smaller_card_keeps_the_effective_batch():
+GATE_KEEPS_NOTHING = pytest.mark.xfail(keras.backend.backend() == "torch", strict=True, reason="so it sees all rows")
+
+
+@pytest.mark.parametrize("has_batch_norm", [False, pytest.param(True, marks=GATE_KEEPS_NOTHING)])
+def test_backup_and_restore_onto_a_smaller_card_keeps_the_effective_batch(has_batch_norm):
     class Crash(keras.callbacks.Callback):
         def on_epoch_begin(self, epoch, logs=None):
             if epoch == 1:
                 raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        fit(net(gate=Gate(), stateful=False), keras.callbacks.BackupAndRestore("backup"), sizer(), Crash())
-    model, callback = net(gate=Gate(25), stateful=False), sizer(None)
+        fit(net(gate=Gate(), stateful=has_batch_norm), keras.callbacks.BackupAndRestore("backup"), sizer(), Crash())
+    model, callback = net(gate=Gate(25), stateful=has_batch_norm), sizer(None)
     assert fit(model, keras.callbacks.BackupAndRestore("backup"), callback) == pytest.approx([0.04] * 5)
-    assert (callback.result.batch_size, callback.result.accumulation_steps) == (20, 2)
+    assert (callback.result.batch_size, callback.result.accumulation_steps) == ((40, 1) if has_batch_norm else (20, 2))
     assert int(keras.ops.convert_to_numpy(model.optimizer.iterations)) == 10
 
 

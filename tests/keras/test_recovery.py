@@ -151,7 +151,11 @@ class FailingInBackward(keras.layers.Layer):
         return identity(x)
 
 
-def test_an_error_in_the_backward_pass_leaves_no_update_half_made():
+NO_PARTS = pytest.mark.xfail(strict=True, reason="a layer with a custom gradient has to see the whole batch")
+
+
+@pytest.mark.parametrize("word", ["mean", pytest.param("auto", marks=NO_PARTS)])
+def test_an_error_in_the_backward_pass_leaves_no_update_half_made(word):
     def made(area):
         keras.utils.set_random_seed(0)
         layers = keras.layers
@@ -160,7 +164,7 @@ def test_an_error_in_the_backward_pass_leaves_no_update_half_made():
         model.compile(keras.optimizers.Adam(0.01), "mse")
         return model
 
-    fit(model := made(AREA), BatchFit(verbose=False, loss_reduction="mean"))  # parts, for all its own gradient
+    fit(model := made(AREA), BatchFit(verbose=False, loss_reduction=word))
     fit(plain := made(10**9))
     assert_same_weights(model, plain, atol=1e-5)
 
