@@ -56,6 +56,11 @@ def resident() -> int:
     return _process(os.getpid()).memory_info().rss
 
 
+def high_water_mark() -> int:
+    """Of the resident size, since the latest `Growth` began. Only Linux keeps one that can be reset."""
+    return _status("VmHWM") if sys.platform == "linux" else resident()
+
+
 @dataclass(frozen=True)
 class Room:
     nbytes: int
@@ -135,5 +140,5 @@ class Growth:
             self._done.set()
             self._sampler.join()
         else:
-            self._highest = _status("VmHWM")
+            self._highest = high_water_mark()
         self.nbytes = max(0, self._highest - self._start)

@@ -44,6 +44,13 @@ def test_a_plain_module():
     assert (module.weight.numpy() == 1).all()
 
 
+def test_what_the_profiler_takes_as_it_stops_is_not_put_down_to_the_step(monkeypatch):
+    stop = tf.profiler.experimental.stop
+    monkeypatch.setattr(tf.profiler.experimental, "stop", lambda **options: (np.ones(200 << 20, "u1"), stop(**options)))
+    result = batchfit.find_max_batch(lambda size: tf.ones((size, 1 << 18)), memory_limit="20MiB")
+    assert 8 <= result.batch_size <= 20
+
+
 def rows():
     return tf.data.Dataset.range(50)
 

@@ -11,11 +11,12 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import tensorflow as tf
 from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
+T = TypeVar("T")
 #: TensorFlow 2.18 reports its allocator at level 2 only.
 _HOST_EVENTS_ONLY = tf.profiler.experimental.ProfilerOptions(2, python_tracer_level=0, device_tracer_level=0)
 #: A small tensor that outlives its step can land in mid-pool, and cost the next step a large one's room.
@@ -67,18 +68,18 @@ class NoAllocatorEventsError(Exception):
     """The profiler saw nothing of a step that took memory. The trials go on without it, and say so."""
 
 
-def footprint_of(run: Callable[[], object], device: str) -> Footprint:
-    """Calls `run`. Raises before that if the user's own profiler is on."""
+def footprint_of(run: Callable[[], T], device: str) -> tuple[Footprint, T]:
+    """With what `run` returns. Raises before calling it if the user's own profiler is on."""
     with tempfile.TemporaryDirectory() as folder:
         tf.profiler.experimental.start(folder, _HOST_EVENTS_ONLY)
         try:
-            run()
+            returned = run()
         except BaseException:
             tf.profiler.experimental.stop(save=False)
             raise
         tf.profiler.experimental.stop()
         events = sorted(event for file in Path(folder).rglob("*.xplane.pb") for event in _events(file, device))
-    return replay(events)
+    return replay(events), returned
 
 
 def _text_of(plane: Any, stat: Any) -> str:

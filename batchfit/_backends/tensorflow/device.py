@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import ctypes
+import dataclasses
 import functools
 import gc
 import os
@@ -101,11 +102,14 @@ class TensorFlowDevice(Device):
         if (resident := self.in_use()) is None:
             return super().measure(step)
         self.reset_peak()
-        seen = None
-        if self.is_instrumented:
-            seen = allocations.footprint_of(lambda: self.wait(step()), self.name)
-        else:
+
+        def run() -> int:
             self.wait(step())
+            return host_memory.high_water_mark()
+
+        seen, after_step = allocations.footprint_of(run, self.name) if self.is_instrumented else (None, run())
+        # As it stops, the profiler writes out every program that XLA has compiled in this process.
+        overhead = max(0, host_memory.high_water_mark() - after_step)
         del protected
         budget = self._limit()
         counted = self.peak() - resident
@@ -115,7 +119,8 @@ class TensorFlowDevice(Device):
         slack = FRAGMENTATION + (self._lost(seen, budget - resident) / budget if seen and budget else 0)
         largest = _HALF_PRECISION_BYTES * seen.most_values if seen and self.largest_tensor else 0
         # Independent ops overlap differently from step to step. The 2% was tuned on a CPU.
-        return Reading(resident + own, resident, {}, budget, slack, allocations.BLUR, noise=own // 50, largest=largest)
+        reading = Reading(resident + own, resident, {}, budget, slack, allocations.BLUR, noise=own // 50)
+        return dataclasses.replace(reading, overhead=overhead, largest=largest)
 
     def _lost(self, seen: allocations.Footprint, room: int) -> float:
         return seen.lost_to_one_block(room) if self.run_survives_errors else seen.lost_to_packing(room, self.margin)
