@@ -8,15 +8,16 @@ from batchfit._core.errors import needs_extra
 with needs_extra("batchfit.keras", "keras", "keras"):
     import keras
 
-from batchfit._backends import registry
+from batchfit._backends import private_names, registry
 from batchfit._backends.keras import steps
-from batchfit._core.options import KERAS_OPTIONS
+from batchfit._core.options import CALLBACK_OPTIONS
 from batchfit._core.progress import Progress
 from batchfit._core.recovery import Recovery
 from batchfit._core.result import Result
 from batchfit._explain.leaks import Watcher
 from batchfit._hosts import driver
-from batchfit._hosts.keras.host import KerasHost
+from batchfit._hosts.first_updates import FirstUpdates
+from batchfit._hosts.keras.host import KerasHost, earlier_plan
 from batchfit._hosts.keras.internals import Fit
 from batchfit._hosts.keras.recovery import Net, PredictionNet, TrainingNet
 from batchfit._recovery.shortage import Splitting
@@ -36,11 +37,11 @@ class BatchFit(keras.callbacks.Callback):
     `predict` are run in parts too.
 
     Attributes:
-        result: What the latest `fit` found.
+        result: What the latest `fit` found. None if its search failed, and the run went on as it was written.
         recoveries: The errors that were survived since the latest `fit` began.
     """
 
-    @KERAS_OPTIONS.shown_by
+    @CALLBACK_OPTIONS.shown_by
     def __init__(self, *, sample: Any = None, **options: Any) -> None:
         """Nothing is searched until `fit` starts.
 
@@ -48,7 +49,7 @@ class BatchFit(keras.callbacks.Callback):
             sample: A batch of the longest rows, if you know them. It spares the scan of the data.
         """
         super().__init__()
-        self._options = KERAS_OPTIONS.read(options, BatchFit.__init__)
+        self._options = CALLBACK_OPTIONS.read(options, BatchFit.__init__)
         self._sample = sample
         self.result: Result | None = None
         self.recoveries: list[Recovery] = []
@@ -67,25 +68,34 @@ class BatchFit(keras.callbacks.Callback):
     def set_params(self, params: dict[str, Any]) -> None:
         # The earliest hook: every callback's `on_train_begin` then sees the run as it will be.
         super().set_params(params)
-        if fit := Fit.running(self.model):
-            self._size(fit)
+        if arguments := Fit.running(self.model):
+            self._size(arguments)
             self._is_sized = True
 
     def on_train_begin(self, logs: Any = None) -> None:
         if not self._is_sized:  # the user made the CallbackList, before `fit`
-            self._size(Fit.required(self.model))
+            self._size(Fit.running(self.model) or {})
         self._is_sized = False
 
-    def _size(self, fit: Fit) -> None:
+    def _size(self, arguments: dict[str, Any]) -> None:
+        self.result, self.recoveries, self._nets, self._running, host = None, [], {}, None, None
         with Progress(self._options.verbose) as progress:
-            host = KerasHost(fit, self._options, self._sample, progress)
-            decision = driver.decide(host.workload, self._options, progress, host.recall())
-            _, self.result = driver.apply(decision, host)
+            try:
+                host = KerasHost(fit := Fit(self.model, arguments), self._options, self._sample, progress)
+                decision = driver.decide(host.workload, self._options, progress, host.recall())
+            except Exception as error:
+                has_lost_rows = host is None and progress.streams_drawn_from
+                if has_lost_rows or not driver.may_go_on_after(error, earlier_plan(self.model, arguments)):
+                    raise
+                if host:
+                    host.put_drawn_rows_back()
+                return
+            decision, self.result = driver.apply(decision, host)
             progress.say(str(self.result))
-        self.recoveries, self._nets = [], {}
         splitting = decision.limits.splitting
         if splitting.way != Way() or (self._options.recover and steps.can_recover(fit.model)):
-            self._nets["training"] = TrainingNet(fit.model, host.workload, self._options, self.recoveries, splitting)
+            net = TrainingNet(fit.model, host.workload, self._options, self.recoveries, splitting)
+            self._nets["training"], net.first_updates = net, FirstUpdates(decision, decision.run.devices)
         self._spread_net("validation", splitting)
         self._has_batch_hooks = fit.has_batch_hooks(but_for=self)
         if self.params:  # one dict, shared by all callbacks; the progress bar alone keeps a copy
@@ -96,9 +106,12 @@ class BatchFit(keras.callbacks.Callback):
         watcher = Watcher(registry.devices_in_use, quiet_steps=fit.batches_per_epoch or 0)
         self._running = (host, watcher, fit.model.steps_per_execution)
 
+    def _can_evaluate_in_parts(self) -> bool:
+        return self._options.recover and not private_names.missing("keras") and steps.can_evaluate_in_parts(self._model)
+
     def _spread_net(self, stage: str, splitting: Splitting) -> None:
-        if self._options.recover and steps.can_evaluate_in_parts(model := self._model):
-            self._nets[stage] = Net(model, stage, self._options, self.recoveries, splitting)
+        if self._can_evaluate_in_parts():
+            self._nets[stage] = Net(self._model, stage, self._options, self.recoveries, splitting)
 
     def _before_batch(self, stage: str) -> None:
         if net := self._nets.get(stage):
@@ -131,9 +144,9 @@ class BatchFit(keras.callbacks.Callback):
         self._nets.pop("test", None)
 
     def on_predict_begin(self, logs: Any = None) -> None:
-        if self._options.recover and steps.can_evaluate_in_parts(model := self._model):
+        if self._can_evaluate_in_parts():
             self._nets["prediction"] = PredictionNet(
-                model, self._options, self.recoveries, Splitting.after(self.result)
+                self._model, self._options, self.recoveries, Splitting.after(self.result)
             )
 
     def on_predict_batch_begin(self, batch: int, logs: Any = None) -> None:

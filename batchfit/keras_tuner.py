@@ -10,7 +10,7 @@ with needs_extra("batchfit.keras_tuner", "keras-tuner", "keras-tuner"):
     import keras_tuner
 
 from batchfit._backends.keras import internals, rates
-from batchfit._core.options import KERAS_OPTIONS
+from batchfit._core.options import CALLBACK_OPTIONS
 from batchfit._core.recovery import Recovery
 from batchfit._core.result import Result
 from batchfit._hosts.keras import tuning
@@ -31,7 +31,7 @@ class BatchFitHyperModel(keras_tuner.HyperModel):
         recoveries: The errors that it survived.
     """
 
-    @KERAS_OPTIONS.shown_by
+    @CALLBACK_OPTIONS.shown_by
     def __init__(self, hypermodel: Any, *, sample: Any = None, **options: Any) -> None:
         """The options are those of `batchfit.keras.BatchFit`.
 
@@ -39,7 +39,7 @@ class BatchFitHyperModel(keras_tuner.HyperModel):
             hypermodel: A function `build(hp)`, or a `keras_tuner.HyperModel`.
             sample: A batch of the longest rows, if you know them. It spares the scan of the data.
         """
-        KERAS_OPTIONS.read(options, BatchFitHyperModel.__init__)
+        CALLBACK_OPTIONS.read(options, BatchFitHyperModel.__init__)
         if not isinstance(hypermodel, keras_tuner.HyperModel):
             if not callable(hypermodel) or isinstance(hypermodel, type):
                 raise InputError(
@@ -88,10 +88,10 @@ class BatchFitHyperModel(keras_tuner.HyperModel):
             self.recoveries = sizer.recoveries
             if oracle:
                 tuning.let_go(callbacks, model)
-        if sizer.result is None:
+        if sizer.params is None:
             raise keras_tuner.errors.FatalValueError(
                 f"{type(self.hypermodel).__name__}.fit did not pass its `callbacks` argument on to model.fit, "
                 "so batchfit could not size the trial. Pass **kwargs on."
             )
         self.result = sizer.result
-        return tuning.with_sizes(outcome, sizer.result, oracle)
+        return tuning.with_sizes(outcome, sizer.result, oracle) if sizer.result else outcome

@@ -9,7 +9,6 @@ with needs_extra("batchfit.transformers", "transformers", "transformers"):
 
 from batchfit._core.options import TRAINER_OPTIONS
 from batchfit._hosts.overrides import Override
-from batchfit._hosts.transformers import internals
 from batchfit._hosts.transformers.finder import Finder
 
 __all__ = ["Finder", "attach"]
@@ -37,5 +36,4 @@ def attach(trainer: Any, *, sample: Any = None, **options: Any) -> Finder:
     if options.get("objective", "auto") != "auto":
         options = {"effective_batch_size": None, **options}
     settings = TRAINER_OPTIONS.read(options, attach)
-    internals.refuse_unsupported(trainer)
     return Finder(trainer, settings, sample)

@@ -1,5 +1,6 @@
 """`find_max_batch` and `explain`."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -47,10 +48,10 @@ def find_max_batch(
         loss_fn: `loss_fn(output, target)`, for a torch module.
         compute_loss: `compute_loss(model, batch)`, for any other layout.
         autocast: `torch.bfloat16` or `torch.float16`, if training uses it.
-        state: What a step function changes, to be put back: `[model, optimizer, scaler, ...]`.
+        state: What a step changes, to be put back. For a step function: `[model, optimizer, scaler, ...]`.
         trainer: The trainer that a `LightningModule` will run under.
     """
-    settings = CALL_OPTIONS.read(options, find_max_batch)
+    settings = dataclasses.replace(CALL_OPTIONS.read(options, find_max_batch), state=state)
     inputs = Inputs(target, data, sample, val_data, optimizer, loss_fn, compute_loss, autocast, state, trainer)
 
     def search(workload: Workload) -> Result:
@@ -94,7 +95,7 @@ def explain(
         target: What `find_max_batch` takes. So are `data` and the keywords from `sample` to `trainer`.
         batch_size: The size to report on.
     """
-    settings = EXPLAIN_OPTIONS.read(options, explain)
+    settings = dataclasses.replace(EXPLAIN_OPTIONS.read(options, explain), state=state)
     size = as_count("batch_size", batch_size)
     inputs = Inputs(target, data, sample, val_data, optimizer, loss_fn, compute_loss, autocast, state, trainer)
     ranks = inputs.ranks(Needs.REPORT)

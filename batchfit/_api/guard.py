@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from batchfit._backends import registry
+from batchfit._backends import private_names, registry
 from batchfit._core.errors import InputError
 from batchfit._core.options import LossReduction, Options
 from batchfit._core.recovery import Recovery
@@ -58,6 +58,7 @@ class Guard:
         if scaler is not None and not registry.is_instance(scaler, "torch.amp", "GradScaler"):
             raise InputError(f"scaler={scaler!r:.80} is not a torch.amp.GradScaler. Pass the loop's own, or None.")
         options = Options(split_batch=split_batch, loss_reduction=loss_reduction)
+        private_names.require("torch")
         from batchfit._backends.torch import sharding
         from batchfit._backends.torch.loop import Loop
 

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import inspect
 import types
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 from batchfit._backends import registry
@@ -14,21 +13,10 @@ from batchfit._data.data import Data
 from batchfit._plan.run import Run
 from batchfit._trial.closures import outer_variables
 from batchfit._trial.device import Step
+from batchfit._trial.observation import Call
 from batchfit._trial.ranks import Ranks
 from batchfit._trial.snapshot import Snapshot
 from batchfit._trial.workload import Anatomy, Workload
-
-
-def as_state(state: object) -> list[Any]:
-    """One object, or a dict of them, is as good as a list."""
-    roots = list(state) if type(state) in (list, tuple) else [state]  # type: ignore[call-overload]
-    for root in roots:
-        if isinstance(root, Iterator | str | int | float):
-            raise InputError(
-                f"state= holds {root!r}, which cannot be put back. Pass the model, optimizer and the like."
-            )
-    named = [value for root in roots if isinstance(root, Mapping) for value in root.values()]
-    return roots + [value for value in named if hasattr(value, "state_dict") or hasattr(value, "variables")]
 
 
 def _framework_of(step: Any, state: State) -> Framework:
@@ -65,6 +53,9 @@ class StepWorkload(Workload):
                 return self._step(size)
 
         return step
+
+    def note_calls(self, size: int, calls: list[Call]) -> None:
+        self._framework.note_calls(self.train_step(size), self._state, calls)
 
     def save(self) -> Snapshot:
         snapshot = Snapshot(

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from batchfit._api.shards import of_all_ranks
-from batchfit._api.step import StepWorkload, as_state
-from batchfit._backends import registry
+from batchfit._api.step import StepWorkload
+from batchfit._backends import private_names, registry
 from batchfit._core.errors import InputError, warn
-from batchfit._core.options import Options
+from batchfit._core.options import Options, as_state
 from batchfit._core.progress import Progress
 from batchfit._data.data import Data
 from batchfit._plan.run import Run
@@ -52,15 +52,17 @@ def with_workload(
     """A callback, not a return value: a LightningModule is only a workload while its trainer runs."""
     target = inputs.target
     registry.refuse_keras_2(target)
+    private_names.require("torch", "accelerate", "tensorflow")
     if any(registry.is_instance(target, package, "LightningModule") for package in _LIGHTNINGS):
         from batchfit._hosts.lightning.standalone import with_module
 
-        inputs.allow("a LightningModule", "data", "sample", "val_data", "trainer")
+        inputs.allow("a LightningModule", "data", "sample", "val_data", "state", "trainer")
         return with_module(target, inputs.trainer, inputs.data, inputs.val_data, inputs.sample, options, progress, work)
     if registry.is_instance(target, "keras", "Model"):
         from batchfit._backends.keras.workload import for_call
 
-        inputs.allow("a Keras model", "data", "sample", "val_data")
+        private_names.require("keras")
+        inputs.allow("a Keras model", "data", "sample", "val_data", "state")
         inputs.need_rows("a Keras model")
         return work(for_call(target, inputs.data, inputs.sample, inputs.val_data, options, progress))
     if registry.is_instance(target, "torch.nn", "Module"):

@@ -7,7 +7,8 @@ from typing import Any
 from batchfit._data.data import Data
 from batchfit._data.scan import Scan
 from batchfit._plan.run import OptimizerFacts
-from batchfit._trial.device import Device
+from batchfit._trial.device import Device, Step
+from batchfit._trial.observation import Call
 from batchfit._trial.ranks import Needs, Ranks
 from batchfit._trial.snapshot import Saver
 from batchfit._trial.workload import Anatomy
@@ -48,6 +49,9 @@ class Framework:
     def training_step(self, state: State) -> contextlib.AbstractContextManager[None]:
         """Surrounds each call of a step function that trains."""
         return contextlib.nullcontext()
+
+    def note_calls(self, step: Step, state: State, calls: list[Call]) -> None:
+        """Of the modules in `state`, where they can be seen inside a step function."""
 
     def optimizer_facts(self, optimizer: object) -> OptimizerFacts | None:
         return None

@@ -129,7 +129,9 @@ def _first_batches(source: Any, snapshot: Snapshot) -> tuple[list[Any], Iterator
 
 def from_iterable(source: Any, scan: Scan, reason: str, snapshot: Snapshot) -> Data:
     """Anything that yields batches. Its `replay` is an iterator over all of them, if it could not start over."""
+    scan.progress.streams_drawn_from += 1
     drawn, stream, starts_over = _first_batches(source, snapshot)
+    scan.progress.streams_drawn_from -= starts_over
     if not drawn:
         raise InputError(f"There are no batches in the {scan.what} data. Pass at least one.")
     survey, count, replay = Survey(MOST_BATCHES_DRAWN_AHEAD).see(drawn), _length_of(source), None

@@ -27,6 +27,17 @@ class ArgumentError(BatchFitError, TypeError):
     """A keyword that does not exist."""
 
 
+class NotRestoredError(BatchFitError):
+    """Trials have left the model or the process changed, so training must not begin."""
+
+
+class NotAsPlannedError(BatchFitError):
+    """Other code has undone a part of the plan. The message gets the way out."""
+
+    def __str__(self) -> str:
+        return f'{super().__str__()} To leave your sizes and rate as they are, pass effective_batch_size="keep".'
+
+
 class BatchFitWarning(UserWarning):
     """batchfit went on, but not quite as asked."""
 

@@ -6,7 +6,7 @@ import inspect
 import numbers
 import textwrap
 import typing
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, TypeVar
 
 from batchfit._core.errors import ArgumentError, InputError
@@ -39,8 +39,7 @@ class Options:
     objective: Objective = _option(
         "memory",
         '"memory" takes the largest size that fits, "quality" the largest that costs no accuracy, and "throughput" the '
-        'smallest within 5% of the best speed. "auto" is "quality", or "memory" if you give max_batch_size, '
-        "min_steps_per_epoch or effective_batch_size.",
+        'smallest within 5% of the best speed. "auto" is "quality".',
     )
     min_steps_per_epoch: int = _option(16, "Never grow so far that an epoch has fewer updates (a callback's None: 16).")
     effective_batch_size: int | Literal["keep"] | None = _option(
@@ -64,9 +63,11 @@ class Options:
     split_batch: Callable[[Any, int], Iterable[Any]] | None = _option(
         None, "split_batch(batch, rows) returns parts of at most that many rows, where batchfit cannot split a batch."
     )
+    state: Any = _option(None, "Objects that a step changes, and that the model does not hold, to be put back.")
     verbose: bool = _option(True, "Show progress and a short summary.")
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "state", as_state(() if self.state is None else self.state))
         self._check_choice("mode", typing.get_args(Mode))
         self._check_choice("objective", typing.get_args(Objective))
         self._check_choice("training", (True, False))
@@ -119,6 +120,18 @@ def _is_number(value: object) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
+def as_state(state: object) -> list[Any]:
+    """One object, or a dict of them, is as good as a list."""
+    roots = list(state) if type(state) in (list, tuple) else [state]  # type: ignore[call-overload]
+    for root in roots:
+        if isinstance(root, Iterator | str | int | float):
+            raise InputError(
+                f"state= holds {root!r}, which cannot be put back. Pass the model, optimizer and the like."
+            )
+    named = [value for root in roots if isinstance(root, Mapping) for value in root.values()]
+    return roots + [value for value in named if hasattr(value, "state_dict") or hasattr(value, "variables")]
+
+
 def as_count(name: str, value: Any, least: int = 1, words: tuple[object, ...] = ()) -> int:
     """`value` as a plain int, so that 1e3 and NumPy's integers work too."""
     if not (_is_number(value) and value >= least and float(value).is_integer()):
@@ -128,8 +141,6 @@ def as_count(name: str, value: Any, least: int = 1, words: tuple[object, ...] = 
 
 
 _FIELDS = {field.name: field for field in dataclasses.fields(Options)}
-#: With one of these the user has said how far to grow.
-_OWN_BOUNDS = ("max_batch_size", "min_steps_per_epoch", "effective_batch_size")
 #: How alike a misspelt name and an option must be, for the option to be suggested.
 _NEAR = 0.7
 _ELSEWHERE = {
@@ -159,7 +170,7 @@ class OptionSet:
             raise ArgumentError(f"{function.__qualname__.removesuffix('.__init__')}() has no option {name!r}{hint}")
         values: dict[str, Any] = {**self._defaults, **given}
         if values.get("objective") == "auto":
-            values["objective"] = "memory" if any(given.get(name) is not None for name in _OWN_BOUNDS) else "quality"
+            values["objective"] = "quality"
         if values.get("min_steps_per_epoch") is None:
             values["min_steps_per_epoch"] = self._defaults.get("min_steps_per_epoch") or Options.min_steps_per_epoch
         return Options(**values)
@@ -172,7 +183,9 @@ class OptionSet:
             annotation: Any = _FIELDS[name].type
             keyword = inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
             if name not in signature.parameters:
-                parameters.append(keyword.replace(annotation=annotation | None) if default is None else keyword)
+                parameters.append(
+                    keyword.replace(annotation=annotation | None) if default is None and name != "state" else keyword
+                )
             meaning = f"{name}: {_FIELDS[name].metadata['meaning']}"
             docstring += "\n" + textwrap.fill(meaning, 112, initial_indent=" " * 4, subsequent_indent=" " * 8)
         vars(function)["__signature__"] = signature.replace(parameters=parameters)
@@ -181,13 +194,11 @@ class OptionSet:
 
 
 CALL_OPTIONS = OptionSet(
-    set(_FIELDS) - {"warmup_steps", "recover", "split_batch", "loss_reduction"}, min_steps_per_epoch=1
+    set(_FIELDS) - {"warmup_steps", "recover", "split_batch", "loss_reduction", "state"}, min_steps_per_epoch=1
 )
 EXPLAIN_OPTIONS = OptionSet({"memory_limit", "training"}, verbose=False)
 TUNER_OPTIONS = OptionSet(set(_FIELDS) - {"training"})
-# None rather than 16: config parsers pass every default back, and "auto" would take that for a choice.
 CALLBACK_OPTIONS = OptionSet(set(_FIELDS) - {"training"}, objective="auto", min_steps_per_epoch=None)
-KERAS_OPTIONS = OptionSet(set(_FIELDS) - {"training"}, objective="auto", min_steps_per_epoch=None)
 TRAINER_OPTIONS = OptionSet(
     set(_FIELDS) - {"training"}, objective="auto", min_steps_per_epoch=None, effective_batch_size="keep"
 )

@@ -26,6 +26,8 @@ class Progress:
         self._last_trial = ""
         self._started = self._last_update = self._last_logged = time.monotonic()
         self._held_back: list[str] = []
+        #: Those that were not seen to start over. Only their replay has the rows that the scan drew.
+        self.streams_drawn_from = 0
 
     def __enter__(self) -> Progress:
         return self

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from batchfit._core.errors import InputError
 from batchfit._data import batches
-from batchfit._data.rows import NO_ROWS, Rows, of_arrays, repeating
+from batchfit._data.rows import NO_ROWS, TWICE, Rows, of_arrays, repeating
 
 
 class Harm(enum.Enum):
@@ -71,6 +71,8 @@ class Data:
     notes: tuple[str, ...] = ()
 
     def batch(self, size: int, turn: int = 0) -> Any:
+        if turn == TWICE and not self.trial_rows.makes_twice:
+            return batches.repeat_rows(self.batch(size // 2), size)
         return self.trial_rows.batch(size, turn)
 
     def batches_per_epoch(self, size: int) -> int | None:

@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 
 #: The user's own size is judged by the heaviest batches of so many epochs.
-_DRAWN_EPOCHS = 4
+LIKELY_EPOCHS = 4
+#: A smaller size that batchfit chooses must bear those of more, as far as they hold no more rows than this.
+RARE_EPOCHS, _MOST_DRAWN_ROWS = 32, 1 << 22
 
 
 def _batches_of(weights: Any, size: int) -> Any:
@@ -45,16 +47,19 @@ class Heaviest:
         others = chosen[~np.isin(chosen, self._longest)]
         return np.concatenate([self._longest, others[max(0, len(others) + len(self._longest) - size) :], chosen])[:size]
 
-    def _likely_weights(self, size: int) -> list[Any]:
-        shuffler = np.random.default_rng(0)
-        shuffled = [] if self._keeps_order else [shuffler.permutation(self._epoch) for _ in range(_DRAWN_EPOCHS)]
+    def _likely_weights(self, size: int, epochs: int = LIKELY_EPOCHS) -> list[Any]:
+        shuffler, epochs = (
+            np.random.default_rng(0),
+            max(LIKELY_EPOCHS, min(epochs, _MOST_DRAWN_ROWS // len(self._epoch))),
+        )
+        shuffled = [] if self._keeps_order else [shuffler.permutation(self._epoch) for _ in range(epochs)]
         batches = np.concatenate([_batches_of(epoch, size) for epoch in (self._epoch, *shuffled)])
         with_longest = batches[batches.max(1) == self._descending[0]]
         return [group[group.sum(1).argmax()] for group in (batches, with_longest)]
 
-    def likely(self, size: int) -> list[Any]:
+    def likely(self, size: int, epochs: int) -> list[Any]:
         """Of the batches that a run draws: the heaviest, and the heaviest that has the longest row."""
-        return [self._stand_ins(weights) for weights in self._likely_weights(size)]
+        return [self._stand_ins(weights) for weights in self._likely_weights(size, epochs)]
 
     def likely_share(self, size: int, of_size: int) -> float:
         """The weight of a likely batch of `size`, over that of the heaviest of `of_size`."""

@@ -9,13 +9,17 @@ import numpy as np
 import optree
 
 from batchfit._data import batches
-from batchfit._data.heaviest import Heaviest
+from batchfit._data.heaviest import LIKELY_EPOCHS, RARE_EPOCHS, Heaviest
 from batchfit._data.scan import is_text
 
 #: Turns from 0 up to this one start at different places in the rows.
 TURNS = 8
 #: These turns give the heaviest batches that a run is likely to draw, and not the heaviest that it could.
 LIKELY_TURNS = (-2, -1)
+#: These give the heaviest that a long run would draw.
+RARE_TURNS = (-4, -3)
+#: This turn gives the first turn's batch of half the size, twice over.
+TWICE = -5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +32,8 @@ class Rows:
     has_other_batches: bool = False
     #: Set where batches are not padded, so that one long row does not make its whole batch heavy.
     unpadded: Heaviest | None = None
+    #: `batch` knows the turn `TWICE`, since what it makes may not be cut into rows again.
+    makes_twice: bool = False
 
 
 def _no_rows(size: int, turn: int) -> Any:
@@ -42,16 +48,26 @@ def window(count: int, size: int, turn: int) -> Any:
     return (max(0, turn) * count // TURNS + np.arange(size)) % count
 
 
+def at_places(places: Callable[[int, int], Any], put_together: Callable[[Any], Any], **facts: Any) -> Rows:
+    """`put_together` makes a batch of the rows at some places, and `places(size, turn)` chooses those."""
+
+    def batch(size: int, turn: int) -> Any:
+        return put_together(np.tile(places(size // 2, 0), 2) if turn == TWICE else places(size, turn))
+
+    return Rows(batch, makes_twice=True, **facts)
+
+
 def in_order(count: int, put_together: Callable[[Any], Any]) -> Rows:
-    """For rows of one shape. `put_together` makes a batch of the rows at some places."""
-    return Rows(lambda size, turn: put_together(window(count, size, turn)), has_other_batches=count > 1)
+    """For rows of one shape."""
+    return at_places(functools.partial(window, count), put_together, has_other_batches=count > 1)
 
 
 def by_weight(heaviest: Heaviest, put_together: Callable[[Any], Any]) -> Rows:
-    def batch(size: int, turn: int) -> Any:
-        return put_together(heaviest.likely(size)[turn] if turn in LIKELY_TURNS else heaviest.batch(size))
+    def places(size: int, turn: int) -> Any:
+        epochs = RARE_EPOCHS if turn in RARE_TURNS else LIKELY_EPOCHS
+        return heaviest.likely(size, epochs)[turn % 2] if turn < 0 else heaviest.batch(size)
 
-    return Rows(batch, unpadded=heaviest)
+    return at_places(places, put_together, unpadded=heaviest)
 
 
 def _text_length(value: object) -> int:

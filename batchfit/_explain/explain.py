@@ -44,7 +44,7 @@ def report_on(workload: Workload, batch_size: int, options: Options, progress: P
     if report := _hopeless(workload, batch_size, limit):
         return report
     # The limit may be that of a device which is not here, so trials are not held to it.
-    with trials_on(workload, None, options.margin, progress) as runner:
+    with trials_on(workload, None, options, progress) as runner:
         try:
             _survey(runner.train, runner.training, workload.run.data)
         except Exception as error:

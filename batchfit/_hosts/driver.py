@@ -7,15 +7,20 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
+from batchfit._core.errors import InputError, NotRestoredError, warn
 from batchfit._core.options import Options
 from batchfit._core.progress import Progress
+from batchfit._core.report import NothingFitsError
 from batchfit._core.result import Result
+from batchfit._core.text import in_one_line
 from batchfit._core.units import counted
 from batchfit._plan.history import History, Request
 from batchfit._plan.pace import Pace
 from batchfit._plan.plan import FoundRate, Plan
 from batchfit._plan.run import Run
 from batchfit._search.sizing import Limits, find_limits
+from batchfit._trial.oom import drop_tracebacks, is_oom, poisons_the_device
+from batchfit._trial.snapshot import NOT_PUT_BACK
 from batchfit._trial.workload import Workload
 
 
@@ -77,6 +82,18 @@ class Decision:
         rate = self.run.optimizer.rate if self.run.optimizer and self.request.options.training else None
         return rate and rate * self.plan.lr_factor
 
+    def _on_updates(self, pace: Pace | None) -> list[str]:
+        """The user's own counters go by them."""
+        run = self.run
+        if not (run.batch_size and self.request.options.training):
+            return []
+        sizes = (run.sizes_at(run.batch_size, run.accumulation), self.plan)
+        before, now = (pace.before, pace.now) if pace else (run.updates_per_epoch(one) or math.inf for one in sizes)
+        unit = "update" if run.step.updates_each_batch else "step"
+        if before == now or math.inf in (before, now):
+            return []
+        return [f"an epoch has {counted(now, unit)}, where your own has {before:,}"]
+
     def result(self, rate: float | None, pace: Pace | None = None, notes: Sequence[str] = ()) -> Result:
         plan, limits, options = self.plan, self.limits, self.request.options
         rows, parts = limits.passes
@@ -100,7 +117,7 @@ class Decision:
             device=limits.device,
             budget_bytes=limits.budget_bytes,
             throughput=limits.throughput,
-            notes=(*limits.notes, *notes),
+            notes=(*limits.notes, *self._on_updates(pace), *notes),
             recomputed=tuple(module.label for module in limits.splitting.way.recomputed),
         )
 
@@ -109,7 +126,25 @@ def decide(workload: Workload, options: Options, progress: Progress, history: Hi
     """Changes nothing, so a refusal here leaves the run as it was."""
     request = Request.after(history, options, workload.run)
     limits = find_limits(workload, request, progress)
-    return Decision(request, workload.run, limits, request.plan(limits.sizes, limits.limited_by, workload.run))
+    plan = request.plan(limits.sizes, limits.limited_by, workload.run, limits.splitting.recipe)
+    return Decision(request, workload.run, limits, plan)
+
+
+def may_go_on_after(error: BaseException, earlier: Plan | None) -> bool:
+    """Whether the run that the user wrote is still there after a search has failed. It then warns.
+
+    `earlier` is the plan of the training that this run continues.
+    """
+    is_refusal = isinstance(error, InputError | NothingFitsError | NotRestoredError)
+    is_left_changed = any(note.startswith(NOT_PUT_BACK) for note in getattr(error, "__notes__", ()))
+    if is_refusal or is_left_changed or is_oom(error) or poisons_the_device(error) or (earlier and earlier.is_resized):
+        return False
+    warn(
+        f"batchfit could not try this step before training ({type(error).__name__}: {in_one_line(error):.240}), "
+        "so the run goes on as you wrote it."
+    )
+    drop_tracebacks(error)
+    return True
 
 
 def apply(decision: Decision, host: Host) -> tuple[Decision, Result]:

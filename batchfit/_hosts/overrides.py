@@ -32,3 +32,15 @@ class Override:
     def __reduce__(self) -> Any:
         """A copy of the owner gets its own method."""
         return getattr, (self._owner, self._name)
+
+
+class LastingOverride(Override):
+    """A copy of the owner keeps it, as a trainer does that is sent to another process. `replacement` must pickle."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        original = self.original if self._was_set else getattr(type(self._owner), self._name).__get__(self._owner)
+        return self._replacement(original, *args, **kwargs)
+
+    def __reduce__(self) -> Any:
+        # A bound method is pickled as its name, under which the copy would find this object.
+        return object.__new__, (type(self),), vars(self) | ({} if self._was_set else {"original": None})

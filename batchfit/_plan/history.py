@@ -71,10 +71,14 @@ class Request:
             return self.kept.effective_batch_size > self.kept.batch_size * run.devices
         return run.accumulation > 1 or isinstance(self.options.effective_batch_size, int)
 
-    def plan(self, sizes: Sizes, limited_by: LimitedBy, run: Run) -> Plan:
+    def plan(self, sizes: Sizes, limited_by: LimitedBy, run: Run, recipe: Sizes | None = None) -> Plan:
+        """`recipe` has the batches that the loss sees, where the trainer draws others."""
         options, kept = self.options, self.kept
-        own = sizes.effective_batch_size if options.effective_batch_size == "keep" else run.effective_batch_size
+        is_kept = options.effective_batch_size == "keep" or (run.data.fixed and options.effective_batch_size is None)
+        own = sizes.effective_batch_size if is_kept else run.effective_batch_size
         rule = RateRule(options.base_batch_size or own, options.lr_scaling, run.optimizer, options.max_lr_factor)
+        batches = (recipe or sizes).accumulation_steps
+        rule = replace(rule, gradient=run.step.gradient, accumulation_ratio=batches / run.accumulation)
         plan = Plan.by_rule(sizes, rule, kept.limited_by_memory if kept else limited_by == "memory")
         users = (self.history.plan and self.history.plan.users_accumulation) or run.accumulation
         plan = replace(plan, users_accumulation=None if users == sizes.accumulation_steps else users)

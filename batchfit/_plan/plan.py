@@ -69,6 +69,11 @@ class Plan(Sizes):
         reason = "you set it after a search, so it is taken as meant for this batch"
         return replace(self, lr_factor=1.0, base_batch_size=self.effective_batch_size, lr_reason=reason)
 
+    @property
+    def is_resized(self) -> bool:
+        """Whether the run has another effective batch, or another rate, than the user wrote."""
+        return self.lr_factor != 1 or self.base_batch_size not in (None, self.effective_batch_size)
+
     def continues(self, earlier: Plan | None) -> bool:
         return earlier is not None and earlier.effective_batch_size == self.effective_batch_size
 

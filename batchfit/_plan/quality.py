@@ -44,6 +44,8 @@ def own_size(options: Options, run: Run) -> int | None:
 def bearable(options: Options, run: Run) -> Ceiling:
     """The largest size that costs this run no accuracy. It is never below the user's own."""
     ceilings = [_by_training(run), *_by_rate(options, run), *(_by_average(average, run) for average in run.averages)]
+    if run.step.obstacle:
+        ceilings.insert(0, Ceiling(0, run.step.obstacle))
     if rows := run.counted_rows:
         steps = options.min_steps_per_epoch
         ceilings.append(_per_device(rows / steps, run, f"an epoch keeps {steps} updates (min_steps_per_epoch)"))

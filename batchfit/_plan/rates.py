@@ -4,15 +4,17 @@ import math
 import numbers
 from dataclasses import dataclass
 
-from batchfit._core.errors import InputError, warn
+from batchfit._core.errors import InputError, NotAsPlannedError, warn
 from batchfit._core.options import Scaling
-from batchfit._plan.run import OptimizerFacts
+from batchfit._plan.run import Gradient, OptimizerFacts
 
 #: These normalise their step, so its noise and not its length follows the batch. docs/training-quality.md has sources.
 _SQUARE_ROOT = {
     *("adam", "adamw", "adamax", "nadam", "radam", "sparseadam", "rmsprop"),
     *("lamb", "lars", "lion", "adafactor", "muon"),
 }
+#: To stop a run costs nothing in so many of its first updates.
+_FIRST_UPDATES = 3
 
 
 def rule_for(optimizer: OptimizerFacts) -> str | None:
@@ -34,6 +36,9 @@ class RateRule:
     scaling: Scaling = "auto"
     optimizer: OptimizerFacts | None = None
     ceiling: float | None = None
+    gradient: Gradient = Gradient.MEAN
+    #: The batches in an update, over those in the user's own. A trainer divides even a summed loss by their number.
+    accumulation_ratio: float = 1.0
 
     @property
     def obstacle(self) -> str | None:
@@ -71,16 +76,33 @@ class RateRule:
                 if name is None:
                     return 1.0, f'no rule is known{whose}; pass lr_scaling="linear" or "sqrt"'
             factor, rule = (ratio, "linear rule") if name == "linear" else (math.sqrt(ratio), "square-root rule")
+            if divisor := self._growth_of_the_step(ratio):
+                factor, whose = factor / divisor, f"{whose}, less what the gradient already grows by"
         reason = f"{rule}{whose}, effective batch {self.base:,} -> {effective:,}"
         if self.ceiling is not None and factor > self.ceiling:
             return float(self.ceiling), f"{reason}; max_lr_factor holds it down from x{factor:.3g}"
         return float(factor), reason
 
+    def _growth_of_the_step(self, ratio: float) -> float | None:
+        """Under SGD, the step of a summed loss follows the batch by itself. The other optimizers normalise theirs."""
+        rows_ratio = ratio / self.accumulation_ratio
+        if self.gradient is Gradient.MEAN or not self.optimizer or rule_for(self.optimizer) != "linear":
+            return None
+        # Where only some terms are summed, the lower of the two rates is the safe one.
+        return rows_ratio if self.gradient is Gradient.SUM or rows_ratio > 1 else None
+
     def factor(self, effective: int) -> float:
         return self.change(effective)[0]
 
 
-def warn_rate_differs(live: float, promised: float, factor: float) -> None:
+def report_other_rate(live: float, promised: float, factor: float, updates_done: float) -> None:
+    """Code that decays the rate which it finds is right at any factor, so a mild cut never stops a run."""
+    is_undone = math.isclose(live * factor, promised, rel_tol=1e-3) or not promised / 2 <= live <= promised
+    if is_undone and factor != 1 and updates_done < _FIRST_UPDATES:
+        raise NotAsPlannedError(
+            f"The learning rate is {live:.3g} where batchfit's summary stands for {promised:.3g}. Other code has set "
+            f"it after the search, which undoes batchfit's factor of {factor:.3g}. Multiply it by `result.lr_factor`."
+        )
     warn(
         f"The learning rate is {live:.3g} where batchfit's summary stands for {promised:.3g}. If your code only "
         "multiplies the rate that it finds, all is well. If it sets a rate of its own, that undoes batchfit's factor "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import math
 from dataclasses import dataclass, field, replace
 
@@ -19,6 +20,24 @@ class OptimizerFacts:
     sets_own_rate: bool = False
     #: Any further optimizers of the run, which get the same factor.
     others: tuple[OptimizerFacts, ...] = ()
+
+
+class Gradient(enum.Enum):
+    """What a gradient does when its batch has the same rows twice."""
+
+    #: It grows no longer, as the rules for the rate assume.
+    MEAN = enum.auto()
+    SUM = enum.auto()
+    #: Longer, but not twice as long.
+    GROWS = enum.auto()
+
+
+@dataclass(frozen=True)
+class StepFacts:
+    #: Why a larger batch with a scaled rate would be another recipe, as a clause.
+    obstacle: str | None = None
+    gradient: Gradient = Gradient.MEAN
+    updates_each_batch: bool = True
 
 
 @dataclass(frozen=True)
@@ -68,6 +87,8 @@ class Run:
     devices: int = 1
     accumulation: int = 1
     optimizer: OptimizerFacts | None = None
+    #: Seen only where the effective batch is to change.
+    step: StepFacts = StepFacts()
     #: None for a call, which is told of no epochs.
     length: Length | None = None
     averages: tuple[MovingAverage, ...] = ()

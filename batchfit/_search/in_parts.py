@@ -26,15 +26,16 @@ def refusal(runner: Runner, reason: str | None, options: Options) -> str | None:
         return None
     if reason in (own_batches.ROWS_ARE_NOT_FIRST, own_batches.has_a_constant(run.batch_size or 0)):
         return reason
-    return SEVERAL_ROWS_FOR_EACH if _has_several_rows_for_each(run.data) else None
+    return SEVERAL_ROWS_FOR_EACH if rows_for_each_sample(run.data) > 1 else None
 
 
-def _has_several_rows_for_each(data: Data) -> bool:
+def rows_for_each_sample(data: Data) -> float:
+    """0 where that cannot be told."""
     try:
-        of_two, of_three = (rows_of(data.batch(size)) for size in (2, 3))
+        of_two, of_three = (rows_of(data.batch(size)) / size for size in (2, 3))
     except Exception:  # its rows cannot be told, or it makes batches of its own size only
-        return False
-    return of_two > 2 and 3 * of_two == 2 * of_three
+        return 0
+    return of_two if of_two == of_three else 0
 
 
 def _as_part(batch: Any, options: Options) -> Part:
@@ -42,7 +43,7 @@ def _as_part(batch: Any, options: Options) -> Part:
 
 
 def _can_be_split(data: Data, own: int | None, options: Options) -> bool:
-    if own is None or (not options.split_batch and _has_several_rows_for_each(data)):
+    if own is None or (not options.split_batch and rows_for_each_sample(data) > 1):
         return False
     try:
         return _as_part(data.batch(own), options).rows > 1

@@ -14,6 +14,8 @@ from batchfit._core.trial import Trial
 from batchfit._core.units import parse_bytes
 from batchfit._data.batches import LARGEST_BATCH
 from batchfit._data.data import Harm, Mismatch
+from batchfit._data.heaviest import RARE_EPOCHS
+from batchfit._data.rows import RARE_TURNS
 from batchfit._explain import explain
 from batchfit._plan.history import Request
 from batchfit._plan.rates import RateRule
@@ -25,6 +27,7 @@ from batchfit._search import (
     agreement,
     content,
     fitting,
+    growth,
     in_parts,
     notes,
     orders,
@@ -32,7 +35,7 @@ from batchfit._search import (
     throughput,
     validation,
 )
-from batchfit._search.bracket import UNCERTAIN_EDGE, Found, runs, search
+from batchfit._search.bracket import UNCERTAIN_EDGE, Found, runs, search, surveying
 from batchfit._trial import meter
 from batchfit._trial.forecast import Forecast
 from batchfit._trial.runner import Runner, trials_on
@@ -57,6 +60,8 @@ class Limits:
     throughput: tuple[tuple[int, float], ...]
     notes: tuple[str, ...]
     splitting: Splitting
+    #: In a batch. 0 where that cannot be told, or the size is the user's own.
+    rows_for_each_sample: float = 0
 
 
 class _Answer(NamedTuple):
@@ -90,7 +95,7 @@ def _search(workload: Workload, request: Request, progress: Progress) -> Limits:
     _refuse_what_cannot_work(workload.run, request)
     limit = None if options.memory_limit is None else parse_bytes(options.memory_limit, workload.device.total())
     explain.refuse_if_hopeless(workload, options, limit)
-    with trials_on(workload, limit, options.margin, progress) as runner:
+    with trials_on(workload, limit, options, progress) as runner:
         try:
             fitted, val_size, speeds = _settled(runner, request, progress)
         finally:
@@ -100,6 +105,8 @@ def _search(workload: Workload, request: Request, progress: Progress) -> Limits:
         space = training_space(options, workload.run)
         sizes = space.sizes_at(space.maximum if found.limited_by == "own_batches" else found.size, workload.run)
         on_answer = notes.on_answer(runner, found, sizes, space, request)  # while the model is in training's mode
+        is_resized = sizes.batch_size != workload.run.batch_size
+        rows_for_each = in_parts.rows_for_each_sample(workload.run.data) if is_resized else 0
     answer = next(trial for trial in reversed(runner.training) if trial.batch_size == found.size)
     other_bound = notes.bound_beside_the_device(runner, found)
     is_imposed = request.kept and (
@@ -126,6 +133,7 @@ def _search(workload: Workload, request: Request, progress: Progress) -> Limits:
         tuple(sorted(speeds.items())),
         (*runner.notes, *found.notes, *other_bound, *on_answer),
         splitting,
+        rows_for_each,
     )
 
 
@@ -133,6 +141,7 @@ def _settled(runner: Runner, request: Request, progress: Progress) -> _Answer:
     """A round ends early if it finds that the run will accumulate, or must keep the user's own batches."""
     workload, options = runner.workload, request.search_options
     opening: Sequence[int] = ()
+    has_seen_step = False
     while True:
         # Only now, since a trainer has just made its optimizers.
         space = training_space(options, workload.run)
@@ -142,6 +151,8 @@ def _settled(runner: Runner, request: Request, progress: Progress) -> _Answer:
             opening = accumulation.sizes_passed(runner)  # their kernels and compiled programs are there already
             accumulation.make_room(runner)
             continue
+        if not has_seen_step and any(workload.ranks.gather(_changes_the_recipe(runner, space, found, request))):
+            found, has_seen_step = _as_far_as_the_step_allows(runner, found, options), True
         opening, space = (), training_space(options, workload.run)
         found, speeds = _fast_enough(runner, space, found, options, progress) if found else (None, {})
         is_fixed = bool(space.divides or workload.run.data.fixed)
@@ -151,6 +162,32 @@ def _settled(runner: Runner, request: Request, progress: Progress) -> _Answer:
             outcome = _by_size_alone(runner, request, space, found)
         if outcome:
             return _Answer(*outcome, speeds)
+
+
+def _changes_the_recipe(runner: Runner, space: Space, found: Found | None, request: Request) -> bool:
+    workload, run, options = runner.workload, runner.workload.run, request.options
+    if not (found and workload.scaled_optimizers()) or request.history.restores_rate:
+        return False
+    own = options.base_batch_size or run.effective_batch_size
+    is_kept = options.effective_batch_size == "keep" or (run.data.fixed and options.effective_batch_size is None)
+    if own is None or (is_kept and options.base_batch_size is None):
+        return False
+    return space.sizes_at(found.size, run).effective_batch_size != own or bool(
+        space.own_size and found.size > space.own_size
+    )
+
+
+def _as_far_as_the_step_allows(runner: Runner, found: Found | None, options: Options) -> Found | None:
+    workload = runner.workload
+    facts = growth.step_facts(runner, found.size if found else 1)
+    workload.run = dataclasses.replace(workload.run, step=facts)
+    space = training_space(options, workload.run)
+    if found is None or found.size <= space.maximum or workload.run.data.fixed:
+        return found
+    size = space.at_most(space.maximum)
+    if size and _runs(runner, size, options):
+        return dataclasses.replace(found, size=size, limited_by="quality")
+    return search(runner.train, space, options)
 
 
 def _with_the_executor(
@@ -272,14 +309,23 @@ def _own_size(runner: Runner, options: Options) -> Found | None:
 
 
 def _not_shrunk_for_what_will_not_come(runner: Runner, space: Space, found: Found, options: Options) -> Found:
-    """Unpadded rows are sized for the heaviest all in one batch. The user's own size need only bear real batches."""
+    """Unpadded rows are sized for the heaviest all in one batch. Up to the user's size, real batches are enough."""
     run, turns = runner.workload.run, runner.turns
     own, unpadded = run.batch_size, run.data.trial_rows.unpadded
     if not (unpadded and own and found.size < own == space.at_most(own) and found.limited_by == "memory"):
         return found
     if unpadded.likely_share(own, found.limit) <= UNCERTAIN_EDGE and own_batches.own_size_runs(runner, options):
         return Found(own, "memory", max(own, found.max_fit), max(own, found.limit), found.notes)
-    runner.turns = turns
+    worst_cases, runner.training, runner.turns = runner.training, [], RARE_TURNS
+    drawn = search(
+        surveying(runner.train, options), dataclasses.replace(space, maximum=own - 1, capped_by="memory"), options
+    )
+    if drawn and drawn.size > found.size:
+        runner.set_aside += worst_cases
+        note = f"rows differ in size, and the size is for the heaviest batch that {RARE_EPOCHS} epochs would draw"
+        return dataclasses.replace(drawn, notes=(*found.notes, note))
+    runner.set_trials_aside()
+    runner.training, runner.turns = worst_cases, turns
     return found
 
 

@@ -6,7 +6,7 @@ import enum
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from batchfit._core.errors import BatchFitError, InputError
+from batchfit._core.errors import BatchFitError, InputError, NotRestoredError
 from batchfit._core.report import NothingFitsError
 from batchfit._trial.oom import is_oom
 
@@ -40,7 +40,7 @@ class _Failure:
     @classmethod
     def of(cls, error: Exception) -> "_Failure":
         # The kind decides whether a search is tried again, which all ranks must do or none.
-        kind = InputError if isinstance(error, InputError) else BatchFitError
+        kind = next((kind for kind in (InputError, NotRestoredError) if isinstance(error, kind)), BatchFitError)
         lacks_memory = isinstance(error, NothingFitsError) or is_oom(error)
         return cls(NothingFitsError if lacks_memory else kind, f"{type(error).__name__}: {error}")
 

@@ -9,16 +9,19 @@ import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from batchfit._core.errors import BatchFitError
+from batchfit._core.options import Options
 from batchfit._core.progress import Progress
 from batchfit._core.trial import Outcome
 from batchfit._trial import host_memory, meter
 from batchfit._trial.device import Step
 from batchfit._trial.frames import is_raised_by_users_code
+from batchfit._trial.observation import Call
 from batchfit._trial.oom import Verdict, classify, drop_tracebacks, is_batch_norm_on_one_row, poisons_the_device
 from batchfit._trial.pipeline_state import save_pipeline
 from batchfit._trial.ranks import Joint
 from batchfit._trial.reading import MeasuredTrial, Reading
 from batchfit._trial.snapshot import Snapshot
+from batchfit._trial.unchanged import require_unchanged
 from batchfit._trial.workload import Workload
 
 
@@ -42,6 +45,8 @@ class Runner:
         self._callers_error = sys.exception()
         self._instrument_failure: str | None = None
         self._has_stepped = self._is_in_step = False
+        #: The size of the first trial, and what the model computed for such a batch before it.
+        self._at_first: tuple[int, list[Call]] | None = None
         self._get_ready()
 
     @property
@@ -151,6 +156,9 @@ class Runner:
     ) -> MeasuredTrial | None:
         """None if an instrument was in the way. It is gone then, and the trial is to be run again."""
         self._progress.trying(label, size)
+        if self._at_first is None and self.device.is_real:
+            self._at_first = size, self._calls_at(size)
+            self._restore()
         self.last_size, self._is_in_step = size, False
         self.device.subject = ((label, len(self.turns), self.way), size)
         started = time.perf_counter()
@@ -231,9 +239,40 @@ class Runner:
         # This copies the frozen weights, which is too much to spend on a slip in the step's own code.
         return not is_raised_by_users_code(error) and self.snapshot.stop_watching()
 
+    def _calls_at(self, size: int) -> list[Call]:
+        """As many as the step gets through. A trial will meet any error again, and judge it."""
+        calls: list[Call] = []
+        self.workload.turn, self.workload.under_step, under_step = 0, None, self.workload.under_step
+        try:
+            with self.device.trial(survey=True):
+                self.workload.note_calls(size, calls)
+        except Exception as error:
+            if poisons_the_device(error):
+                raise
+            drop_tracebacks(error, ignoring=self._callers_error)
+        finally:
+            self.workload.under_step = under_step
+        return calls
+
+    def require_unchanged_model(self, may_fail: bool = False) -> None:
+        """With `may_fail`, a state that cannot be put back is left for the saved copy to report as it ends."""
+        size, before = self._at_first or (0, [])
+
+        def look() -> list[Call]:
+            with contextlib.suppress(*([Exception] if may_fail else [])):
+                self._restore()
+                return self._calls_at(size)
+            return []
+
+        if before:
+            require_unchanged(before, look)
+
     def roll_back(self) -> None:
         """Go back to where the real run will start. A failed step leaves half-made state, or poisoned weights."""
         gc.collect()
+        self._restore()
+
+    def _restore(self) -> None:
         self.snapshot.restore()
         self._get_ready()
         # Only now, since the state that was just dropped had pinned parts of the cache.
@@ -250,14 +289,23 @@ class Runner:
 
 
 @contextlib.contextmanager
-def trials_on(workload: Workload, limit: int | None, margin: float, progress: Progress) -> Iterator[Runner]:
+def trials_on(workload: Workload, limit: int | None, options: Options, progress: Progress) -> Iterator[Runner]:
     """Trials inside the block leave no trace, however it ends."""
-    workload.device.margin, workload.device.has_limit = margin, limit is not None
+    workload.device.margin, workload.device.has_limit = options.margin, limit is not None
     try:
         with workload.ranks.searching(), workload.staged(), workload.save() as snapshot:
             for data in filter(None, (workload.run.data, workload.run.validation)):
                 save_pipeline(data.source, snapshot)
-            yield Runner(workload, snapshot, limit, progress)
+            for root in options.state:
+                snapshot.add(root, is_root=True)
+            runner = Runner(workload, snapshot, limit, progress)
+            try:
+                yield runner
+            except Exception as error:
+                if not poisons_the_device(error):  # the user's run may go on
+                    runner.require_unchanged_model(may_fail=True)
+                raise
+            runner.require_unchanged_model()
     finally:
         # A poisoned context fails here too, which must not hide the error that poisoned it.
         with contextlib.suppress(Exception):

@@ -35,6 +35,7 @@ _MOST_ITEMS = 1_000_000
 _MOST_CHECKED_BYTES = 1 << 30
 #: Deeper objects wait for their turn, since Python's stack is short.
 _DEEPEST = 40
+NOT_PUT_BACK = "batchfit could not put all state back"
 
 
 @dataclasses.dataclass
@@ -293,9 +294,9 @@ class Snapshot:
                 self.restore()
                 self._report_changes()
         except Exception as failure:
+            (error or failure).add_note(f"{NOT_PUT_BACK}: {traceback.format_exception_only(failure)[-1]}")
             if error is None:
                 raise
-            error.add_note(f"batchfit could not put all state back: {traceback.format_exception_only(failure)[-1]}")
         finally:
             self._undo.clear()
             self._seen.clear()

@@ -7,11 +7,12 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from batchfit._core.errors import InputError
+from batchfit._core.errors import InputError, NotRestoredError
 from batchfit._core.report import NothingFitsError
 from batchfit._plan.run import Run, Sizes
 from batchfit._trial.device import Device, Step
 from batchfit._trial.frames import Layers
+from batchfit._trial.observation import Call, StepSeen
 from batchfit._trial.oom import is_oom
 from batchfit._trial.ranks import Ranks
 from batchfit._trial.snapshot import Snapshot
@@ -88,6 +89,16 @@ class Workload(abc.ABC):
         """Of train steps at two of these sizes, which have all run. Empty where that cannot be seen."""
         return []
 
+    def note_calls(self, size: int, calls: list[Call]) -> None:  # noqa: B027 - optional
+        """Adds those of the model's modules on the first turn's batch, in the order in which they end."""
+
+    def scaled_optimizers(self) -> Sequence[Any]:
+        """The first is the one whose rate the summary gives. Empty where the step's updates cannot be seen."""
+        return []
+
+    def step_seen(self, size: int, turn: int) -> StepSeen:
+        raise NotImplementedError("only a workload that has optimizers to scale is asked for this")
+
     @abc.abstractmethod
     def save(self) -> Snapshot:
         """Everything that a step can change."""
@@ -110,7 +121,11 @@ class Workload(abc.ABC):
             with self.ranks.together():
                 return trials()
         except Exception as error:
-            if isinstance(error, InputError | NothingFitsError) or is_oom(error) or not self.prepare_further():
+            if (
+                isinstance(error, InputError | NothingFitsError | NotRestoredError)
+                or is_oom(error)
+                or not self.prepare_further()
+            ):
                 raise
         self.run = run
         with self.ranks.together():

@@ -52,7 +52,7 @@ def net(optimizer=None, gate=None, stateful=True, **compile_arguments):
 
 def sizer(size=40, **options):
     defaults = {"max_batch_size": size, "min_steps_per_epoch": 1, "warmup_steps": 0, "max_lr_factor": None}
-    return BatchFit(**defaults | {"verbose": False} | options)
+    return BatchFit(**defaults | {"objective": "memory", "verbose": False} | options)
 
 
 def rate(model):

@@ -108,7 +108,7 @@ EXACT = {"min_steps_per_epoch": 1, "warmup_steps": 0, "max_lr_factor": None, "ma
 
 
 def sizer(size=40, **options):
-    return BatchFit(**EXACT | {"max_batch_size": size, "verbose": False} | options)
+    return BatchFit(**EXACT | {"objective": "memory", "max_batch_size": size, "verbose": False} | options)
 
 
 def trainer(*callbacks, namespace=pl, **arguments):

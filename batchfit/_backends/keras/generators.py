@@ -23,6 +23,7 @@ def from_generator(stream: Iterator[Any], scan: Scan) -> Data:
         batches.map_leaves(lambda leaf: np.array(leaf) if isinstance(leaf, np.ndarray) else leaf, batch)
         for batch in stream
     )
+    scan.progress.streams_drawn_from += 1
     drawn = list(itertools.islice(copies, 2))
     if not drawn:
         raise InputError(f"The {scan.what} generator is empty. Make a new one.")

@@ -2,13 +2,19 @@
 
 import contextlib
 import functools
+import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
 
+from batchfit._trial.closures import outer_variables
+from batchfit._trial.objects import is_stateful_class
 from batchfit._trial.snapshot import Snapshot
+
+#: A longer container is taken for data.
+_MOST_OPTIMIZERS = 64
 
 
 def release() -> tuple[int, ...]:
@@ -45,11 +51,24 @@ def batch_norms_of(layer: Any) -> list[Any]:
     return [part for part in layers_of(layer) if isinstance(part, keras.layers.BatchNormalization) and part.trainable]
 
 
-def build(model: Any, batch: Any) -> None:
-    """As `fit` does before its first step. TensorFlow's builds during the step, unless it is distributed."""
-    if keras.backend.backend() != "tensorflow" or (not model.built and type(model).call is not keras.Model.call):
-        with strategy_scope(model):
+def has_call(model: Any) -> bool:
+    return type(model).call is not keras.Model.call
+
+
+def call(model: Any, inputs: Any, training: bool) -> Any:
+    return model(inputs, training=training) if model._call_has_training_arg else model(inputs)
+
+
+def build(model: Any, batch: Any, rows: int | None, trains: bool) -> None:
+    """As `fit` does. On TensorFlow that is in the trace of its first step, and so with the user's own `rows`."""
+    with strategy_scope(model):
+        if keras.backend.backend() != "tensorflow":
             model._symbolic_build(data_batch=batch)
+        elif not model.built and has_call(model):
+            from batchfit._backends.tensorflow.traces import trace_at
+
+            inputs = keras.utils.unpack_x_y_sample_weight(batch)[0]
+            trace_at(rows, functools.partial(call, model, training=trains), inputs)
 
 
 def strategy_scope(model: Any) -> contextlib.AbstractContextManager[Any]:
@@ -77,13 +96,31 @@ def record_shardings(model: Any) -> None:
         model._record_training_state_sharding_spec()
 
 
+def own_optimizers(model: Any) -> list[Any]:
+    """Those beside `model.optimizer` that a train step can reach: on the model, or around the step."""
+    roots = list(vars(model).values())
+    if isinstance(model, keras.Model) and type(model).train_step is not keras.Model.train_step:
+        roots += [value for value, _ in outer_variables(model.train_step)]
+        roots += [item for root in roots for item in _items(root)]
+    found = {id(value): value for value in roots if isinstance(value, keras.Optimizer)}
+    return [value for value in found.values() if value is not vars(model).get("optimizer")]
+
+
+def _items(value: Any, depth: int = 2) -> list[Any]:
+    """What a container or a plain object holds, and what those hold."""
+    if isinstance(value, keras.Layer | keras.Optimizer) or not depth:
+        return []
+    if isinstance(value, Mapping | list | tuple):
+        items = list(itertools.islice(value.values() if isinstance(value, Mapping) else value, _MOST_OPTIMIZERS))
+    else:
+        items = list(getattr(value, "__dict__", {}).values()) if is_stateful_class(type(value)) else []
+    return [*items, *(inner for item in items for inner in _items(item, depth - 1))]
+
+
 def optimizers_of(model: Any) -> list[Any]:
     """Those that hold a rate. A model with its own, such as a GAN, has Keras's unused default last."""
-    main = getattr(model, "optimizer", None)
-    own = [
-        value for value in vars(model).values() if isinstance(value, keras.optimizers.Optimizer) and value is not main
-    ]
-    return [part for optimizer in (*own, main) if optimizer is not None for part in parts_of(optimizer)]
+    outer = (*own_optimizers(model), getattr(model, "optimizer", None))
+    return [part for optimizer in outer if optimizer is not None for part in parts_of(optimizer)]
 
 
 def parts_of(optimizer: Any) -> list[Any]:

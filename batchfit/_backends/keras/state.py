@@ -45,6 +45,7 @@ class KerasSaver(Saver):
         if isinstance(value, keras.Layer):
             for layer in internals.layers_of(value):
                 _save_attributes(layer, snapshot)
+                snapshot.add(vars(layer).get("optimizer"))  # a step may use that of a part which was compiled
         # On TensorFlow a traced step has captured the slots; its saver gives them their first values back.
         if keras.backend.backend() != "tensorflow":
             for optimizer in internals.optimizers_of(value) if isinstance(value, keras.Layer) else [value]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import keras
 
+from batchfit._backends.keras import internals
 from batchfit._backends.keras.layer_internals import replaced
 
 
@@ -27,13 +28,12 @@ class Update(NamedTuple):
 
 
 def outer_optimizers(model: Any) -> list[Any]:
-    found = (model.optimizer, *vars(model).values())
-    return list({id(value): value for value in found if isinstance(value, keras.optimizers.Optimizer)}.values())
+    found = (model.optimizer, *internals.own_optimizers(model))
+    return list({id(value): value for value in found if value is not None}.values())
 
 
-@contextlib.contextmanager
-def intercepted(model: Any, intercept: Callable[[Update], Any]) -> Iterator[None]:
-    """A compiled step meets it only as it is traced."""
+def stand_in_for_apply(intercept: Callable[[Update], Any]) -> tuple[str, Callable[..., Any]]:
+    """The name of the method that makes an update, and a function that takes the optimizer and that method first."""
 
     def stateful(optimizer: Any, apply: Callable[..., Any], grads: Any, trainable_variables: Any = None) -> Any:
         return intercept(Update(optimizer, grads, trainable_variables, None, lambda: apply(grads, trainable_variables)))
@@ -41,10 +41,18 @@ def intercepted(model: Any, intercept: Callable[[Update], Any]) -> Iterator[None
     def stateless(
         optimizer: Any, apply: Callable[..., Any], optimizer_variables: Any, grads: Any, trainable_variables: Any
     ) -> Any:
-        make = functools.partial(apply, optimizer_variables, grads, trainable_variables)
+        def make() -> Any:
+            return apply(optimizer_variables, grads, trainable_variables)
+
         return intercept(Update(optimizer, grads, trainable_variables, optimizer_variables, make))
 
-    name, stand_in = ("stateless_apply", stateless) if keras.backend.backend() == "jax" else ("apply", stateful)
+    return ("stateless_apply", stateless) if keras.backend.backend() == "jax" else ("apply", stateful)
+
+
+@contextlib.contextmanager
+def intercepted(model: Any, intercept: Callable[[Update], Any]) -> Iterator[None]:
+    """A compiled step meets it only as it is traced."""
+    name, stand_in = stand_in_for_apply(intercept)
     with contextlib.ExitStack() as stack:
         for optimizer in outer_optimizers(model):
             stack.enter_context(

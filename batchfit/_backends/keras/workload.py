@@ -10,7 +10,7 @@ from typing import Any
 import keras
 
 from batchfit._backends import registry
-from batchfit._backends.keras import inputs, internals, rates, steps
+from batchfit._backends.keras import inputs, internals, observing, rates, steps
 from batchfit._backends.keras.framework import FRAMEWORK
 from batchfit._backends.keras.generators import refuse_generator
 from batchfit._backends.keras.known import Known
@@ -27,6 +27,7 @@ from batchfit._data.scan import Scan
 from batchfit._plan.run import MovingAverage, Run, Sizes
 from batchfit._trial import host_memory
 from batchfit._trial.device import Step
+from batchfit._trial.observation import Call, StepSeen
 from batchfit._trial.oom import is_oom
 from batchfit._trial.snapshot import Snapshot
 from batchfit._trial.workload import Anatomy, LayerInputs, Workload
@@ -70,6 +71,7 @@ class KerasWorkload(Workload):
         #: How the run's steps can outlive an error, where XLA would take their state.
         self.protection = Protection.NONE
         self._function: StepFunction | None = None
+        self._observer: observing.Observer | None = None
         self._ballast: list[Any] = []
         self._sums: list[Any] = []
         self._layer_inputs: dict[int, LayerInputs] = {}
@@ -94,7 +96,7 @@ class KerasWorkload(Workload):
                 stack.callback(clean_up)
             stack.enter_context(internals.parts_left_unbuilt(self._model))
             if self.trains or not self._model.built:
-                internals.build(self._model, self._batch_to_build_on())
+                internals.build(self._model, self._batch_to_build_on(), self.run.batch_size, self.trains)
                 # A model may make its layers as it is built.
                 self.run = dataclasses.replace(self.run, averages=_moving_averages(self._model))
             self.ready()
@@ -180,6 +182,19 @@ class KerasWorkload(Workload):
         rows = data.batch(size, self.turn)
         return self._backend.step(kind, rows, size, static=data.drop_last)
 
+    def note_calls(self, size: int, calls: list[Call]) -> None:
+        observing.note_calls(self._model, self._eager_batch(size, 0), self.trains, calls)
+
+    def scaled_optimizers(self) -> Sequence[Any]:
+        return self._optimizers
+
+    def step_seen(self, size: int, turn: int) -> StepSeen:
+        self._observer = self._observer or observing.Observer(self._model)
+        return self._observer.step_seen(self._eager_batch(size, turn))
+
+    def _eager_batch(self, size: int, turn: int) -> Any:
+        return self._backend.tensors(keras.tree.lists_to_tuples(self.run.data.batch(size, turn)))
+
     def layer_inputs(self, sizes: Sequence[int]) -> list[LayerInputs]:
         # A compiled step calls its layers only as it is traced, so these were noted on the way.
         return [seen for size in sizes if (seen := self._layer_inputs.get(size))][:2]
@@ -190,7 +205,7 @@ class KerasWorkload(Workload):
 
     def forget_compiled(self) -> None:
         self._backend.forget_steps()
-        self._function = None
+        self._function = self._observer = None
 
     def anatomy(self) -> Anatomy:
         return FRAMEWORK.anatomy([self._model])

@@ -4,7 +4,8 @@ A trace holds the optimizer's slots, rate and accumulation as the trials had the
 """
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -45,6 +46,22 @@ def inlining() -> Iterator[None]:
         yield
     finally:
         tf.config.run_functions_eagerly(was_eager)
+
+
+def trace_at(rows: int | None, function: Callable[[Any], object], inputs: Any) -> None:
+    """With inputs like these, of that many rows. It makes the function's variables, and runs nothing."""
+
+    def spec_of(tensor: Any) -> Any:
+        is_batch = rows and isinstance(tensor, tf.Tensor) and tensor.shape.rank
+        return tf.TensorSpec([rows, *tensor.shape[1:]], tensor.dtype) if is_batch else tensor
+
+    def traced(given: Any) -> None:
+        with inlining():
+            function(given)
+
+    tf.function(functools.partial(traced), autograph=False).get_concrete_function(
+        tf.nest.map_structure(spec_of, inputs)
+    )
 
 
 @contextlib.contextmanager

@@ -63,7 +63,7 @@ def foreseen_records(step: Callable[[], object]) -> int:
 @functools.cache
 def _spend_first_warning() -> None:
     """The allocator prints a warning for the first of every thousand blocks that predate the profiler."""
-    older = [torch.empty(1)]
+    older = [torch.empty(1, device="cpu")]
     stderr = os.dup(2)
     try:
         with open(os.devnull, "w") as nowhere:

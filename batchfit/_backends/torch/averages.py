@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch.optim.swa_utils import AveragedModel
 
@@ -59,7 +60,7 @@ def _decays(holder: Any) -> Iterator[tuple[str, float]]:
 
 def _share_kept(model: Any, steps: int) -> float:
     """Averages a 1 with a 0."""
-    old, new, count = torch.ones(1, dtype=torch.float64), torch.zeros(1, dtype=torch.float64), torch.tensor(steps)
+    old, new, count = (torch.from_numpy(np.array(value)) for value in ([1.0], [0.0], steps))
     if model.multi_avg_fn:
         model.multi_avg_fn([old], [new], count)
     elif model.avg_fn:

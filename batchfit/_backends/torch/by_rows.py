@@ -82,7 +82,7 @@ class Layout(NamedTuple):
     def spread(self, call: Call, count: int) -> Call:
         """Rows from all over the batch, which may be sorted by length."""
         rows = self.rows_in(call)
-        places = torch.tensor([place * (rows - 1) // (count - 1) for place in range(count)])
+        places = torch.tensor([place * (rows - 1) // (count - 1) for place in range(count)], device="cpu")
         pairs = zip(call.leaves, self.inputs, strict=True)
         leaves = [leaf if axis is None else leaf.index_select(axis, places.to(leaf.device)) for leaf, axis in pairs]
         return Call(leaves, call.rebuilt)

@@ -58,6 +58,6 @@ def of_differing_rows(found: Found, collate: Collate, keeps_order: bool) -> rows
     def padded(size: int, turn: int) -> Any:
         """The longest rows set its shape, whatever the others are."""
         others = len(at_hand) - len(found.first) + rows.window(len(found.first), size, turn)
-        return put_together([*range(len(longest)), *others][:size] if turn > 0 else heaviest.batch(size))
+        return [*range(len(longest)), *others][:size] if turn > 0 else heaviest.batch(size)
 
-    return rows.Rows(padded, has_other_batches=True)
+    return rows.at_places(padded, put_together, has_other_batches=True)

@@ -11,6 +11,7 @@ import torch
 from batchfit._backends import registry
 from batchfit._backends.torch import loss_graph, sharding
 from batchfit._backends.torch.anatomy import batch_norms_of
+from batchfit._backends.torch.observing import folded
 from batchfit._backends.torch.reduction import Labels, Reduction
 from batchfit._backends.torch.rehearsal import WithoutDropout
 from batchfit._backends.torch.restore_point import RestorePoint
@@ -21,8 +22,6 @@ from batchfit._recovery.intact import fresh
 from batchfit._recovery.way import BATCH_NORM_ROWS, Evidence
 from batchfit._recovery.work import DoesNotAddUpError
 
-#: Each gradient is folded into this many sums. It is prime, so that no axis of a weight lines up with it.
-_FOLDS = 61
 #: Without a loss scale, small gradients vanish in float16.
 _HALF_PRECISION_SCALE = 256
 NO_GRADIENT = Evidence("the rows that were compared gave no gradient to go by", is_final=False)
@@ -51,19 +50,6 @@ class _Pass:
     has_class_weights: bool
 
 
-def _folded(tensor: Any) -> Any:
-    """A short vector that is linear in the tensor, and that every value has a part in."""
-    values = sharding.own_part(tensor.detach())
-    values = values.to_dense() if values.layout != torch.strided else values
-    values = (torch.view_as_real(values) if values.is_complex() else values).flatten()
-    rest, dtype = len(values) % _FOLDS, torch.promote_types(values.dtype, torch.float32)
-    if rest == len(values):
-        return values.to("cpu", dtype, copy=True).double()
-    sums = values[rest:].view(-1, _FOLDS).sum(0, dtype=dtype)
-    sums[:rest] += values[:rest]
-    return sums.cpu().double()
-
-
 def _labels_in(loss: Any, batch: Any, versions: Sequence[int | None]) -> tuple[dict[loss_graph.Path, Labels], bool]:
     labels, has_class_weights = {}, False
     for path, node in loss_graph.head_of(loss):
@@ -87,7 +73,7 @@ def _outline(value: Any) -> Any:
         items = value.values() if isinstance(value, dict) else value
         return [found for item in items if type(item) is torch.Tensor and (found := _outline(item))] or None
     is_plain = type(value) is torch.Tensor and not (value.requires_grad or value.is_quantized or value.is_nested)
-    return (value.shape, _folded(value)) if is_plain and not sharding.is_freed(value) else None
+    return (value.shape, folded(value)) if is_plain and not sharding.is_freed(value) else None
 
 
 def _is_same(one: Any, other: Any, tolerance: float) -> bool:
@@ -103,7 +89,7 @@ def _add_up(together: _Pass, apart: Sequence[_Pass], shares: Sequence[float], to
     typical = torch.stack([gradient.norm() for gradient in together.gradients.values()]).mean()
     counted = [(piece.gradients, share) for piece, share in zip(apart, shares, strict=True) if share]
     for weight in {weight for one in (together, *apart) for weight in one.gradients}:
-        whole = together.gradients.get(weight, torch.zeros(()))
+        whole = together.gradients.get(weight, torch.zeros((), device="cpu"))
         total = sum(gradients[weight] * share for gradients, share in counted if weight in gradients)
         if not (whole - total).norm() <= tolerance * (whole.norm() + typical):
             return False
@@ -146,7 +132,7 @@ class Comparison:
             graph, labels = copy_of_graph(loss), _labels_in(loss, arrays, versions)
             is_promised = self._step.is_promised(loss)
             (loss * _HALF_PRECISION_SCALE if self._quiet.has_float16 else loss).backward()
-        gradients = {weight: _folded(weight.grad) for weight in self._weights if weight.grad is not None}
+        gradients = {weight: folded(weight.grad) for weight in self._weights if weight.grad is not None}
         for weight in gradients:
             weight.grad = None
         return _Pass(graph, gradients, statistics, is_promised, *labels)

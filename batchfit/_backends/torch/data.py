@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Sized
+from collections.abc import Callable, Iterator, Sized
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from batchfit._data import batches, rows
 from batchfit._data.data import Data, Mismatch
 from batchfit._data.scan import Scan, holds_prose
 from batchfit._data.views import view_of
+from batchfit._trial.oom import is_oom
 
 #: The rows that are looked at for text.
 _FEW_ROWS = 8
@@ -24,7 +25,7 @@ _FEW_ROWS = 8
 
 def as_tensor(leaf: Any) -> Any:
     if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
-        return torch.tensor(np.ascontiguousarray(leaf))
+        return torch.tensor(np.ascontiguousarray(leaf), device="cpu")
     return leaf
 
 
@@ -160,12 +161,7 @@ def _with_real_rows(data: Data, loader: Any, scan: Scan) -> Data:
         data = dataclasses.replace(data, rows=scan.rows, rows_at_least=scan.rows_at_least)
     if not longest.has_fixed_shapes(loaders.changed(loader, collate_fn=collate)):
         data = data.with_notes(*scan.notes(found.longest.vary))
-    try:
-        put_together = (
-            None if found.longest.vary and collating.stacks(collate) else collating.from_places(collate, found.first)
-        )
-    except RuntimeError:
-        put_together = None
+    put_together = None if found.longest.vary and collating.stacks(collate) else _put_together(collate, found)
     if put_together is None:
         return _in_batches_of_one_shape(data, loader, found, scan)
     count = len(found.first)
@@ -182,6 +178,19 @@ def _with_real_rows(data: Data, loader: Any, scan: Scan) -> Data:
     return _resizable(dataclasses.replace(data, trial_rows=trial_rows), loader, read_before)
 
 
+def _put_together(collate: collating.Collate, found: longest.Found) -> Callable[[Any], Any] | None:
+    """None if the first rows cannot be stacked. Where memory is too short for it, half of them are let go."""
+    while True:
+        try:
+            return collating.from_places(collate, found.first)
+        except (RuntimeError, MemoryError) as error:
+            if not is_oom(error):
+                return None
+            if len(found.first) == 1:
+                raise
+        del found.first[len(found.first) // 2 :]
+
+
 def _in_batches_of_one_shape(data: Data, loader: Any, found: longest.Found, scan: Scan) -> Data:
     """Rows that cannot be stacked still train one at a time, or where a sampler puts like with like."""
     reason = "its rows differ in shape, and only its own batches can be stacked"
@@ -195,6 +204,8 @@ def _in_batches_of_one_shape(data: Data, loader: Any, found: longest.Found, scan
     try:
         return ready_made(loader, Scan(scan.progress, scan.what), reason)
     except RuntimeError as error:
+        if is_oom(error):
+            raise
         raise _cannot_stack(scan.what) from error
 
 

@@ -13,7 +13,7 @@ from batchfit._backends.torch import allocations, compiling, records, sharding
 from batchfit._backends.torch.gradients import drop_failed_graph
 from batchfit._backends.torch.state import reachable, storage_bytes
 from batchfit._backends.torch.tracer import Tracer
-from batchfit._core.errors import BatchFitError
+from batchfit._core.errors import NotRestoredError
 from batchfit._trial import host_memory
 from batchfit._trial.device import Device, Step, Trace
 from batchfit._trial.frames import Layers, is_raised_by_users_code
@@ -75,7 +75,7 @@ class Cpu(TorchDevice):
             if str(error) != "could not create a primitive" or host_memory.room().fatal:
                 raise
             # Going on would find that every new size "does not fit".
-            raise BatchFitError(
+            raise NotRestoredError(
                 "oneDNN hit the process's memory limit while it made a kernel, and can make no more in this process. "
                 'Start again with mode="auto", which stays under the limit, or with a lower memory_limit.'
             ) from error

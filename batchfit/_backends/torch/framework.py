@@ -7,7 +7,15 @@ from typing import Any
 import torch
 
 from batchfit._backends.framework import Framework, State
-from batchfit._backends.torch import devices, optimizers, schedules, steering, tensors, wrappers  # noqa: F401 - registers
+from batchfit._backends.torch import (
+    devices,
+    observing,
+    optimizers,
+    schedules,
+    steering,
+    tensors,  # noqa: F401 - registers
+    wrappers,
+)
 from batchfit._backends.torch.anatomy import anatomy_of
 from batchfit._backends.torch.data import from_loader
 from batchfit._backends.torch.ranks import ranks_behind
@@ -16,7 +24,8 @@ from batchfit._data.data import Data
 from batchfit._data.scan import Scan
 from batchfit._data.views import detached
 from batchfit._plan.run import OptimizerFacts
-from batchfit._trial.device import Device
+from batchfit._trial.device import Device, Step
+from batchfit._trial.observation import Call
 from batchfit._trial.ranks import Needs, Ranks
 from batchfit._trial.workload import Anatomy
 
@@ -54,6 +63,10 @@ class Torch(Framework):
 
     def training_step(self, state: State) -> contextlib.AbstractContextManager[None]:
         return optimizers.ensuring_state(_all(torch.optim.Optimizer, state))
+
+    def note_calls(self, step: Step, state: State, calls: list[Call]) -> None:
+        if layers := anatomy_of(state).layers:
+            observing.note_calls(step, layers, calls)
 
     def optimizer_facts(self, optimizer: object) -> OptimizerFacts | None:
         if not isinstance(optimizer, torch.optim.Optimizer):

@@ -21,6 +21,8 @@ class Gradients:
         self._muted: collections.Counter[Any] = collections.Counter()
         # Not weak references, with which torch refuses to swap a weight.
         self._hooks: dict[Any, Any] = {}
+        #: Those that had no shape yet at `begin`, and so could not be watched.
+        self.lazy: list[Any] = []
         self._count = _Count(self.added)
         self.close = weakref.finalize(self, _remove, self._hooks)
 
@@ -32,7 +34,9 @@ class Gradients:
         """Frozen ones too, since they may thaw."""
         for weight in weights:
             can_train = weight.is_floating_point() or weight.is_complex()
-            if weight in self._hooks or not can_train or weight.is_inference() or torch.nn.parameter.is_lazy(weight):
+            if is_lazy := torch.nn.parameter.is_lazy(weight):
+                self.lazy.append(weight)
+            if is_lazy or weight in self._hooks or not can_train or weight.is_inference():
                 continue
             with requiring_gradients([weight], True):
                 self._hooks[weight] = weight.register_post_accumulate_grad_hook(self._count)
@@ -44,8 +48,13 @@ class Gradients:
             self._hooks.pop(weight).remove()
         self.watch(kept)
 
+    def watch_new_weights(self) -> None:
+        lazy, self.lazy = self.lazy, []
+        self.watch(lazy)
+
     def begin(self) -> None:
         self.added.clear()
+        self.watch_new_weights()
         gradients = ((weight, weight.grad) for weight in self._hooks)
         self._at_begin = {weight: (weakref.ref(grad), grad._version) for weight, grad in gradients if grad is not None}
 

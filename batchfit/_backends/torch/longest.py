@@ -163,6 +163,7 @@ def read_stream(loader: Any, scan: Scan, snapshot: Snapshot) -> Found:
         _offer_chunks(_read(loader, pick, None, loader.num_workers) if needs_all else [pick(found.first)], scan, found)
         return found
     snapshot.add(dataset, is_root=True)
+    scan.progress.streams_drawn_from += 1
     stream = iter(dataset)
     drawn = list(itertools.islice(stream, 2))
     one_shot, first_try, pool = wraps_a_stream(dataset), [], Pool()
@@ -171,6 +172,7 @@ def read_stream(loader: Any, scan: Scan, snapshot: Snapshot) -> Found:
         stream = iter(dataset)
         first_try, drawn = drawn, list(itertools.islice(stream, 2))
         one_shot = not batches.are_equal(first_try, drawn)
+    scan.progress.streams_drawn_from -= not one_shot
     if one_shot and drawn:
         scan.kept_bytes_per_row = batches.nbytes(drawn[0])
 

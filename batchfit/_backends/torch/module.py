@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from batchfit._backends import registry
-from batchfit._backends.torch import averages, optimizers, sharding, wrappers
+from batchfit._backends.torch import averages, observing, optimizers, sharding, wrappers
 from batchfit._backends.torch.anatomy import anatomy_of
 from batchfit._backends.torch.devices import device_for, main_device
 from batchfit._backends.torch.inputs import layer_inputs_of
@@ -18,6 +18,7 @@ from batchfit._core.errors import InputError
 from batchfit._data.batches import map_leaves
 from batchfit._plan.run import Run
 from batchfit._trial.device import Step
+from batchfit._trial.observation import Call, StepSeen
 from batchfit._trial.ranks import Ranks
 from batchfit._trial.snapshot import Snapshot
 from batchfit._trial.workload import Anatomy, LayerInputs, Workload
@@ -93,6 +94,16 @@ class ModuleWorkload(Workload):
 
     def anatomy(self) -> Anatomy:
         return anatomy_of([self._model, self._optimizer])
+
+    def note_calls(self, size: int, calls: list[Call]) -> None:
+        observing.note_calls(self.train_step(size), self.anatomy().layers, calls)
+
+    def scaled_optimizers(self) -> Sequence[Any]:
+        return [self._optimizer] if self.trains and self._recipe.optimizer else []
+
+    def step_seen(self, size: int, turn: int) -> StepSeen:
+        self.turn = turn
+        return observing.step_seen(self.train_step(size), [self._optimizer])
 
     def layer_inputs(self, sizes: Sequence[int]) -> list[LayerInputs]:
         return [layer_inputs_of(self._model, self.train_step(size)) for size in sizes[:2]]

@@ -169,7 +169,7 @@ class RestorePoint:
 
     def _note_tensor(self, tensor: Any) -> None:
         is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_quantized
-        is_fixed = tensor.is_inference() and not torch.is_inference_mode_enabled()
+        is_fixed = is_plain and tensor.is_inference() and not torch.is_inference_mode_enabled()
         if not is_plain or tensor.requires_grad or is_fixed or tensor.is_nested or tensor.is_meta:
             return
         if isinstance(tensor._base, torch.nn.Parameter) or sharding.is_freed(tensor):  # a frozen weight under FSDP

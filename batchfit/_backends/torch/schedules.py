@@ -17,11 +17,14 @@ _GROUP_RATES = ("lr", "initial_lr", "max_lr", "min_lr", "swa_lr")
 SETTINGS = ("base_lrs", "max_lrs", "min_lrs", "eta_min")
 
 
+def _chained_by(scheduler: Any) -> Sequence[Any]:
+    chains = torch.optim.lr_scheduler.SequentialLR | torch.optim.lr_scheduler.ChainedScheduler
+    return scheduler._schedulers if isinstance(scheduler, chains) else ()
+
+
 def with_parts(schedulers: Iterable[Any]) -> list[Any]:
     """Schedulers, and those that they chain."""
-    found = [
-        part for scheduler in schedulers for part in (scheduler, *with_parts(getattr(scheduler, "_schedulers", ())))
-    ]
+    found = [part for scheduler in schedulers for part in (scheduler, *with_parts(_chained_by(scheduler)))]
     return list({id(part): part for part in found}.values())
 
 

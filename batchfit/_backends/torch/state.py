@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from batchfit._backends.torch import copies, sharding
-from batchfit._backends.torch.frozen import FrozenWeights
-from batchfit._core.errors import InputError
+from batchfit._backends.torch import copies, paged, sharding
+from batchfit._backends.torch.frozen import FrozenWeights, has_own_storage, storage_key
 from batchfit._trial.objects import holds_state, may_be_data, shallow_restorer
 from batchfit._trial.snapshot import MOST_OBJECTS, Saver, Snapshot
+
+_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 def started_accelerators() -> list[Any]:
@@ -23,6 +24,8 @@ def started_accelerators() -> list[Any]:
 class TorchSaver(Saver):
     def save_globals(self, snapshot: Snapshot) -> None:
         snapshot.on_restore(functools.partial(torch.set_rng_state, torch.get_rng_state()))
+        if snapshot.may_watch:
+            paged.share_buffers(snapshot)
         for module in started_accelerators():
             for index in range(module.device_count()):
                 snapshot.on_restore(functools.partial(module.set_rng_state, module.get_rng_state(index), index))
@@ -52,11 +55,8 @@ def _save_owner(owner: Any, snapshot: Snapshot) -> None:
     else:
         own = [value for state in owner.state.values() for value in state.values() if torch.is_tensor(value)]
     for tensor in own:
-        if torch.nn.parameter.is_lazy(tensor):
-            raise InputError(
-                f"{type(owner).__name__} has no weights yet, and a trial would fix them for good. "
-                "Call the model once on a small batch first."
-            )
+        if torch.nn.parameter.is_lazy(tensor):  # its first call makes it a module of another class
+            snapshot.on_restore(functools.partial(setattr, owner, "__class__", type(owner)))
         if not snapshot.has(tensor):
             snapshot.skip(tensor)
             _save_tensor(tensor, snapshot, is_weight=isinstance(owner, torch.nn.Module))
@@ -77,7 +77,7 @@ def _save_scripted_attributes(compiled: Any, snapshot: Snapshot) -> None:
 
 def _save_hooks(tensor: Any, snapshot: Snapshot) -> None:
     """Autograd holds on to the dict that the first hook made, so that is emptied and not replaced."""
-    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+    for name in _HOOKS:
         if (hooks := getattr(tensor, name)) is None:
             snapshot.on_restore(functools.partial(_remove_hooks, tensor, name))
         else:
@@ -96,8 +96,13 @@ def _is_leaf(tensor: Any) -> bool:
 
 
 def _save_tensor(tensor: Any, snapshot: Snapshot, is_weight: bool = False) -> None:
+    if torch.nn.parameter.is_lazy(tensor):
+        snapshot.on_restore(functools.partial(_make_lazy_again, tensor, type(tensor), tensor.data))
+        return
     if sharding.is_freed(tensor):
         return
+    if is_weight or isinstance(tensor, torch.nn.Parameter):  # a quantised one keeps its scales there
+        _save_attributes(tensor, snapshot)
     if _is_leaf(tensor) and tensor.requires_grad:
         _save_gradient(tensor, snapshot)
     if isinstance(tensor, torch.nn.Parameter) or tensor.requires_grad:
@@ -111,6 +116,23 @@ def _save_tensor(tensor: Any, snapshot: Snapshot, is_weight: bool = False) -> No
     snapshot.on_restore(
         lambda: _is_leaf(tensor) and tensor.requires_grad != needs_grad and tensor.requires_grad_(needs_grad)
     )
+
+
+def _make_lazy_again(tensor: Any, kind: type, placeholder: Any) -> None:
+    if type(tensor) is not kind:
+        for name in _HOOKS:
+            _remove_hooks(tensor, name)
+        tensor.grad, tensor.data, tensor.__class__ = None, placeholder, kind
+
+
+def _save_attributes(weight: Any, snapshot: Snapshot) -> None:
+    """A tensor among them that is the weight's own memory is not copied a second time."""
+    for value in vars(weight).values():
+        if has_own_storage(value) and has_own_storage(weight) and storage_key(value) == storage_key(weight):
+            snapshot.skip(value)
+        elif not torch.is_tensor(value) and any(map(torch.is_tensor, getattr(value, "__dict__", {}).values())):
+            snapshot.add(value, is_root=True)
+    snapshot.add(vars(weight))
 
 
 def _save_gradient(weight: Any, snapshot: Snapshot) -> None:

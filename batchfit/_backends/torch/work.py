@@ -170,11 +170,16 @@ class TrainingWork(TorchWork):
         self.recomputed = way.recomputed
         return self.tracked.recomputing(way.recomputed)
 
+    def _require_weights(self) -> None:
+        if self.tracked.gradients.lazy:
+            raise CannotRecoverError("A lazy module has no weights yet. Call the model once on a small batch first.")
+
     def survives_errors(self) -> bool:
         return not self.tracked.step_writes_weights
 
     def after_error(self, error: Exception) -> Context:
         tracked, gradients = self.tracked, self.tracked.gradients
+        self._require_weights()
         if self.start and not self.start.is_complete:
             raise CannotRecoverError(_WROTE_STATE)
         if gradients.added and gradients.have_update_hooks():
@@ -189,6 +194,8 @@ class TrainingWork(TorchWork):
     def rehearsal(self) -> Iterator[WeightsKept]:
         """Surrounds passes that leave no trace: not in the weights, their gradients, DDP or the trainer."""
         tracked, gradients = self.tracked, self.tracked.gradients
+        gradients.watch_new_weights()
+        self._require_weights()
         with tracked.peers.kept_out(), gradients.set_aside(), gradients.unmuted(), self.left_as_it_is():
             # FSDP moves its weights at every pass, and the snapshot has its record of them.
             weights = WeightsKept(() if sharding.is_sharded(tracked.model) else tracked.model.parameters())

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from batchfit._backends import private_names
+
 _FABRICS = ("lightning.fabric.wrappers", "lightning_fabric.wrappers")
 #: Where each keeps the loader that it wraps.
 _INNER_LOADERS = {"accelerate": "base_dataloader", "lightning": "_dataloader", "lightning_fabric": "_dataloader"}
@@ -46,11 +48,12 @@ def backward_of(model: Any) -> Backward:
         if isinstance(model, fabric._FabricModule):
             scaler = getattr(model._strategy.precision, "scaler", None)
             return Backward(scaler, around=lambda: _as_fabrics_backward(fabric))  # noqa: B023 - the loop ends here
-    if any(getattr(layer, "_is_accelerate_prepared", False) for layer in model.modules()):
+    private_names.require("accelerate")  # a mark that has moved would look like a model without it
+    if any("_is_accelerate_prepared" in vars(layer) for layer in model.modules()):
         # A model does not know its accelerator.
         kind, layers = sys.modules["accelerate"].Accelerator, set(model.modules())
         for found in gc.get_objects():
-            if issubclass(type(found), kind) and not layers.isdisjoint(getattr(found, "_models", ())):
+            if issubclass(type(found), kind) and vars(found) and not layers.isdisjoint(found._models):
                 return of_accelerator(found)
     return Backward()
 

@@ -20,7 +20,7 @@ from batchfit._data.data import Data, Harm, Mismatch, from_arrays, other_rows
 from batchfit._data.scan import Scan
 from batchfit._hosts.driver import Host
 from batchfit._hosts.keras import live_rate
-from batchfit._hosts.keras.internals import Fit
+from batchfit._hosts.keras.internals import Fit, callbacks_in
 from batchfit._hosts.keras.length import length_of
 from batchfit._hosts.keras.record import Backup, Record
 from batchfit._plan.curve import highest
@@ -78,6 +78,13 @@ def _with_weights(batch: Any) -> Any:
     """As `class_weight` adds them."""
     is_pair = isinstance(batch, tuple) and len(batch) == 2
     return (*batch, np.ones(rows_in(batch[1]), keras.config.floatx())) if is_pair else batch
+
+
+def earlier_plan(model: Any, arguments: dict[str, Any]) -> Plan | None:
+    """That which the model's optimizers hold, or else its backup."""
+    records = (Record.parse(optimizer.name) for optimizer in internals.optimizers_of(model))
+    record = next(records, None) or Backup(callbacks_in(arguments)).read()
+    return record.plan if record else None
 
 
 class KerasHost(Host):
@@ -161,6 +168,12 @@ class KerasHost(Host):
                 self._fit.train_on(*_resized(train, size, self._given["steps_per_epoch"]))
         if self._val and val_batch_size and not _is_left_alone(self._val, size := val_batch_size * run.devices):
             self._fit.validate_on(*_resized(self._val, size, self._given["validation_steps"]))
+
+    def put_drawn_rows_back(self) -> None:
+        """For a run that goes on without a plan."""
+        run = self.workload.run
+        own = run.sizes_at(run.batch_size or 1, run.accumulation)
+        self.resize(Plan(own.batch_size, own.effective_batch_size, own.accumulation_steps), run.val_batch_size)
 
     def rate_was_set_by_user(self, plan: Plan) -> bool:
         return self._has_new_rate

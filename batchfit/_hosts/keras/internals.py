@@ -13,7 +13,8 @@ from typing import Any
 
 import keras
 
-from batchfit._backends.keras.internals import optimizers_of, release
+from batchfit._backends import private_names
+from batchfit._backends.keras.internals import release
 from batchfit._backends.keras.layer_internals import is_kerass_own
 from batchfit._core.errors import BatchFitError
 
@@ -34,30 +35,35 @@ def _not_understood(what: str) -> BatchFitError:
     )
 
 
+def callbacks_in(arguments: dict[str, Any]) -> list[Any]:
+    """While `fit` is still wrapping them they are the user's list, or nested lists."""
+    given = arguments.get("callbacks")
+    return list(getattr(given, "callbacks", None) or keras.tree.flatten(given))
+
+
 class Fit:
     """The arguments of a running `model.fit`, after it has split off validation data."""
 
     def __init__(self, model: Any, arguments: dict[str, Any]) -> None:
         if release() < OLDEST:
             raise _not_understood("it is too old")
+        private_names.require("keras", *{keras.backend.backend()} & {"torch", "tensorflow"})
+        if not arguments:
+            raise _not_understood("the callback was not called by its fit")
         if missing := [name for name in _FIT_LOCALS if name not in arguments]:
             raise _not_understood(f"its fit has no {missing[0]!r}")
         self.model, self.arguments, self._iterator = model, arguments, arguments["epoch_iterator"]
         parameters = {name for kind in type(self._iterator).__mro__[:-1] for name in inspect.signature(kind).parameters}
         if not (parameters >= _ITERATOR_ARGUMENTS and hasattr(self._iterator, "data_adapter")):
             raise _not_understood("its epoch iterator is built another way")
-        if not hasattr(model, "_eval_epoch_iterator"):
-            raise _not_understood("it keeps its validation batches another way")
-        if not all(hasattr(part, "_learning_rate") and hasattr(part, "_iterations") for part in optimizers_of(model)):
-            raise _not_understood("its optimizers keep their rate another way")
 
-    @classmethod
-    def running(cls, model: Any) -> Fit | None:
-        """The innermost of Keras's own calls on `model`, if that is `fit`."""
+    @staticmethod
+    def running(model: Any) -> dict[str, Any] | None:
+        """The variables of the innermost of Keras's own calls on `model`, if that is `fit`."""
         for frame, _ in traceback.walk_stack(sys._getframe()):
             method, in_keras = frame.f_code.co_name, frame.f_globals.get("__name__", "").startswith("keras.")
             if in_keras and method in ("fit", "evaluate", "predict") and frame.f_locals.get("self") is model:
-                return cls(model, {"callbacks": None, **frame.f_locals}) if method == "fit" else None
+                return {"callbacks": None, **frame.f_locals} if method == "fit" else None
         return None
 
     @staticmethod
@@ -66,17 +72,9 @@ class Fit:
         frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
         return any(frame.f_code.co_name == "fit" and frame.f_locals.get("self") is model for frame in frames)
 
-    @classmethod
-    def required(cls, model: Any) -> Fit:
-        if (fit := cls.running(model)) is None:
-            raise _not_understood("the callback was not called by its fit")
-        return fit
-
     @property
     def callbacks(self) -> list[Any]:
-        """While `fit` is still wrapping them they are the user's list, or nested lists."""
-        given = self.arguments["callbacks"]
-        return list(getattr(given, "callbacks", None) or keras.tree.flatten(given))
+        return callbacks_in(self.arguments)
 
     def has_batch_hooks(self, but_for: Any) -> bool:
         """Keras's own callbacks leave the data alone."""

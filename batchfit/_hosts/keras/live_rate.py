@@ -12,7 +12,7 @@ import keras
 from batchfit._backends.keras import internals, rates
 from batchfit._plan.curve import TOLERANCE, runs_down_at
 from batchfit._plan.plan import Plan
-from batchfit._plan.rates import warn_rate_differs
+from batchfit._plan.rates import report_other_rate
 from batchfit._trial.closures import outer_variables
 from batchfit._trial.snapshot import Snapshot
 
@@ -173,7 +173,7 @@ class LiveRate:
         if self._promised is None or any(math.isclose(rate, cut, rel_tol=1e-4) for cut in cuts):
             self._promised = rate
         elif not math.isclose(rate, promised, rel_tol=TOLERANCE):
-            warn_rate_differs(rate, promised, self._plan.lr_factor)
+            report_other_rate(rate, promised, self._plan.lr_factor, 0 if self._checks_left > 0 else math.inf)
             self._is_checking = False
 
     def _set_share(self, share: float) -> None:

@@ -11,6 +11,7 @@ from batchfit._backends.keras.work import TrainStep
 from batchfit._backends.keras.workload import KerasWorkload
 from batchfit._core.options import Options
 from batchfit._core.recovery import Recovery
+from batchfit._hosts.first_updates import FirstUpdates
 from batchfit._hosts.keras.evaluation import EvaluationStep
 from batchfit._hosts.keras.predictions import Predictions
 from batchfit._recovery.attempt import Policy
@@ -63,6 +64,8 @@ class Net:
 
 
 class TrainingNet(Net):
+    first_updates: FirstUpdates | None = None
+
     def __init__(
         self, model: Any, workload: KerasWorkload, options: Options, recoveries: list[Recovery], splitting: Splitting
     ) -> None:
@@ -75,6 +78,8 @@ class TrainingNet(Net):
         return function
 
     def _run(self, function: StepFunction, batch: Any, step: int) -> Any:
+        if self.first_updates:
+            self.first_updates.check_batch(batch)
         work = TrainStep(function, self._known, batch)
         try:
             return self._executor.run(batch, step, work)

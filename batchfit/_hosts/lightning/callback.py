@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from batchfit._backends import private_names
 from batchfit._backends.torch import sharding
 from batchfit._backends.torch.devices import device_for
 from batchfit._core.errors import warn
@@ -17,13 +18,16 @@ from batchfit._core.record import Record
 from batchfit._core.recovery import Recovery
 from batchfit._core.result import Result
 from batchfit._explain.leaks import Watcher
-from batchfit._hosts.lightning import checkpoints, internals, strategies
+from batchfit._hosts import driver
+from batchfit._hosts.first_updates import FirstUpdates
+from batchfit._hosts.lightning import checkpoints, internals, length, strategies
 from batchfit._hosts.lightning.attribute import Attribute
 from batchfit._hosts.lightning.base import Callback
 from batchfit._hosts.lightning.host import LightningHost
 from batchfit._hosts.lightning.live_rate import LiveRate
 from batchfit._hosts.lightning.recovery import Net, recovers
 from batchfit._hosts.lightning.workload import LightningWorkload
+from batchfit._hosts.overrides import Override
 from batchfit._recovery.shortage import Splitting
 
 _MAILBOX_BYTES = 1 << 16
@@ -37,7 +41,7 @@ class Sizing(Callback):
     _attribute_in_validation: tuple[str, int] | None = None
     _evaluation: contextlib.ExitStack | None = None
     _net: Net | None = None
-    _is_outranked = False
+    _is_left_alone = False
     #: For a checkpoint that comes after the search, as those of sharded runs do.
     _late_recount: float | None = None
     _splitting = Splitting()
@@ -46,7 +50,7 @@ class Sizing(Callback):
     def __init__(self, options: Options, attribute: str = "batch_size", sample: Any = None) -> None:
         self._options, self._attribute, self._sample = options, attribute, sample
         # Spawned ranks get a copy of this object. Shared memory is the one part that they can write back to.
-        self._mailbox = torch.zeros(_MAILBOX_BYTES, dtype=torch.uint8).share_memory_()
+        self._mailbox = torch.zeros(_MAILBOX_BYTES, dtype=torch.uint8, device="cpu").share_memory_()
         self.recoveries: list[Recovery] = []
         self._record: dict[str, Any] | None = None
         self._checkpoint: dict[str, Any] | None = None
@@ -57,7 +61,7 @@ class Sizing(Callback):
 
     @property
     def result(self) -> Result | None:
-        """What the latest fit found."""
+        """What the latest fit found. None if its search failed, and the run went on as it was written."""
         text = self._mailbox.numpy().tobytes().rstrip(b"\0")
         return Result.from_dict(json.loads(text)) if text else None
 
@@ -82,7 +86,7 @@ class Sizing(Callback):
         outranked = self.gives_way and any(
             isinstance(callback, Sizing) and not callback.gives_way for callback in trainer.callbacks
         )
-        self._is_outranked = outranked
+        self._is_left_alone = outranked or bool(private_names.missing(*internals.libraries_of(trainer)))
         self._splitting = Splitting.after(self.result)
         if stage == "fit":
             self.recoveries = []
@@ -90,7 +94,7 @@ class Sizing(Callback):
             return
         internals.refuse_unsupported(trainer)
         self._checkpoint, self._cleanup = None, contextlib.ExitStack()
-        self._cleanup.callback(internals.before_optimizers(trainer, lambda make: self._size(trainer, make)).undo)
+        self._until_teardown(internals.before_optimizers(trainer, lambda make: self._size(trainer, make)))
 
     def _hold(self, values: dict[Attribute, int]) -> None:
         """Sets attributes until the next call."""
@@ -103,7 +107,7 @@ class Sizing(Callback):
     def _spread_net(self, trainer: Any, pl_module: Any) -> None:
         """Not in `setup`, where the model is not yet wrapped for DDP."""
         is_needed = self._splitting.is_needed or recovers(trainer, self._options)
-        if is_needed and not (self._is_outranked or self._net):
+        if is_needed and not (self._is_left_alone or self._net):
             self._net = Net(trainer, self._options, self.recoveries, self._splitting, self._rows_per_rank)
 
     on_test_start = on_predict_start = _spread_net
@@ -134,11 +138,27 @@ class Sizing(Callback):
     def _searched(self, trainer: Any, progress: Progress) -> LightningHost | None:
         if self._own_accumulation and trainer.accumulate_grad_batches == self._own_accumulation[1]:
             trainer.accumulate_grad_batches = self._own_accumulation[0]  # what the previous fit set is not the user's
-        workload = LightningWorkload(trainer, self._options, progress, self._sample, self._attribute)
-        host = LightningHost(trainer, workload, self._options, self._checkpoint)
-        host.search(progress)
+        workload, self._is_left_alone = None, True
+        try:
+            private_names.require(*internals.libraries_of(trainer))
+            workload = LightningWorkload(trainer, self._options, progress, self._sample, self._attribute)
+            host = LightningHost(trainer, workload, self._options, self._checkpoint)
+            host.search(progress)
+        except Exception as error:
+            earlier, _ = checkpoints.read(self._checkpoint or {}, strategies.data_parallel_ranks(trainer))
+            if (workload is None and progress.streams_drawn_from) or not driver.may_go_on_after(error, earlier):
+                raise
+            self._mailbox.zero_()
+            for loaders in filter(None, (workload.train, workload.val) if workload else ()):
+                self._until_teardown(loaders.resize(trainer, loaders.own_size))  # with the rows that were drawn
+            return None
         self._own_accumulation = (workload.run.accumulation, host.decision.plan.accumulation_steps)
+        self._is_left_alone = False
         return host
+
+    def _until_teardown(self, override: Override) -> None:
+        assert self._cleanup
+        self._cleanup.callback(override.undo)
 
     def _size(self, trainer: Any, make_optimizers: Callable[[], None]) -> None:
         assert self._cleanup
@@ -146,6 +166,7 @@ class Sizing(Callback):
             self._checkpoint = checkpoints.read_ahead(path)
         with Progress(self._options.verbose and trainer.is_global_zero) as progress:
             if (host := self._searched(trainer, progress)) is None:
+                self._record = self._checkpoint = None
                 make_optimizers()
                 return
             result = host.apply(make_optimizers, self._cleanup)
@@ -156,6 +177,14 @@ class Sizing(Callback):
         self._raised_for_the_fit = host.attributes_for_evaluation(host.applied)
         self._attribute_in_validation = host.attribute_in_validation()
         self._publish(result, trainer)
+        first_updates, is_scheduled = FirstUpdates(host.applied), length.schedules_accumulation(trainer)
+
+        def check(batch: Any) -> None:
+            first_updates.check_batch(batch)
+            if not is_scheduled:
+                first_updates.check_accumulation(trainer.accumulate_grad_batches, internals.updates_done(trainer))
+
+        self._until_teardown(internals.before_each_batch(trainer, check))
         device = device_for(trainer.strategy.root_device, list)
         batches = (result.steps_per_epoch or 0) * host.applied.plan.accumulation_steps
         self._watcher = Watcher(lambda: [device], quiet_steps=batches)

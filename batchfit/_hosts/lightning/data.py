@@ -16,7 +16,7 @@ from batchfit._backends.torch import loaders as resizing
 from batchfit._core.errors import InputError
 from batchfit._core.progress import Progress
 from batchfit._data.data import Data, Harm, Mismatch, other_rows
-from batchfit._data.rows import Rows
+from batchfit._data.rows import TWICE, Rows
 from batchfit._data.scan import Scan
 from batchfit._data.views import detached, view_of
 from batchfit._hosts.lightning import internals, strategies
@@ -35,6 +35,11 @@ def _is_loader(value: Any) -> bool:
 def _flatten(loaded: Any) -> tuple[list[Any], Any, str | None]:
     collection, mode = internals.split_combined(loaded)
     return (*optree.tree_flatten(collection, is_leaf=_is_loader), mode)
+
+
+def has_loaders(loaded: Any) -> bool:
+    """A hook says with None or an empty list that there is nothing to validate on."""
+    return not (loaded is None or (isinstance(loaded, list | tuple | dict) and not loaded))
 
 
 def _collates(loader: Any) -> bool:
@@ -152,6 +157,7 @@ class Loaders:
             max((part.heavy_turns for part in rows), key=len),
             any(part.has_other_batches for part in rows),
             rows[0].unpadded if len(rows) == 1 else None,
+            makes_twice=True,
         )
         return dataclasses.replace(
             facts,
@@ -224,7 +230,8 @@ class Loaders:
         return self._structure.unflatten(loaders)
 
     def parts(self, size: int, turn: int) -> list[Any]:
-        return [source.batch(rows, turn) for source, rows in zip(self._sources, self._sizes_at(size), strict=True)]
+        sizes = [2 * rows for rows in self._sizes_at(size // 2)] if turn == TWICE else self._sizes_at(size)
+        return [source.batch(rows, turn) for source, rows in zip(self._sources, sizes, strict=True)]
 
     def batch(self, size: int, turn: int) -> Any:
         return self._structure.unflatten(self.parts(size, turn))

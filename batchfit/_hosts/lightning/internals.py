@@ -40,6 +40,22 @@ def refuse_unsupported(trainer: Any) -> None:
         raise InputError("training_step takes `dataloader_iter`, so batchfit cannot hand it a batch. Take `batch`.")
 
 
+def libraries_of(trainer: Any) -> tuple[str, str]:
+    """Those whose private names a run needs."""
+    return namespace_of(trainer), "torch"
+
+
+def before_each_batch(trainer: Any, work: Callable[[Any], None]) -> Override:
+    """`work` gets each training batch as the loader gave it, before any hook of the user's."""
+
+    def instead(original: Callable[[Any], Any], batch: Any) -> Any:
+        if trainer.training:
+            work(batch)
+        return original(batch)
+
+    return Override(trainer.precision_plugin, "convert_input", instead)
+
+
 def before_optimizers(trainer: Any, work: Callable[[Callable[[], None]], None]) -> Override:
     """Run `work(make_optimizers)` when the model is on its device, and nothing depends on the batch size yet.
 
@@ -202,7 +218,9 @@ def progress_pretended(trainer: Any) -> Iterator[Callable[[int, int], None]]:
 
 def recount_batches(checkpoint: dict[str, Any], ratio: float) -> None:
     """A resumed epoch goes on from its count of batches, and batches are now of another size."""
-    for tracker in checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_loop.batch_progress", {}).values():
+    if ratio == 1 or "loops" not in checkpoint:  # such as the part of a sharded one that is read ahead
+        return
+    for tracker in checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"].values():
         if isinstance(tracker, dict):  # some counts lag one behind, and must go on doing so
             shift = round(tracker["ready"] * ratio) - tracker["ready"]
             tracker.update({name: count + shift for name, count in tracker.items()})
@@ -236,7 +254,7 @@ def unobserved(trainer: Any) -> Iterator[None]:
         logger = type("Logger", (part(trainer, "loggers.logger").DummyLogger,), {"log_dir": folder, "save_dir": folder})
         callbacks = list(map(_muted, trainer.callbacks))
         profiler = part(trainer, "profilers").PassThroughProfiler()
-        loggers = [logger()] if trainer.loggers else []
+        loggers = [logger() for _ in trainer.loggers]
         vars(trainer).update(zip(names, (callbacks, loggers, profiler, folder), strict=True))
         try:
             yield
@@ -298,15 +316,14 @@ class Steps:
     def train(self, host_batch: Any) -> None:
         trainer, loop = self._trainer, self._trainer.fit_loop.epoch_loop
         batch = self._enter("fit", host_batch, 0)
-        automatic = self._module.automatic_optimization
         # Always the last batch before an update. Under accumulation that one finds the gradients alive.
-        index = trainer.accumulate_grad_batches - 1 if automatic else self._taken
+        index = (self._taken + 1) * trainer.accumulate_grad_batches - 1
         loop.batch_progress.current.ready = index + 1
         self._taken += 1
         trainer._logger_connector.on_batch_start(batch)
         self.hook("on_train_batch_start", batch, index)
         arguments = loop._build_kwargs(collections.OrderedDict(), batch, index)
-        if automatic:
+        if self._module.automatic_optimization:
             output = loop.automatic_optimization.run(trainer.optimizers[0], index, arguments)
         else:
             output = loop.manual_optimization.run(arguments)

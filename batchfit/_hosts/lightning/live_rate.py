@@ -1,12 +1,13 @@
 """Ramps the rate of live optimizers, without their schedulers or checkpoints seeing it, and checks it."""
 
 import contextlib
+import math
 from collections.abc import Callable
 from typing import Any
 
 from batchfit._hosts.lightning import internals
 from batchfit._plan.plan import WarmUp
-from batchfit._plan.rates import warn_rate_differs
+from batchfit._plan.rates import report_other_rate
 
 #: After its first updates a run is checked this seldom, since a rate may be a tensor on the device.
 _UPDATES_BETWEEN_CHECKS = 16
@@ -57,7 +58,9 @@ class LiveRate:
 
     def _warn(self, rate: float, promised: float) -> None:
         self._warned = True
-        warn_rate_differs(rate, promised, self._warm_up.factor)
+        # Without a curve, the change may be the step of a scheduler.
+        done = internals.updates_done(self._trainer) if self._promised_instead else math.inf
+        report_other_rate(rate, promised, self._warm_up.factor, done)
 
     def close(self) -> None:
         self._lift()

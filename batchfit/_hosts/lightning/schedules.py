@@ -126,6 +126,11 @@ def _steppings(trainer: Any) -> list[_Stepping]:
     ]
 
 
+def is_stepped_by_the_module(trainer: Any) -> bool:
+    """Whether any scheduler is."""
+    return not all(stepping.by_trainer for stepping in _steppings(trainer))
+
+
 def _declared_rates(trainer: Any) -> list[float]:
     return [optimizers.facts(optimizer).rate or 0 for optimizer in trainer.optimizers]
 
@@ -170,7 +175,7 @@ class Schedules:
         pace = length.pace_of(trainer, self._train, own, own)
         with self.saved(trainer), self.as_written(trainer, own):
             trainer.strategy.setup_optimizers(trainer)
-            is_timed = all(stepping.by_trainer for stepping in _steppings(trainer))
+            is_timed = not is_stepped_by_the_module(trainer)
             return Rehearsal(_declared_rates(trainer), self.curve(trainer, pace), is_timed)
 
     def declared_at(self, trainer: Any, sizes: Sizes) -> list[float]:

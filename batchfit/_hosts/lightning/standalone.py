@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader
 
-from batchfit._backends import registry
+from batchfit._backends import private_names, registry
 from batchfit._backends.torch import data as torch_data
 from batchfit._core.errors import InputError
 from batchfit._core.options import Options
@@ -51,6 +51,7 @@ def run_started(trainer: Any, start: Callable[[], object], work: Callable[[], Va
             f"{type(trainer.strategy).__name__} starts new processes for each call here, and an answer found in them "
             'would not reach the fit that follows. Use Trainer(callbacks=[BatchFit()]), or strategy="ddp".'
         )
+    private_names.require(*internals.libraries_of(trainer))
     strategies.refuse_unsupported(trainer)
     if strategies.shards_the_model(trainer):
         raise InputError(

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree
 
+from batchfit._backends import registry
 from batchfit._hosts.lightning.internals import part, stage_of
 from batchfit._hosts.overrides import Override
 
@@ -154,7 +155,7 @@ def updates_held_back(trainer: Any) -> Iterator[None]:
 
 def value_for_the_batch(logged: Any) -> Any:
     """What Lightning shows of a torchmetrics object at each step."""
-    return getattr(logged, "_forward_cache", None)
+    return logged._forward_cache if registry.is_instance(logged, "torchmetrics", "Metric") else None
 
 
 def set_value_for_the_batch(metric: Any, value: Any) -> None:

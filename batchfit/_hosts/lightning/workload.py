@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from batchfit._backends import registry
-from batchfit._backends.torch import averages, optimizers
+from batchfit._backends.torch import averages, observing, optimizers, wrappers
 from batchfit._backends.torch.anatomy import anatomy_of
 from batchfit._backends.torch.devices import device_for
 from batchfit._backends.torch.inputs import layer_inputs_of
@@ -22,12 +22,13 @@ from batchfit._data.splitting import SEVERAL_ROWS_FOR_EACH, CannotSplitError, ro
 from batchfit._hosts.lightning import internals, length, preparing, strategies
 from batchfit._hosts.lightning.attribute import Attribute
 from batchfit._hosts.lightning.base import Callback
-from batchfit._hosts.lightning.data import Loaders, limited
+from batchfit._hosts.lightning.data import Loaders, has_loaders, limited
 from batchfit._hosts.lightning.recovery import Net
-from batchfit._hosts.lightning.schedules import Schedules
+from batchfit._hosts.lightning.schedules import Schedules, is_stepped_by_the_module
 from batchfit._plan.run import Run, Sizes
 from batchfit._recovery.shortage import Splitting
 from batchfit._trial.device import Step
+from batchfit._trial.observation import Call, StepSeen
 from batchfit._trial.snapshot import Snapshot
 from batchfit._trial.workload import Anatomy, LayerInputs, Workload
 
@@ -84,8 +85,11 @@ class LightningWorkload(Workload):
             return run
         run = dataclasses.replace(run, length=length.length_of(trainer, self.train, self.own))
         validates = trainer.limit_val_batches and internals.is_overridden("validation_step", self._module)
-        if not (validates and internals.DataSource(trainer, "validate").exists):
+        if not (validates and (source := internals.DataSource(trainer, "validate")).exists):
             return run
+        with registry.random_state_kept(source.owner):
+            if not has_loaders(source.load()):
+                return run
         self.val = val = Loaders(trainer, "validate", named if named.value else self.attribute, progress)
         own_batches = max(val.batches(val.own_size))
         if (allowed := limited(own_batches, trainer.limit_val_batches)) < own_batches:
@@ -209,6 +213,26 @@ class LightningWorkload(Workload):
         net = Net(self._trainer, self._options, [], Splitting(), under_step=self.under_step)
         net.watch_weights()
         return contextlib.closing(net)
+
+    def note_calls(self, size: int, calls: list[Call]) -> None:
+        observing.note_calls(self.train_step(size), self.anatomy().layers, calls)
+
+    def scaled_optimizers(self) -> Sequence[Any]:
+        return list(map(wrappers.bare, self._trainer.optimizers)) if self.trains else []
+
+    def step_seen(self, size: int, turn: int) -> StepSeen:
+        self.turn, trainer = turn, self._trainer
+        step = self.train_step(size)
+
+        def from_the_start() -> None:
+            with self.ranks.alone():
+                self._steps.hook_if_it_can_run("on_train_epoch_start")
+            step()
+
+        seen = observing.step_seen(from_the_start, trainer.optimizers)
+        # A scheduler that the module steps assigns rates too, and those are scaled.
+        seen.assigns_rate &= not is_stepped_by_the_module(trainer)
+        return seen
 
     def layer_inputs(self, sizes: Sequence[int]) -> list[LayerInputs]:
         return [layer_inputs_of(self._module, self.train_step(size)) for size in sizes[:2]]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,28 @@ from batchfit._data.scan import Scan
 from batchfit._hosts.transformers import internals
 from batchfit._plan.pace import Pace
 from batchfit._plan.run import Length, Run, Sizes
+from batchfit._recovery.intact import fresh
+
+GENERATES = "the trainer makes its batches out of the loader's, as one that generates them does"
+
+
+def prompts_of(trainer: Any) -> tuple[Any, int | None] | None:
+    """The loader's first batch and its length, if the model cannot take that batch as it is."""
+    if not internals.prepares_its_own_inputs(trainer):
+        return None
+    with internals.with_plain_loaders(trainer), registry.random_state_kept():
+        loader = trainer.get_train_dataloader()
+    if isinstance(loader.dataset, IterableDataset):  # to look at a batch might use it up
+        return (None, None) if hasattr(trainer.args, "steps_per_generation") else None
+    with registry.random_state_kept(loader):
+        batch = next(iter(loader))
+    return None if isinstance(batch, Mapping) else (batch, len(loader))
+
+
+def generated_data(trainer: Any, batches: int | None, batch: Callable[[], Any]) -> Data:
+    size, devices = trainer.args.per_device_train_batch_size, trainer.args.world_size
+    trial_rows = rows.Rows(lambda *_: fresh(batch()))
+    return Data(batches and batches * size, size * devices, trial_rows=trial_rows, fixed=GENERATES)
 
 
 def training_data(trainer: Any, progress: Progress, sample: Any, keeps_the_recipe: bool) -> Data:
@@ -36,6 +58,8 @@ def training_data(trainer: Any, progress: Progress, sample: Any, keeps_the_recip
     data = _data_of(trainer, loader_at, own_size, Scan(progress, "training"), sample, exact=keeps_the_recipe)
     if data.replay is not None:
         trainer.train_dataset = data.replay
+    if data.batch_size != own_size * trainer.args.world_size and not data.fixed:
+        return dataclasses.replace(data, fixed="the loader's batches do not have the size in the trainer's arguments")
     return data
 
 

@@ -7,15 +7,18 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+import transformers
 
 from batchfit._backends.torch import sharding
 from batchfit._core.errors import InputError
-from batchfit._hosts.overrides import Override
+from batchfit._hosts.overrides import LastingOverride, Override
+
+LIBRARIES = ("transformers", "accelerate", "torch")
 
 
 def around_training(trainer: Any, replacement: Callable[..., Any]) -> Override:
     """The model has been made and its checkpoint loaded by then, and nothing depends on the batch size yet."""
-    return Override(trainer, "_inner_training_loop", replacement)
+    return LastingOverride(trainer, "_inner_training_loop", replacement)
 
 
 def refuse_unsupported(trainer: Any) -> None:
@@ -127,6 +130,38 @@ def model_for_trials(trainer: Any) -> Any:
         return trainer.model
     is_placed = sharding.is_sharded(trainer.model)
     return trainer.accelerator.prepare_model(trainer.model, False if is_placed else None, evaluation_mode=True)
+
+
+def checkpoint_activations_as_the_loop_will(trainer: Any) -> None:
+    """Releases that have `activation_checkpointing` have turned it on by now. Older ones do so after the search."""
+    args = trainer.args
+    if not hasattr(args, "activation_checkpointing") and args.gradient_checkpointing:
+        trainer.model.gradient_checkpointing_enable(gradient_checkpointing_kwargs=args.gradient_checkpointing_kwargs)
+
+
+def prepares_its_own_inputs(trainer: Any) -> bool:
+    return type(trainer)._prepare_inputs is not transformers.Trainer._prepare_inputs
+
+
+def prepared(trainer: Any, model: Any, batch: Any) -> Any:
+    """What `training_step` makes of the loader's batch, before the forward pass. A trainer may generate it there."""
+    for owner in (model, trainer.optimizer):  # a schedule-free optimizer has a mode too
+        getattr(owner, "train", list)()
+    return trainer._prepare_inputs(batch)
+
+
+def on_prepared_inputs(trainer: Any, step: Callable[..., Any]) -> Callable[..., Any]:
+    """`step` for what `prepared` gave. However often it is called, the trainer counts one batch."""
+    counts = {name: value for name, value in vars(trainer).items() if type(value) is int}
+
+    def on_inputs(*args: Any, **kwargs: Any) -> Any:
+        vars(trainer).update(counts)
+        with Override(
+            trainer, "_prepare_inputs", lambda _, batch: transformers.Trainer._prepare_inputs(trainer, batch)
+        ):
+            return step(*args, **kwargs)
+
+    return on_inputs
 
 
 def as_one_update(trainer: Any, batches: Sequence[Any]) -> tuple[list[Any], Any]:

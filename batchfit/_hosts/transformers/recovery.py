@@ -37,7 +37,10 @@ class Net:
         recoveries: list[Recovery],
         splitting: Splitting,
         under_step: Callable[[Any, Work], Any] | None = None,
+        generates: bool = False,
     ) -> None:
+        """Where the trainer `generates` its batches, the executor gets each once it has been generated."""
+        self._generates = generates
         self._trainer, self._options, self._under_step, self._steps = trainer, options, under_step, 0
         self._tracked: Tracked | None = None
         #: For each batch that is still to come in a regrouped update: the rows of the recipe's batch, and their number.
@@ -77,6 +80,9 @@ class Net:
     def _train(self, step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if not model.training:  # as the step will
             model.train()
+        if self._generates:
+            inputs = inputs if self._under_step else internals.prepared(self._trainer, model, inputs)
+            step = internals.on_prepared_inputs(self._trainer, step)
         items = args[0] if args else kwargs.get("num_items_in_batch")
         work = _Update(
             self._trainer, self._tracking(model), lambda batch: step(model, batch, *args, **kwargs), inputs, items

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 
 from batchfit._backends import registry
-from batchfit._backends.torch import averages, optimizers, sharding, wrappers
+from batchfit._backends.torch import averages, observing, optimizers, sharding, wrappers
 from batchfit._backends.torch.anatomy import anatomy_of, has_batch_norm
 from batchfit._backends.torch.devices import device_for
 from batchfit._backends.torch.module import in_eval_mode
 from batchfit._backends.torch.ranks import TorchRanks
+from batchfit._core.errors import BatchFitError
 from batchfit._core.options import Options
 from batchfit._core.progress import Progress
 from batchfit._core.text import in_one_line
@@ -24,6 +25,7 @@ from batchfit._plan.run import Run, Sizes
 from batchfit._recovery.intact import fresh
 from batchfit._recovery.shortage import Splitting
 from batchfit._trial.device import Step
+from batchfit._trial.observation import Call, StepSeen
 from batchfit._trial.snapshot import Snapshot
 from batchfit._trial.workload import Anatomy, Workload
 
@@ -37,6 +39,9 @@ class TrainerWorkload(Workload):
     rows_per_example = 1.0
     #: As the trials found it: a pretrained model is in eval mode before and after them.
     has_batch_norm = False
+    #: The trainer turns prompts into batches, as TRL's do that learn from rewards. All trials share one such batch.
+    generates = False
+    _generated: Any = None
     _skips_validation = False
 
     def __init__(self, trainer: Any, options: Options, progress: Progress, sample: Any) -> None:
@@ -53,14 +58,19 @@ class TrainerWorkload(Workload):
 
     def _read_data(self, progress: Progress, sample: Any) -> Run:
         trainer, (size, accumulation) = self._trainer, internals.sizes_of(self._trainer)
-        train = data.training_data(trainer, progress, sample, self._keeps_the_recipe)
+        if prompts := data.prompts_of(trainer):
+            self.generates, self._prompts = True, prompts[0]
+            train = data.generated_data(trainer, prompts[1], lambda: self._generated)
+        else:
+            train = data.training_data(trainer, progress, sample, self._keeps_the_recipe)
 
         def check(size: int, exact: bool) -> Mismatch | None:
             return train.check(size, exact) or self._lone_row(size)
 
         run = Run(dataclasses.replace(train, check=check), None, trainer.args.world_size, accumulation)
         try:
-            run = dataclasses.replace(run, validation=data.validation_data(trainer, progress))
+            if not self.generates:
+                run = dataclasses.replace(run, validation=data.validation_data(trainer, progress))
         except Exception as error:  # the run may never read it, or read it in a way of its own
             run = run.with_note(f"{_NOT_SIZED} ({type(error).__name__}: {in_one_line(error):.100})")
         self.own = run.sizes_at(run.batch_size or size, accumulation)
@@ -87,6 +97,8 @@ class TrainerWorkload(Workload):
         return data.regrouped_rows(self._trainer, self.run.data, size)
 
     def why_not_regrouped(self, recipe: Sizes, size: int) -> str | None:
+        if self.generates:
+            return data.GENERATES
         try:
             self.rows_per_example = rows_of(self.run.data.batch(size)) / size
         except CannotSplitError as reason:
@@ -123,6 +135,7 @@ class TrainerWorkload(Workload):
 
     def ready(self) -> None:
         trainer = self._trainer
+        internals.checkpoint_activations_as_the_loop_will(trainer)
         trainer.create_optimizer()
         self._model, self._optimizer = internals.model_for_trials(trainer), wrappers.bare(trainer.optimizer)
         if trainer.accelerator.scaler:
@@ -130,9 +143,17 @@ class TrainerWorkload(Workload):
         if self.run.validation:
             internals.prepare_evaluation(trainer)
         trainer.model.train().zero_grad()
+        if self.generates and self._generated is None:
+            self._generate()
         self.has_batch_norm = has_batch_norm(trainer.model)
         found = averages.moving_averages(trainer.model, trainer.callback_handler.callbacks)
         self.run = dataclasses.replace(self.run, optimizer=optimizers.facts(self._optimizer), averages=found)
+
+    def _generate(self) -> None:
+        if self._prompts is None:
+            raise BatchFitError("its prompts are a stream, which might not start over")
+        with registry.random_state_kept():
+            self._generated = internals.prepared(self._trainer, self._model, self._prompts)
 
     def train_step(self, size: int) -> Step:
         trainer, batch = self._trainer, self.run.data.batch(size, self.turn)
@@ -156,11 +177,25 @@ class TrainerWorkload(Workload):
         (inputs,), tokens = internals.as_one_update(trainer, [batch])
         with contextlib.ExitStack() as stack:
             if self.under_step:
-                stack.callback(Net(trainer, "training", self._options, [], Splitting(), self.under_step).close)
+                net = Net(trainer, "training", self._options, [], Splitting(), self.under_step, self.generates)
+                stack.callback(net.close)
+            step = trainer.training_step
+            if self.generates and not self.under_step:
+                step = internals.on_prepared_inputs(trainer, step)
             if self.accumulates and self.keeps_whole_gradients:
                 with internals.reducing_deferred(trainer):
-                    trainer.training_step(self._model, fresh(inputs), tokens)
-            trainer.training_step(self._model, inputs, tokens)
+                    step(self._model, fresh(inputs), tokens)
+            step(self._model, inputs, tokens)
+
+    def note_calls(self, size: int, calls: list[Call]) -> None:
+        observing.note_calls(self.train_step(size), self.anatomy().layers, calls)
+
+    def scaled_optimizers(self) -> Sequence[Any]:
+        return [self._optimizer]
+
+    def step_seen(self, size: int, turn: int) -> StepSeen:
+        self.turn = turn
+        return observing.step_seen(self.train_step(size), [self._optimizer])
 
     def val_step(self, size: int) -> Step:
         assert self.run.validation

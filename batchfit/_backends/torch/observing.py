@@ -1,0 +1,121 @@
+"""Looks at a trial's step from outside: the calls of its modules, its losses and its updates."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from batchfit._backends.torch import sharding
+from batchfit._backends.torch.rehearsal import WithoutDropout, tensors_in
+from batchfit._trial.device import Step
+from batchfit._trial.frames import Layers
+from batchfit._trial.observation import FOLDS, MOST_CALLS, Call, StepSeen, joined
+
+#: A rate that stays this small was only multiplied.
+_TINY_RATE, _ASSIGNED_RATE = 1e-30, 1e-20
+
+
+class _ForwardPassEnded(BaseException):
+    """No handler of the user's should take it for an error."""
+
+
+def folded(tensor: Any) -> Any:
+    """A short vector that is linear in the tensor, and that every value has a part in."""
+    values = sharding.own_part(tensor.detach())
+    values = values.to_dense() if values.layout != torch.strided else values
+    values = (torch.view_as_real(values) if values.is_complex() else values).flatten()
+    rest, dtype = len(values) % FOLDS, torch.promote_types(values.dtype, torch.float32)
+    if rest == len(values):
+        return values.to("cpu", dtype, copy=True).double()
+    sums = values[rest:].view(-1, FOLDS).sum(0, dtype=dtype)
+    sums[:rest] += values[:rest]
+    return sums.cpu().double()
+
+
+def _plain_tensors_in(value: Any) -> list[Any]:
+    found = tensors_in(dict(value) if isinstance(value, dict) else value)  # a model's output is a subclass
+    return [one for one in found if one.layout == torch.strided and not (one.is_nested or one.is_quantized)]
+
+
+def _call(name: str, inputs: Any, outputs: Any) -> Call:
+    given, made = _plain_tensors_in(inputs), _plain_tensors_in(outputs)
+    # A GPU may multiply float32 with the ten bits of TF32.
+    dtypes = (torch.float16 if one.is_cuda else one.dtype for one in made if one.is_floating_point())
+    epsilon = max((torch.finfo(dtype).eps for dtype in dtypes), default=0)
+    return Call(name, *(joined(folded(one).numpy() for one in tensors) for tensors in (given, made)), epsilon)
+
+
+def note_calls(step: Step, layers: Layers, calls: list[Call]) -> None:
+    """Runs `step` up to its first backward pass. The model's own call, or else the loss, comes last."""
+
+    def note(module: Any, args: Any, kwargs: Any, output: Any) -> None:
+        path, kind = layers.get(id(module), ("", type(module).__name__))
+        if len(calls) < MOST_CALLS and (path or calls):
+            calls.append(_call(f"{path} ({kind})" if path else kind, (args, kwargs), output))
+
+    def end(loss: Any, *_: object, **__: object) -> None:
+        calls.extend([_call("the loss", (), loss)] if 0 < len(calls) < MOST_CALLS else [])
+        raise _ForwardPassEnded
+
+    with (
+        torch.nn.modules.module.register_module_forward_hook(note, with_kwargs=True),
+        mock.patch.object(torch.autograd, "backward", end),
+        contextlib.suppress(_ForwardPassEnded),
+    ):
+        step()
+
+
+@contextlib.contextmanager
+def _updates_noted(seen: StepSeen) -> Iterator[None]:
+    """They are made at a rate of 0, so that the next step meets the same weights."""
+    rates: dict[Any, list[Any]] = {}
+
+    def before(optimizer: Any, *_: object) -> None:
+        rates.setdefault(optimizer, [group.get("lr") for group in optimizer.param_groups])
+        for group in optimizer.param_groups:
+            group["lr"] = group.get("lr") and 0.0
+
+    def after(optimizer: Any, *_: object) -> None:
+        if optimizer not in rates:  # a subclass's step has called that of its base
+            return
+        for group, rate in zip(optimizer.param_groups, rates.pop(optimizer), strict=False):
+            seen.assigns_rate |= bool(group.get("lr"))  # the closure has
+            group["lr"] = rate
+        weights = (weight for group in optimizer.param_groups for weight in group["params"])
+        gradient = joined(folded(weight.grad).numpy() for weight in weights if weight.grad is not None)
+        if gradient.any():  # otherwise it is a trial's, which only makes the optimizer's state
+            seen.updates.append((optimizer, gradient))
+
+    with register_optimizer_step_pre_hook(before), register_optimizer_step_post_hook(after):
+        yield
+
+
+def step_seen(step: Step, optimizers: Sequence[Any]) -> StepSeen:
+    """It changes their rates, which the saved copy must bring back."""
+    seen, backward = StepSeen(), torch.autograd.backward
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups if group.get("lr") is not None]
+    for group in groups:
+        group["lr"] = _TINY_RATE
+
+    def note_loss(loss: Any, *args: Any, **kwargs: Any) -> None:
+        if torch.is_tensor(loss) and loss.numel() == 1:
+            seen.losses.append(float(folded(loss)))
+        backward(loss, *args, **kwargs)
+
+    with _updates_noted(seen), mock.patch.object(torch.autograd, "backward", note_loss), WithoutDropout():
+        step()
+    seen.assigns_rate |= any(group["lr"] > _ASSIGNED_RATE for group in groups)
+    seen.updates = _without_wrappers(seen.updates)
+    return seen
+
+
+def _without_wrappers(updates: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+    """A wrapper's step, such as that of `ZeroRedundancyOptimizer`, ends after that of the optimizer inside it."""
+    kept: list[tuple[Any, Any]] = []
+    for optimizer, gradient in updates:
+        inner = {id(value) for value in vars(optimizer).values()}
+        kept = [*(update for update in kept if id(update[0]) not in inner), (optimizer, gradient)]
+    return kept

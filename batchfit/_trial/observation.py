@@ -1,0 +1,41 @@
+"""What a step was seen to compute. Each tensor is folded into a short vector on the host."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+#: A tensor is folded into this many sums. It is prime, so that no axis of a weight lines up with it.
+FOLDS = 61
+#: A recurrent cell is called once for each position.
+MOST_CALLS = 5000
+
+
+class Call(NamedTuple):
+    """Of a module or a layer."""
+
+    name: str
+    inputs: Any
+    outputs: Any
+    #: Of the least precise type among its outputs.
+    epsilon: float
+
+
+@dataclass
+class StepSeen:
+    """One train step, whose updates were held back."""
+
+    losses: list[float] = field(default_factory=list)
+    #: The optimizer and the gradient of each update.
+    updates: list[tuple[Any, Any]] = field(default_factory=list)
+    #: It gave an optimizer a learning rate that does not depend on the one before.
+    assigns_rate: bool = False
+
+
+#: Runs a step on a batch of some size, at some turn.
+Observer = Callable[[int, int], StepSeen]
+
+
+def joined(vectors: Any) -> Any:
+    return np.concatenate([np.zeros(0), *(np.asarray(vector, np.float64).ravel() for vector in vectors)])
