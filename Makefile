@@ -19,7 +19,8 @@ KERAS_PIPELINES := tests/keras/test_same_run.py tests/keras/test_recovery.py
 KERAS_TABLE := tests/keras/test_own_update.py
 FASHION_MNIST ?= /usr/share/datasets/fashion-mnist
 
-.PHONY: demo test test-end-to-end test-oldest test-oldest-torch test-gpu notebooks notebook-outputs lint stubs release
+.PHONY: demo test test-end-to-end test-oldest test-oldest-torch test-libraries test-gpu
+.PHONY: notebooks notebook-outputs lint stubs release
 .PHONY: bench bench-card bench-gpu bench-survival bench-ways bench-quality bench-explain bench-trainer bench-ranks
 
 # The variable makes glibc give freed tensors back, so that the cap on a CPU acts as a card does.
@@ -50,6 +51,10 @@ test-oldest: $(OLDEST)/installed
 test-oldest-torch: $(OLDEST_TORCH)/installed
 	KERAS_BACKEND=torch $(OLDEST_TORCH)/bin/pytest $(PARALLEL) tests/torch tests/card tests/lightning \
 		tests/end_to_end/test_ddp.py $(OLDEST_KERAS_CALL)
+
+# Not in CI: these libraries bring 2 GB of dependencies.
+test-libraries: $(VENV)-libraries/installed
+	$(VENV)-libraries/bin/pytest -q tests/tutorials/libraries.py
 
 # Each framework wants its own CUDA libraries, so each gets its own environment.
 test-gpu: $(VENV)-gpu-torch/installed $(VENV)-gpu-jax/installed $(VENV)-gpu-tensorflow/installed
@@ -125,6 +130,12 @@ FOR_CUDA_tensorflow := "tensorflow[and-cuda]"
 $(VENV)-gpu-%/installed: setup.cfg constraints.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --constraint constraints.txt --editable ".[keras]" pytest $(FOR_CUDA_$*)
+	touch $@
+
+$(VENV)-libraries/installed: setup.cfg constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --constraint constraints.txt --editable ".[lightning]" pytest \
+		darts pytorch-lightning pytorch-forecasting scvi-tools
 	touch $@
 
 $(OLDEST)/installed: TORCH := $(shell grep ^torch== constraints.txt)

@@ -45,6 +45,7 @@ class BatchFitHyperModel(keras_tuner.HyperModel):
         recover: bool = True,
         loss_reduction: LossReduction = "auto",
         split_batch: Callable[[Any, int], Iterable[Any]] | None = None,
+        state: Any = None,
         verbose: bool = True,
     ) -> None:
         """The options are those of `batchfit.keras.BatchFit`.
@@ -62,8 +63,7 @@ class BatchFitHyperModel(keras_tuner.HyperModel):
             multiple_of: Round the answer down to a multiple of this.
             steps_per_trial: The steps that are run at the answer.
             objective: "memory" takes the largest size that fits, "quality" the largest that costs no accuracy, and
-                "throughput" the smallest within 5% of the best speed. "auto" is "quality", or "memory" if you give
-                max_batch_size, min_steps_per_epoch or effective_batch_size.
+                "throughput" the smallest within 5% of the best speed. "auto" is "quality".
             min_steps_per_epoch: Never grow so far that an epoch has fewer updates (a callback's None: 16).
             effective_batch_size: Reach exactly this many samples per update, in parts if need be. "keep": as many as
                 your run has.
@@ -78,5 +78,6 @@ class BatchFitHyperModel(keras_tuner.HyperModel):
                 with no check.
             split_batch: split_batch(batch, rows) returns parts of at most that many rows, where batchfit cannot split a
                 batch.
+            state: Objects that a step changes, and that the model does not hold, to be put back.
             verbose: Show progress and a short summary.
         """

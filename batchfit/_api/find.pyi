@@ -51,7 +51,7 @@ def find_max_batch(
         loss_fn: `loss_fn(output, target)`, for a torch module.
         compute_loss: `compute_loss(model, batch)`, for any other layout.
         autocast: `torch.bfloat16` or `torch.float16`, if training uses it.
-        state: What a step function changes, to be put back: `[model, optimizer, scaler, ...]`.
+        state: What a step changes, to be put back. For a step function: `[model, optimizer, scaler, ...]`.
         trainer: The trainer that a `LightningModule` will run under.
         mode: "auto" goes by measured memory, "binsearch" doubles and bisects, "power" doubles.
         min_batch_size: No trial and no answer is smaller.
@@ -64,8 +64,7 @@ def find_max_batch(
         steps_per_trial: The steps that are run at the answer.
         training: False sizes inference.
         objective: "memory" takes the largest size that fits, "quality" the largest that costs no accuracy, and
-            "throughput" the smallest within 5% of the best speed. "auto" is "quality", or "memory" if you give
-            max_batch_size, min_steps_per_epoch or effective_batch_size.
+            "throughput" the smallest within 5% of the best speed. "auto" is "quality".
         min_steps_per_epoch: Never grow so far that an epoch has fewer updates (a callback's None: 16).
         effective_batch_size: Reach exactly this many samples per update, in parts if need be. "keep": as many as
             your run has.

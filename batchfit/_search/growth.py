@@ -56,7 +56,7 @@ def _measures(once: Sequence[StepSeen], twice: Sequence[StepSeen]) -> tuple[list
 
     def of(sides: list[list[Any]], rounding: float) -> list[_Measure]:
         by_place = zip(*sides[0], *sides[1], strict=True)
-        return [_Measure(*np.split(np.stack(passes), [len(once)]), rounding) for passes in by_place]
+        return [_Measure(passes[: len(once)], passes[len(once) :], rounding) for passes in map(np.stack, by_place)]
 
     return of(losses, _LOSS_ROUNDING), of(gradients, _GRADIENT_ROUNDING)
 

@@ -47,6 +47,7 @@ class Runner:
         self._has_stepped = self._is_in_step = False
         #: The size of the first trial, and what the model computed for such a batch before it.
         self._at_first: tuple[int, list[Call]] | None = None
+        self._accumulated_at_first = workload.accumulates
         self._get_ready()
 
     @property
@@ -264,8 +265,13 @@ class Runner:
                 return self._calls_at(size)
             return []
 
-        if before:
-            require_unchanged(before, look)
+        # A trainer that accumulates divides the loss.
+        accumulates, self.workload.accumulates = self.workload.accumulates, self._accumulated_at_first
+        try:
+            if before:
+                require_unchanged(before, look)
+        finally:
+            self.workload.accumulates = accumulates
 
     def roll_back(self) -> None:
         """Go back to where the real run will start. A failed step leaves half-made state, or poisoned weights."""

@@ -48,7 +48,7 @@ def measure(task, seeds, sweep):
     variants = [{}, LARGEST]
     if sweep:
         sizes = [int(math.sqrt(rows * (task.epochs or PATIENCE + 1)) / divisor) // 8 * 8 for divisor in SWEPT_DIVISORS]
-        variants = [{"max_batch_size": max(size, BATCH_SIZE)} for size in sizes]
+        variants = [{"objective": "memory", "max_batch_size": max(size, BATCH_SIZE)} for size in sizes]
     figures = []
     for options in (None, *variants):
         runs = []

@@ -1,5 +1,6 @@
 """The default grows a batch only where the rule for the rate is seen to hold."""
 
+import lightning.pytorch as pl
 import pytest
 import torch
 from torch import nn
@@ -120,3 +121,9 @@ def test_an_optimizer_that_the_trainer_does_not_know():
 @pytest.mark.parametrize("bound", [{"max_batch_size": 2048}, {"min_steps_per_epoch": 1}])
 def test_a_bound_never_makes_the_batch_grow_further(bound):
     assert planned(module_with(functional.cross_entropy), **bound).batch_size == 16
+
+
+def test_weight_averaging_with_a_rate_of_its_own_keeps_the_recipe():
+    averaging = pl.callbacks.StochasticWeightAveraging(0.05)
+    trainer(callback := BatchFit(), averaging, max_epochs=3).fit(Net(stateful=False), loader(4, rows=800))
+    assert "your size of 4 stays because weight averaging sets" in str(callback.result)

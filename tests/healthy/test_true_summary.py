@@ -124,7 +124,7 @@ def test_a_trainer_whose_rate_is_not_scaled_stops_at_once():
             reset.on_step_begin = lambda *_, **__: self.optimizer.param_groups[0].update(lr=0.1)
 
     attach(ours := models.trainer(models.causal(), models.arguments(4), kind=OwnScheduler), effective_batch_size=16)
-    with pytest.raises(batchfit.BatchFitError, match="rate is 0.1 where batchfit's summary stands for 0.4"):
+    with pytest.raises(batchfit.BatchFitError, match=r"rate is 0.1 where batchfit's summary stands for 0.4"):
         ours.train()
 
 

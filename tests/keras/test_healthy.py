@@ -63,13 +63,13 @@ def test_a_fit_goes_on_as_written_with_the_rows_that_were_drawn(monkeypatch):
 
 def test_a_private_name_that_has_moved(monkeypatch):
     monkeypatch.setitem(private_names.NAMES["keras"], "keras:Optimizer", "_rate_now")
-    with pytest.warns(batchfit.BatchFitWarning, match="relies on keras.Optimizer._rate_now"):
+    with pytest.warns(batchfit.BatchFitWarning, match=r"relies on keras.Optimizer._rate_now"):
         assert planned(net) is None
 
 
 def test_a_rate_that_a_callback_puts_back_stops_the_fit():
     reset = keras.callbacks.LambdaCallback(on_train_begin=lambda logs: reset.model.optimizer.learning_rate.assign(0.01))
-    with pytest.raises(batchfit.BatchFitError, match="rate is 0.01 where batchfit's summary stands for 0.02"):
+    with pytest.raises(batchfit.BatchFitError, match=r"rate is 0.01 where batchfit's summary stands for 0.02"):
         fitted(lambda: net(stateful=False), BatchFit(), reset)
 
 

@@ -1,4 +1,4 @@
-"""Programs in the manner of the guides of three libraries that are built on Lightning. `make test-libraries` runs them."""
+"""Programs in the manner of the guides of three libraries built on Lightning. `make test-libraries` runs them."""
 
 import lightning.pytorch as pl
 import numpy as np

@@ -1,7 +1,7 @@
 """Looks at a trial's step from outside: the calls of its modules, its losses and its updates."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
@@ -35,6 +35,10 @@ def folded(tensor: Any) -> Any:
     return sums.cpu().double()
 
 
+def _vector_of(tensors: Iterable[Any]) -> Any:
+    return joined(folded(tensor).numpy() for tensor in tensors)
+
+
 def _plain_tensors_in(value: Any) -> list[Any]:
     found = tensors_in(dict(value) if isinstance(value, dict) else value)  # a model's output is a subclass
     return [one for one in found if one.layout == torch.strided and not (one.is_nested or one.is_quantized)]
@@ -45,7 +49,7 @@ def _call(name: str, inputs: Any, outputs: Any) -> Call:
     # A GPU may multiply float32 with the ten bits of TF32.
     dtypes = (torch.float16 if one.is_cuda else one.dtype for one in made if one.is_floating_point())
     epsilon = max((torch.finfo(dtype).eps for dtype in dtypes), default=0)
-    return Call(name, *(joined(folded(one).numpy() for one in tensors) for tensors in (given, made)), epsilon)
+    return Call(name, _vector_of(given), _vector_of(made), epsilon)
 
 
 def note_calls(step: Step, layers: Layers, calls: list[Call]) -> None:
@@ -85,7 +89,7 @@ def _updates_noted(seen: StepSeen) -> Iterator[None]:
             seen.assigns_rate |= bool(group.get("lr"))  # the closure has
             group["lr"] = rate
         weights = (weight for group in optimizer.param_groups for weight in group["params"])
-        gradient = joined(folded(weight.grad).numpy() for weight in weights if weight.grad is not None)
+        gradient = _vector_of(weight.grad for weight in weights if weight.grad is not None)
         if gradient.any():  # otherwise it is a trial's, which only makes the optimizer's state
             seen.updates.append((optimizer, gradient))
 
