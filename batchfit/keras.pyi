@@ -48,7 +48,7 @@ class BatchFit(keras.callbacks.Callback):
         recover: bool = True,
         loss_reduction: LossReduction = "auto",
         split_batch: Callable[[Any, int], Iterable[Any]] | None = None,
-        state: Any = None,
+        state: Any = (),
         verbose: bool = True,
     ) -> None:
         """Nothing is searched until `fit` starts.

@@ -45,7 +45,7 @@ class BatchFitHyperModel(keras_tuner.HyperModel):
         recover: bool = True,
         loss_reduction: LossReduction = "auto",
         split_batch: Callable[[Any, int], Iterable[Any]] | None = None,
-        state: Any = None,
+        state: Any = (),
         verbose: bool = True,
     ) -> None:
         """The options are those of `batchfit.keras.BatchFit`.

@@ -49,7 +49,7 @@ class BatchFit(Sizing):
         recover: bool = True,
         loss_reduction: LossReduction = "auto",
         split_batch: Callable[[Any, int], Iterable[Any]] | None = None,
-        state: Any = None,
+        state: Any = (),
         verbose: bool = True,
     ) -> None:
         """Nothing is searched until `fit` starts.
@@ -130,7 +130,7 @@ class Tuner:
         recover: bool = True,
         loss_reduction: LossReduction = "auto",
         split_batch: Callable[[Any, int], Iterable[Any]] | None = None,
-        state: Any = None,
+        state: Any = (),
         verbose: bool = True,
     ) -> int:
         """Find the largest safe batch size, set `batch_arg_name` to it, and return it.

@@ -28,7 +28,7 @@ def attach(
     recover: bool = True,
     loss_reduction: LossReduction = "auto",
     split_batch: Callable[[Any, int], Iterable[Any]] | None = None,
-    state: Any = None,
+    state: Any = (),
     verbose: bool = True,
 ) -> Finder:
     """Make `trainer.train()` fit, at the largest per-device batch size, with accumulation making up the rest.

@@ -1,10 +1,10 @@
 """The private names of other libraries that batchfit relies on. They are checked before anything is changed.
 
-Each list goes from `module:object` to the names that this object has, or that its own code assigns.
+Each list goes from `module:object` to the names that this object has, or that the code of its module assigns.
 """
 
 import dis
-import inspect
+import functools
 import pkgutil
 import sys
 import types
@@ -101,16 +101,20 @@ def _code_in(code: types.CodeType) -> Iterator[types.CodeType]:
         yield from _code_in(constant) if isinstance(constant, types.CodeType) else ()
 
 
-def _assigns(owner: Any, name: str) -> bool:
-    members = (
-        [member for kind in owner.__mro__ for member in vars(kind).values()] if isinstance(owner, type) else [owner]
-    )
-    functions = (inspect.unwrap(member) for member in members if isinstance(member, types.FunctionType))
-    for code in (code for function in functions for code in _code_in(function.__code__)):
+@functools.cache
+def _is_assigned_in(module: str, name: str) -> bool:
+    """By its code as it was installed, since other libraries patch the live classes."""
+    whole = getattr(sys.modules[module].__loader__, "get_code", lambda _: None)(module)
+    for code in _code_in(whole) if whole else ():
         steps = dis.get_instructions(code) if name in code.co_names else ()
         if name in code.co_consts or any(step.opname == "STORE_ATTR" and step.argval == name for step in steps):
             return True
     return False
+
+
+def _has(owner: Any, name: str) -> bool:
+    modules = (part.__module__ for part in getattr(owner, "__mro__", [owner]) if hasattr(part, "__module__"))
+    return hasattr(owner, name) or any(_is_assigned_in(module, name) for module in modules if module in sys.modules)
 
 
 def missing(*libraries: str) -> str | None:
@@ -122,7 +126,7 @@ def missing(*libraries: str) -> str | None:
             except (ImportError, AttributeError):
                 return place.replace(":", ".")
             for name in names.split():
-                if not (hasattr(owner, name) or _assigns(owner, name)):
+                if not _has(owner, name):
                     return f"{place.replace(':', '.')}.{name}"
     return None
 

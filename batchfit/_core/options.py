@@ -63,7 +63,7 @@ class Options:
     split_batch: Callable[[Any, int], Iterable[Any]] | None = _option(
         None, "split_batch(batch, rows) returns parts of at most that many rows, where batchfit cannot split a batch."
     )
-    state: Any = _option(None, "Objects that a step changes, and that the model does not hold, to be put back.")
+    state: Any = _option((), "Objects that a step changes, and that the model does not hold, to be put back.")
     verbose: bool = _option(True, "Show progress and a short summary.")
 
     def __post_init__(self) -> None:
@@ -183,9 +183,7 @@ class OptionSet:
             annotation: Any = _FIELDS[name].type
             keyword = inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
             if name not in signature.parameters:
-                parameters.append(
-                    keyword.replace(annotation=annotation | None) if default is None and name != "state" else keyword
-                )
+                parameters.append(keyword.replace(annotation=annotation | None) if default is None else keyword)
             meaning = f"{name}: {_FIELDS[name].metadata['meaning']}"
             docstring += "\n" + textwrap.fill(meaning, 112, initial_indent=" " * 4, subsequent_indent=" " * 8)
         vars(function)["__signature__"] = signature.replace(parameters=parameters)

@@ -7,7 +7,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
-from batchfit._core.errors import InputError, NotRestoredError, warn
+from batchfit._core.errors import BatchFitWarning, InputError, NotRestoredError, warn
 from batchfit._core.options import Options
 from batchfit._core.progress import Progress
 from batchfit._core.report import NothingFitsError
@@ -135,7 +135,7 @@ def may_go_on_after(error: BaseException, earlier: Plan | None) -> bool:
 
     `earlier` is the plan of the training that this run continues.
     """
-    is_refusal = isinstance(error, InputError | NothingFitsError | NotRestoredError)
+    is_refusal = isinstance(error, InputError | NothingFitsError | NotRestoredError | BatchFitWarning)
     is_left_changed = any(note.startswith(NOT_PUT_BACK) for note in getattr(error, "__notes__", ()))
     if is_refusal or is_left_changed or is_oom(error) or poisons_the_device(error) or (earlier and earlier.is_resized):
         return False

@@ -71,12 +71,16 @@ class Request:
             return self.kept.effective_batch_size > self.kept.batch_size * run.devices
         return run.accumulation > 1 or isinstance(self.options.effective_batch_size, int)
 
+    def base_for(self, sizes: Sizes, run: Run) -> int | None:
+        """The effective batch that the user's rate is for."""
+        wanted = self.options.effective_batch_size
+        is_kept = wanted == "keep" or (run.data.fixed and wanted is None)
+        return self.options.base_batch_size or (sizes.effective_batch_size if is_kept else run.effective_batch_size)
+
     def plan(self, sizes: Sizes, limited_by: LimitedBy, run: Run, recipe: Sizes | None = None) -> Plan:
         """`recipe` has the batches that the loss sees, where the trainer draws others."""
         options, kept = self.options, self.kept
-        is_kept = options.effective_batch_size == "keep" or (run.data.fixed and options.effective_batch_size is None)
-        own = sizes.effective_batch_size if is_kept else run.effective_batch_size
-        rule = RateRule(options.base_batch_size or own, options.lr_scaling, run.optimizer, options.max_lr_factor)
+        rule = RateRule(self.base_for(sizes, run), options.lr_scaling, run.optimizer, options.max_lr_factor)
         batches = (recipe or sizes).accumulation_steps
         rule = replace(rule, gradient=run.step.gradient, accumulation_ratio=batches / run.accumulation)
         plan = Plan.by_rule(sizes, rule, kept.limited_by_memory if kept else limited_by == "memory")

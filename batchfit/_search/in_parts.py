@@ -29,13 +29,13 @@ def refusal(runner: Runner, reason: str | None, options: Options) -> str | None:
     return SEVERAL_ROWS_FOR_EACH if rows_for_each_sample(run.data) > 1 else None
 
 
-def rows_for_each_sample(data: Data) -> float:
+def rows_for_each_sample(data: Data, *other_sizes: int) -> float:
     """0 where that cannot be told."""
     try:
-        of_two, of_three = (rows_of(data.batch(size)) / size for size in (2, 3))
+        ratios = {rows_of(data.batch(size)) / size for size in (2, 3, *other_sizes)}
     except Exception:  # its rows cannot be told, or it makes batches of its own size only
         return 0
-    return of_two if of_two == of_three else 0
+    return ratios.pop() if len(ratios) == 1 else 0
 
 
 def _as_part(batch: Any, options: Options) -> Part:

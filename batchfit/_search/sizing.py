@@ -18,7 +18,7 @@ from batchfit._data.heaviest import RARE_EPOCHS
 from batchfit._data.rows import RARE_TURNS
 from batchfit._explain import explain
 from batchfit._plan.history import Request
-from batchfit._plan.rates import RateRule
+from batchfit._plan.rates import RateRule, rule_for
 from batchfit._plan.run import Run, Sizes
 from batchfit._plan.space import Space, training_space
 from batchfit._recovery.shortage import Splitting
@@ -105,8 +105,8 @@ def _search(workload: Workload, request: Request, progress: Progress) -> Limits:
         space = training_space(options, workload.run)
         sizes = space.sizes_at(space.maximum if found.limited_by == "own_batches" else found.size, workload.run)
         on_answer = notes.on_answer(runner, found, sizes, space, request)  # while the model is in training's mode
-        is_resized = sizes.batch_size != workload.run.batch_size
-        rows_for_each = in_parts.rows_for_each_sample(workload.run.data) if is_resized else 0
+        is_resized = workload.has_executor and sizes.batch_size != workload.run.batch_size
+        rows_for_each = in_parts.rows_for_each_sample(workload.run.data, sizes.batch_size) if is_resized else 0
     answer = next(trial for trial in reversed(runner.training) if trial.batch_size == found.size)
     other_bound = notes.bound_beside_the_device(runner, found)
     is_imposed = request.kept and (
@@ -165,16 +165,15 @@ def _settled(runner: Runner, request: Request, progress: Progress) -> _Answer:
 
 
 def _changes_the_recipe(runner: Runner, space: Space, found: Found | None, request: Request) -> bool:
+    """In a way for which the step has to be looked at."""
     workload, run, options = runner.workload, runner.workload.run, request.options
-    if not (found and workload.scaled_optimizers()) or request.history.restores_rate:
+    if not (found and run.optimizer and workload.scaled_optimizers()) or request.history.restores_rate:
         return False
-    own = options.base_batch_size or run.effective_batch_size
-    is_kept = options.effective_batch_size == "keep" or (run.data.fixed and options.effective_batch_size is None)
-    if own is None or (is_kept and options.base_batch_size is None):
-        return False
-    return space.sizes_at(found.size, run).effective_batch_size != own or bool(
-        space.own_size and found.size > space.own_size
-    )
+    if not (workload.has_executor or options.guards_quality or rule_for(run.optimizer) == "linear"):
+        return False  # a call's answer would be the same
+    if space.own_size and found.size > space.own_size and options.guards_quality:
+        return True
+    return request.base_for(sizes := space.sizes_at(found.size, run), run) not in (None, sizes.effective_batch_size)
 
 
 def _as_far_as_the_step_allows(runner: Runner, found: Found | None, options: Options) -> Found | None:

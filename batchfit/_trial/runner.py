@@ -242,7 +242,7 @@ class Runner:
 
     def _calls_at(self, size: int) -> list[Call]:
         """As many as the step gets through. A trial will meet any error again, and judge it."""
-        calls: list[Call] = []
+        calls, callers_error = list[Call](), sys.exception()
         self.workload.turn, self.workload.under_step, under_step = 0, None, self.workload.under_step
         try:
             with self.device.trial(survey=True):
@@ -250,7 +250,7 @@ class Runner:
         except Exception as error:
             if poisons_the_device(error):
                 raise
-            drop_tracebacks(error, ignoring=self._callers_error)
+            drop_tracebacks(error, ignoring=callers_error)
         finally:
             self.workload.under_step = under_step
         return calls
@@ -277,13 +277,13 @@ class Runner:
         """Go back to where the real run will start. A failed step leaves half-made state, or poisoned weights."""
         gc.collect()
         self._restore()
+        self._has_stepped = False
 
     def _restore(self) -> None:
         self.snapshot.restore()
         self._get_ready()
         # Only now, since the state that was just dropped had pinned parts of the cache.
         self.device.release()
-        self._has_stepped = False
 
     def _get_ready(self) -> None:
         try:

@@ -114,7 +114,7 @@ trainer:
   logger: false
   callbacks:
     - class_path: batchfit.lightning.BatchFit
-      init_args: {max_batch_size: 25, min_steps_per_epoch: 1, memory_limit: 1 gb, lr_scaling: sqrt}
+      init_args: {objective: memory, max_batch_size: 25, min_steps_per_epoch: 1, memory_limit: 1 gb, lr_scaling: sqrt}
 """)
     monkeypatch.setattr(sys, "argv", ["train.py", "fit", "--config", "run.yaml"])
     assert LightningCLI(Net, Data).model.sizes[0] == 25

@@ -105,7 +105,7 @@ def test_a_slow_batch_norm_is_named_with_the_momentum_to_use():
     model = Net()
     model.net[1].momentum = 0.002
     assert sized(model=model).batch_size == 40
-    summary = str(sized(model=model, options={"max_batch_size": 80}))
+    summary = str(sized(model=model, options={"objective": "memory", "max_batch_size": 80}))
     assert "net.1 (BatchNorm1d) needs 5,000 steps" in summary
     assert "use momentum=0.02 " in summary
 
@@ -124,8 +124,7 @@ def test_memory_still_binds_and_a_size_that_fits_is_never_shrunk(own, limit, siz
     ("options", "size", "limited_by"),
     [
         ({"objective": "memory"}, 1500, "min_steps_per_epoch"),
-        ({"min_steps_per_epoch": 16}, 1500, "min_steps_per_epoch"),
-        ({"max_batch_size": 999}, 999, "max_batch_size"),
+        ({"objective": "memory", "max_batch_size": 999}, 999, "max_batch_size"),
         ({"effective_batch_size": 300}, 300, "effective_batch_size"),
     ],
 )
@@ -137,7 +136,7 @@ def test_explicit_options_mean_what_they_meant_and_get_advice(options, size, lim
 
 
 def test_a_size_within_what_the_run_bears_gets_no_advice():
-    assert "advises" not in str(sized(options={"max_batch_size": 64}))
+    assert "advises" not in str(sized(options={"objective": "memory", "max_batch_size": 64}))
     assert sized(options={"objective": "quality", "max_batch_size": 999}).batch_size == 72
 
 

@@ -41,10 +41,10 @@ def test_the_warm_up_of_a_run_that_may_stop_early_is_a_share_of_what_is_sure():
     assert model.rates[:4] == pytest.approx([0.01, 0.025, 0.04, 0.04])
 
 
-def test_a_step_that_replaces_the_rate_is_pointed_out():
+def test_a_step_that_replaces_the_rate_stops_a_run_that_was_asked_to_grow():
     class Own(Net):
         def on_before_optimizer_step(self, optimizer):
             optimizer.param_groups[0]["lr"] = self.lr
 
-    with pytest.warns(batchfit.BatchFitWarning, match="undoes batchfit's factor of 4"):
+    with pytest.raises(batchfit.BatchFitError, match="undoes batchfit's factor of 4"):
         trainer(sizer()).fit(Own(), loader())

@@ -112,7 +112,7 @@ def test_a_step_function_with_scheduler_and_scaler():
         step, x, state=[model, optimizer, scheduler, scaler], base_batch_size=18, tolerance=0
     )
     torch.testing.assert_close(everything(model, optimizer, scheduler), before, rtol=0, atol=0)
-    assert had_state[:2] == [False, True]
+    assert had_state[1:3] == [False, True]  # the first call is the look at the model
     assert scaler.get_scale() == 2.0**127
     assert (result.batch_size, result.lr_factor, result.learning_rate) == (72, 2, 0.002)
 
@@ -205,9 +205,9 @@ def test_a_stream_that_can_start_over_is_counted_and_left_at_its_start():
     assert len(list(stream)) == 50
 
 
-def test_lazy_and_meta_models_are_refused():
-    with pytest.raises(batchfit.BatchFitError, match="Call the model once"):
-        find(nn.LazyLinear(3), rows())
+def test_a_lazy_model_stays_lazy_and_a_meta_model_is_refused():
+    assert find(lazy := nn.LazyLinear(3), rows()).batch_size
+    assert (type(lazy), lazy.has_uninitialized_params()) == (nn.LazyLinear, True)
     with pytest.raises(batchfit.BatchFitError, match=r"meta device.*explain"):
         find(nn.Linear(4, 3, device="meta"), rows())
 

@@ -94,8 +94,9 @@ def test_a_slip_in_the_step_is_raised_without_copying_the_frozen_model(copied):
 
 def test_a_copy_that_fails_halfway_leaves_no_watch_behind():
     snapshot = Snapshot([TorchSaver()], [Adapted()], for_trials=True)
-    with pytest.raises(batchfit.BatchFitError):
-        snapshot.add(nn.LazyLinear(1), is_root=True)
+    (broken := nn.Linear(1, 1)).buffers = None
+    with pytest.raises(TypeError):
+        snapshot.add(broken, is_root=True)
     assert torch.compile(lambda x: x + 1, backend="eager")(torch.zeros(())) == 1
 
 

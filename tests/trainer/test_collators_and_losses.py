@@ -122,10 +122,11 @@ def test_a_step_that_cannot_be_tried_keeps_its_sizes_and_is_still_rescued():
     (plain := make(16)).train()
     Gate((ours := make(16)).model, 9)
     finder = attach(ours, verbose=False)
-    with pytest.warns(batchfit.BatchFitWarning, match=r"could not try this step.*AttributeError.*your own sizes"):
+    with pytest.warns(batchfit.BatchFitWarning, match=r"could not try this step.*AttributeError.*as you wrote it"):
         ours.train()
     assert_same_weights(ours, plain)
     assert (finder.result, finder.recoveries[0].stage) == (None, "training")
     attach(grown := make(16), effective_batch_size=32)
-    with pytest.raises(AttributeError, match="get_last_lr"):
+    with pytest.warns(batchfit.BatchFitWarning, match="get_last_lr"):
         grown.train()
+    assert_same_weights(grown, plain)
