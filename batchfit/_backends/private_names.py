@@ -7,11 +7,10 @@ import dis
 import functools
 import pkgutil
 import sys
-import types
-from collections.abc import Iterator
 from typing import Any
 
 from batchfit._core.errors import BatchFitError
+from batchfit._trial.closures import code_in
 
 _KERAS = {
     "keras:Layer": "_layers _flatten_layers _call_has_training_arg _trainable_variables _non_trainable_variables",
@@ -95,17 +94,11 @@ NAMES = {
 }
 
 
-def _code_in(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        yield from _code_in(constant) if isinstance(constant, types.CodeType) else ()
-
-
 @functools.cache
 def _is_assigned_in(module: str, name: str) -> bool:
     """By its code as it was installed, since other libraries patch the live classes."""
     whole = getattr(sys.modules[module].__loader__, "get_code", lambda _: None)(module)
-    for code in _code_in(whole) if whole else ():
+    for code in code_in(whole) if whole else ():
         steps = dis.get_instructions(code) if name in code.co_names else ()
         if name in code.co_consts or any(step.opname == "STORE_ATTR" and step.argval == name for step in steps):
             return True

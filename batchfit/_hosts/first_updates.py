@@ -15,11 +15,11 @@ _BATCHES, _LEAST_SHARE = 3, 0.9
 
 class FirstUpdates:
     def __init__(self, decision: Decision, devices_in_a_batch: int = 1) -> None:
-        plan, run, rows_for_each = decision.plan, decision.run, decision.limits.rows_for_each_sample
+        plan, run = decision.plan, decision.run
         self._accumulation = plan.accumulation_steps
         self._is_changed = (plan.batch_size, plan.accumulation_steps) != (run.batch_size, run.accumulation)
         samples = min(plan.batch_size, run.rows // run.devices) if run.rows else plan.batch_size
-        self._rows = round(samples * devices_in_a_batch * rows_for_each)
+        self._rows = samples * devices_in_a_batch if decision.limits.has_countable_rows else 0
         self._other_rows: list[int] = []
 
     def check_batch(self, batch: Any) -> None:

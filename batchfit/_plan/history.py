@@ -11,7 +11,7 @@ from batchfit._core.result import LimitedBy
 from batchfit._plan import quality
 from batchfit._plan.plan import Plan
 from batchfit._plan.rates import RateRule
-from batchfit._plan.run import Run, Sizes
+from batchfit._plan.run import ASSIGNS_RATE, Run, Sizes
 from batchfit._plan.space import training_space
 
 
@@ -83,6 +83,7 @@ class Request:
         rule = RateRule(self.base_for(sizes, run), options.lr_scaling, run.optimizer, options.max_lr_factor)
         batches = (recipe or sizes).accumulation_steps
         rule = replace(rule, gradient=run.step.gradient, accumulation_ratio=batches / run.accumulation)
+        rule = replace(rule, is_assigned=run.step.obstacle == ASSIGNS_RATE.obstacle)
         plan = Plan.by_rule(sizes, rule, kept.limited_by_memory if kept else limited_by == "memory")
         users = (self.history.plan and self.history.plan.users_accumulation) or run.accumulation
         plan = replace(plan, users_accumulation=None if users == sizes.accumulation_steps else users)

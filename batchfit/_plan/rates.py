@@ -39,6 +39,8 @@ class RateRule:
     gradient: Gradient = Gradient.MEAN
     #: The batches in an update, over those in the user's own. A trainer divides even a summed loss by their number.
     accumulation_ratio: float = 1.0
+    #: The user's code is known to assign the rate.
+    is_assigned: bool = False
 
     @property
     def obstacle(self) -> str | None:
@@ -95,9 +97,9 @@ class RateRule:
         return self.change(effective)[0]
 
 
-def report_other_rate(live: float, promised: float, factor: float, updates_done: float) -> None:
-    """Code that decays the rate which it finds is right at any factor, so a mild cut never stops a run."""
-    is_undone = math.isclose(live * factor, promised, rel_tol=1e-3) or not promised / 2 <= live <= promised
+def report_other_rate(live: float, promised: float, factor: float, updates_done: float, is_assigned: bool) -> None:
+    """Code that cuts the rate which it finds is right at any factor, so a lower rate alone never stops a run."""
+    is_undone = is_assigned or live > promised or math.isclose(live * factor, promised, rel_tol=1e-3)
     if is_undone and factor != 1 and updates_done < _FIRST_UPDATES:
         raise NotAsPlannedError(
             f"The learning rate is {live:.3g} where batchfit's summary stands for {promised:.3g}. Other code has set "

@@ -40,6 +40,9 @@ class StepFacts:
     updates_each_batch: bool = True
 
 
+ASSIGNS_RATE = StepFacts("your code assigns the learning rate, which would undo its scaling")
+
+
 @dataclass(frozen=True)
 class Length:
     """The epochs that a run is sure to hold. 0 for a run that gives no ground for a larger batch."""
@@ -87,7 +90,7 @@ class Run:
     devices: int = 1
     accumulation: int = 1
     optimizer: OptimizerFacts | None = None
-    #: Seen only where the effective batch is to change.
+    #: The step itself is looked at only where the effective batch is to change.
     step: StepFacts = StepFacts()
     #: None for a call, which is told of no epochs.
     length: Length | None = None

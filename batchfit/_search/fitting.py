@@ -131,7 +131,8 @@ class Fitting:
             some = batch.chunks(rows)[0]
             return work.evidence_for_regrouping(some.batch, [piece.batch for piece in some.unevenly()])
 
-        evidence = Ways(self._runner, self._options, size if run.data.fixed else rows, self._refusal).ask(question)
+        ways = Ways(self._runner, self._options, size if run.data.fixed else rows, self._refusal)
+        evidence = ways.ask_for_evidence(question)
         if not (evidence.refusal or evidence.may_regroup):
             evidence = Evidence("the loss divides by a count that differs between batches")
         return self._everyones(evidence)

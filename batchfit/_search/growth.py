@@ -5,6 +5,7 @@ rate is scaled. So the step runs on some rows and on the same rows given twice, 
 """
 
 import dataclasses
+import math
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ import numpy as np
 
 from batchfit._core.text import in_one_line
 from batchfit._data.rows import TWICE
-from batchfit._plan.run import Gradient, StepFacts
+from batchfit._plan.run import ASSIGNS_RATE, Gradient, StepFacts
 from batchfit._trial.observation import Observer, StepSeen, joined
 from batchfit._trial.oom import drop_tracebacks, is_oom, poisons_the_device
 from batchfit._trial.runner import Runner
@@ -21,7 +22,7 @@ from batchfit._trial.runner import Runner
 _MOST_ROWS = 16
 #: A step that draws random numbers runs this often on each batch, and then more often if it cannot be told yet.
 #: Its means may differ by so many standard errors.
-_NOISY_PASSES, _STANDARD_ERRORS = (6, 24), 4
+_NOISY_PASSES, _STANDARD_ERRORS = (6, 24, 72), 4
 #: What half precision alone can do to a loss and to a gradient, when the shape of their batch changes.
 _LOSS_ROUNDING, _GRADIENT_ROUNDING = 0.01, 0.03
 _DEPENDS = "the loss depends on the size of its batch"
@@ -36,17 +37,31 @@ class _Measure(NamedTuple):
     twice: Any
     rounding: float
 
-    def _slack(self, ratio: float) -> float:
-        sides = (ratio * self.once, self.twice)
-        variance = sum(side.var(0, ddof=1).sum() / len(side) for side in sides if len(side) > 1)
-        return self.rounding * ratio * np.linalg.norm(self.once.mean(0)) + _STANDARD_ERRORS * variance**0.5
-
     def may_have(self, ratio: float) -> bool:
-        return bool(np.linalg.norm(self.twice.mean(0) - ratio * self.once.mean(0)) <= self._slack(ratio))
+        slack = self.rounding * ratio * np.linalg.norm(self.once.mean(0)) + _noise_between(
+            ratio * self.once, self.twice
+        )
+        return bool(np.linalg.norm(self.twice.mean(0) - ratio * self.once.mean(0)) <= slack)
+
+    def _growth_in_length(self) -> tuple[float, float]:
+        """Its least and its most, as logarithms, since the lengths of noisy gradients have long tails."""
+        once, twice = (np.log(np.linalg.norm(side, axis=1, keepdims=True)) for side in (self.once, self.twice))
+        growth, slack = twice.mean() - once.mean(), self.rounding + _noise_between(once, twice)
+        return growth - slack, growth + slack
 
     @property
     def grows(self) -> bool:
-        return bool(np.linalg.norm(self.twice.mean(0)) > np.linalg.norm(self.once.mean(0)) + self._slack(1))
+        return self._growth_in_length()[0] > 0
+
+    @property
+    def is_no_sum(self) -> bool:
+        """Even a sum of nothing but noise grows by the root of two."""
+        return self._growth_in_length()[1] < math.log(2) / 2
+
+
+def _noise_between(*sides: Any) -> float:
+    """How far their means may differ by chance."""
+    return _STANDARD_ERRORS * math.sqrt(sum(side.var(0, ddof=1).sum() / len(side) for side in sides if len(side) > 1))
 
 
 def _measures(once: Sequence[StepSeen], twice: Sequence[StepSeen]) -> tuple[list[_Measure], list[_Measure]]:
@@ -67,13 +82,21 @@ def _of_the_loss(once: Sequence[StepSeen], twice: Sequence[StepSeen]) -> StepFac
     except ValueError:
         return StepFacts(f"{_UNKNOWN} (other weights get a gradient at each step)")
     measures = [*losses, *gradients]
-    if not all(np.isfinite(joined(measure[:2])).all() for measure in measures):
-        return StepFacts(f"{_UNKNOWN} (its gradient is not finite)")
-    if all(measure.may_have(1) for measure in measures):
-        return _TOO_NOISY if all(measure.may_have(2) for measure in measures) else StepFacts()
-    if all(measure.may_have(2) for measure in measures):
+    are_finite = all(np.isfinite(joined(measure[:2])).all() for measure in measures)
+    if not (
+        are_finite and all(side.any(1).all() for gradient in gradients for side in (gradient.once, gradient.twice))
+    ):
+        return StepFacts(f"{_UNKNOWN} (its gradient is zero, or not finite)")
+    # Only the gradients can rule out a sum, since Keras logs the mean of a loss that has a value for each row.
+    if all(one.grows and one.may_have(2) for one in gradients) and all(
+        one.may_have(1) or one.may_have(2) for one in losses
+    ):
         return StepFacts("the loss is a sum over the rows", Gradient.SUM)
-    return StepFacts(_DEPENDS, Gradient.GROWS if any(measure.grows for measure in gradients) else Gradient.MEAN)
+    if any(gradient.grows for gradient in gradients):
+        return StepFacts(_DEPENDS, Gradient.GROWS)
+    if not all(gradient.is_no_sum for gradient in gradients):
+        return _TOO_NOISY
+    return StepFacts(None if all(measure.may_have(1) for measure in measures) else _DEPENDS)
 
 
 def _of_the_updates(passes: Sequence[StepSeen], scaled: Sequence[Any]) -> StepFacts | None:
@@ -86,7 +109,7 @@ def _of_the_updates(passes: Sequence[StepSeen], scaled: Sequence[Any]) -> StepFa
     if id(scaled[0]) not in stepped[0]:
         return StepFacts(f"the step does not use the first optimizer ({type(scaled[0]).__name__}) at each batch")
     if any(seen.assigns_rate for seen in passes):
-        return StepFacts("your code assigns the learning rate, which would undo its scaling")
+        return ASSIGNS_RATE
     return None
 
 

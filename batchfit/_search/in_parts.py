@@ -26,10 +26,10 @@ def refusal(runner: Runner, reason: str | None, options: Options) -> str | None:
         return None
     if reason in (own_batches.ROWS_ARE_NOT_FIRST, own_batches.has_a_constant(run.batch_size or 0)):
         return reason
-    return SEVERAL_ROWS_FOR_EACH if rows_for_each_sample(run.data) > 1 else None
+    return SEVERAL_ROWS_FOR_EACH if _rows_for_each_sample(run.data) > 1 else None
 
 
-def rows_for_each_sample(data: Data, *other_sizes: int) -> float:
+def _rows_for_each_sample(data: Data, *other_sizes: int) -> float:
     """0 where that cannot be told."""
     try:
         ratios = {rows_of(data.batch(size)) / size for size in (2, 3, *other_sizes)}
@@ -38,12 +38,17 @@ def rows_for_each_sample(data: Data, *other_sizes: int) -> float:
     return ratios.pop() if len(ratios) == 1 else 0
 
 
+def has_a_row_for_each_sample(data: Data, size: int) -> bool:
+    """Trial batches cannot show it where they hold the longest samples joined, or the rows of `sample=`."""
+    return not (data.trial_rows.unpadded or data.sample_rows) and _rows_for_each_sample(data, size) == 1
+
+
 def _as_part(batch: Any, options: Options) -> Part:
     return split_by_user(batch, options.split_batch) if options.split_batch else Slice.of(batch)
 
 
 def _can_be_split(data: Data, own: int | None, options: Options) -> bool:
-    if own is None or (not options.split_batch and rows_for_each_sample(data) > 1):
+    if own is None or (not options.split_batch and _rows_for_each_sample(data) > 1):
         return False
     try:
         return _as_part(data.batch(own), options).rows > 1

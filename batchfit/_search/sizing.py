@@ -60,8 +60,8 @@ class Limits:
     throughput: tuple[tuple[int, float], ...]
     notes: tuple[str, ...]
     splitting: Splitting
-    #: In a batch. 0 where that cannot be told, or the size is the user's own.
-    rows_for_each_sample: float = 0
+    #: The size is not the user's own, and a batch's rows tell whether it has that size.
+    has_countable_rows: bool = False
 
 
 class _Answer(NamedTuple):
@@ -106,7 +106,7 @@ def _search(workload: Workload, request: Request, progress: Progress) -> Limits:
         sizes = space.sizes_at(space.maximum if found.limited_by == "own_batches" else found.size, workload.run)
         on_answer = notes.on_answer(runner, found, sizes, space, request)  # while the model is in training's mode
         is_resized = workload.has_executor and sizes.batch_size != workload.run.batch_size
-        rows_for_each = in_parts.rows_for_each_sample(workload.run.data, sizes.batch_size) if is_resized else 0
+        has_countable_rows = is_resized and in_parts.has_a_row_for_each_sample(workload.run.data, sizes.batch_size)
     answer = next(trial for trial in reversed(runner.training) if trial.batch_size == found.size)
     other_bound = notes.bound_beside_the_device(runner, found)
     is_imposed = request.kept and (
@@ -133,7 +133,7 @@ def _search(workload: Workload, request: Request, progress: Progress) -> Limits:
         tuple(sorted(speeds.items())),
         (*runner.notes, *found.notes, *other_bound, *on_answer),
         splitting,
-        rows_for_each,
+        has_countable_rows,
     )
 
 
@@ -179,6 +179,7 @@ def _changes_the_recipe(runner: Runner, space: Space, found: Found | None, reque
 def _as_far_as_the_step_allows(runner: Runner, found: Found | None, options: Options) -> Found | None:
     workload = runner.workload
     facts = growth.step_facts(runner, found.size if found else 1)
+    facts = dataclasses.replace(facts, obstacle=workload.run.step.obstacle or facts.obstacle)
     workload.run = dataclasses.replace(workload.run, step=facts)
     space = training_space(options, workload.run)
     if found is None or found.size <= space.maximum or workload.run.data.fixed:

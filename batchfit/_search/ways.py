@@ -62,9 +62,15 @@ class Ways:
             self._runner.roll_back()
         raise CannotRecoverError("The train step was not called.")
 
+    def ask_for_evidence(self, question: Callable[[Part, Work], Evidence]) -> Evidence:
+        try:
+            return self.ask(question)
+        except CannotRecoverError as reason:
+            return Evidence(f"the step cannot be rehearsed ({str(reason).rstrip('.')})")
+
     def look(self, part_rows: int) -> Evidence:
         """Whether parts give the batch's update."""
-        self.evidence = self.ask(
+        self.evidence = self.ask_for_evidence(
             lambda batch, work: ladder.evidence_for(batch, part_rows, work) if batch.rows > 1 else Evidence()
         )
         return self.evidence

@@ -1,7 +1,8 @@
-"""The variables outside a function that it uses."""
+"""The variables outside a function that it uses, and the code inside it."""
 
 import contextlib
 import functools
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -27,3 +28,10 @@ def outer_variables(wrapped: Any) -> Iterator[tuple[Any, Callable[[Any], None]]]
     for space in (getattr(function, "__globals__", {}), attributes):
         for name in space.keys() & set(used):
             yield space[name], functools.partial(space.__setitem__, name)
+
+
+def code_in(code: types.CodeType) -> Iterator[types.CodeType]:
+    """The code itself, and that of the functions and comprehensions inside it."""
+    yield code
+    for constant in code.co_consts:
+        yield from code_in(constant) if isinstance(constant, types.CodeType) else ()

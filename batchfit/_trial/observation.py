@@ -1,5 +1,6 @@
 """What a step was seen to compute. Each tensor is folded into a short vector on the host."""
 
+import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -20,6 +21,8 @@ class Call(NamedTuple):
     outputs: Any
     #: Of the least precise type among its outputs.
     epsilon: float
+    #: Of the global random generators, as it ended.
+    generators: int
 
 
 @dataclass
@@ -35,6 +38,12 @@ class StepSeen:
 
 #: Runs a step on a batch of some size, at some turn.
 Observer = Callable[[int, int], StepSeen]
+
+
+def generators_stamp(*other_states: bytes) -> int:
+    """A value that is drawn once and cached shifts all later draws of the first look, though it is no hidden state."""
+    _, keys, place, *_ = np.random.get_state()
+    return hash((random.getstate(), keys.tobytes(), place, *other_states))
 
 
 def joined(vectors: Any) -> Any:

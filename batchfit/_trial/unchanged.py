@@ -31,7 +31,7 @@ def _distance(one: Call, other: Call) -> float:
 def _first_changed(before: Sequence[Call], now: Sequence[Call]) -> int | None:
     """The place of the first call that differs, if it got the same inputs and differs by more than rounding."""
     for place, (then, call) in enumerate(zip(before, now, strict=False)):
-        if call.name != then.name:
+        if (call.name, call.generators) != (then.name, then.generators):
             return None
         if not _are_equal(call.outputs, then.outputs):
             size = np.linalg.norm(np.nan_to_num(then.outputs, posinf=0, neginf=0))

@@ -48,12 +48,24 @@ def test_a_step_that_uses_its_second_logger():
     assert searched(Second(), loader(), logger=[pl.loggers.CSVLogger(name) for name in "ab"]).batch_size == 10
 
 
+class Batches:
+    def __init__(self, batches):
+        self.batches = list(batches)
+
+    def __iter__(self):
+        return iter(self.batches)
+
+
 def test_another_default_device():
-    module, batches = Net(), list(loader())
+    """The meta device stands for a GPU. A `DataLoader` cannot run under it."""
+
+    class OnTheHost(Net):
+        def training_step(self, batch, batch_idx):
+            return self.loss(batch, self.limit, self.sizes)
+
+    module, batches = OnTheHost(), Batches(map(tuple, loader()))
     with torch.device("meta"):
-        callback = BatchFit()
-    trainer(callback).fit(module, batches)
-    assert callback.result.batch_size == 10
+        assert searched(module, batches).batch_size == 10
 
 
 class Stream(IterableDataset):

@@ -1,5 +1,7 @@
 """The default grows a batch only where the rule for the rate is seen to hold."""
 
+import re
+
 import lightning.pytorch as pl
 import pytest
 import torch
@@ -123,7 +125,40 @@ def test_a_bound_never_makes_the_batch_grow_further(bound):
     assert planned(module_with(functional.cross_entropy), **bound).batch_size == 16
 
 
-def test_weight_averaging_with_a_rate_of_its_own_keeps_the_recipe():
-    averaging = pl.callbacks.StochasticWeightAveraging(0.05)
-    trainer(callback := BatchFit(), averaging, max_epochs=3).fit(Net(stateful=False), loader(4, rows=800))
-    assert "your size of 4 stays because weight averaging sets" in str(callback.result)
+def halve_late(fitted):
+    for group in fitted.optimizers[0].param_groups if fitted.current_epoch == 2 else ():
+        group["lr"] = 0.005
+
+
+def accumulate(fitted, _):
+    fitted.accumulate_grad_batches = 2
+
+
+@pytest.mark.parametrize(
+    ("callback", "reason"),
+    [
+        (lambda: pl.callbacks.StochasticWeightAveraging(0.05), "StochasticWeightAveraging sets"),
+        (lambda: pl.callbacks.LambdaCallback(on_train_epoch_start=lambda fitted, _: halve_late(fitted)), "assigns"),
+        (lambda: pl.callbacks.LambdaCallback(on_train_start=accumulate), "sets the accumulation"),
+    ],
+    ids=["averaging", "a late rate", "accumulation"],
+)
+def test_a_callback_that_would_undo_the_plan_keeps_the_recipe(callback, reason):
+    trainer(ours := BatchFit(), callback(), max_epochs=3).fit(Net(stateful=False), loader(4, rows=800))
+    assert re.search(f"your size of 4 stays because .*{reason}", str(ours.result))
+
+
+@pytest.mark.parametrize("by_attribute", [False, True])
+@pytest.mark.parametrize(("options", "sizes"), [({}, [4, 16, 32]), ({"effective_batch_size": 8}, [8, 32, 64])])
+def test_a_schedule_of_batch_sizes_is_kept(by_attribute, options, sizes):
+    class Ramping(Net):
+        batch_size = 4 if by_attribute else None
+
+        def on_train_epoch_end(self):
+            self.batch_size = by_attribute and self.batch_size * (2 if self.current_epoch else 4)
+
+        def train_dataloader(self):
+            return loader(self.batch_size or (4, 16, 32)[self.current_epoch], rows=768)
+
+    trainer(BatchFit(**options), max_epochs=3, reload_dataloaders_every_n_epochs=1).fit(module := Ramping())
+    assert sorted(set(module.sizes)) == sizes

@@ -80,7 +80,7 @@ def test_batches_that_are_balanced_by_length():
 
 
 def growing(*callbacks):
-    return trainer(BatchFit(), *callbacks, max_epochs=3)
+    return trainer(BatchFit(objective="memory", max_batch_size=8), *callbacks, max_epochs=3)
 
 
 def at_the_start(change):
@@ -109,10 +109,19 @@ def test_a_run_whose_plan_is_undone_stops_at_once(change, cause):
 
 def test_a_rate_that_is_only_decayed_does_not_stop_the_run():
     def decay(fitted):
-        fitted.optimizers[0].param_groups[0]["lr"] *= 0.9
+        fitted.optimizers[0].param_groups[0]["lr"] *= 0.1
 
     with pytest.warns(batchfit.BatchFitWarning, match="all is well"):
         (fitted := growing(at_the_start(decay))).fit(Net(), loader(4, rows=800))
+    assert fitted.global_step == 300
+
+
+def test_samples_that_are_joined_are_not_taken_for_rows():
+    samples = [(torch.rand(length, 4), torch.zeros(length, dtype=torch.long)) for length in [1] * 700 + [5] * 100]
+    joined = torch.utils.data.DataLoader(
+        samples, 4, collate_fn=lambda rows: list(map(torch.cat, zip(*rows, strict=True)))
+    )
+    (fitted := trainer(BatchFit(), max_epochs=3)).fit(Net(), joined)
     assert fitted.global_step == 300
 
 

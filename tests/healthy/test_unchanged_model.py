@@ -1,5 +1,6 @@
 """After the trials the model computes what it did before them, or training does not begin."""
 
+import functools
 import random
 import types
 
@@ -85,8 +86,9 @@ def rarely():
         lambda: Chance(lambda: np.random.default_rng().random()),
         lambda: Chance(lambda: float(random.SystemRandom().random() < 0.5)),
         lambda: Chance(rarely()),
+        lambda: nn.Sequential(Chance(functools.cache(lambda: torch.rand(8))), nn.Dropout()),
     ],
-    ids=["seeded", "lazy", "NumPy", "never seeded", "a coin", "rare"],
+    ids=["seeded", "lazy", "NumPy", "never seeded", "a coin", "rare", "drawn once"],
 )
 def test_a_healthy_model_is_never_stopped(layer):
     (fitted := trainer(callback := BatchFit())).fit(with_layer(layer()), loader())

@@ -149,7 +149,7 @@ def test_what_is_wrong_with_the_data_is_named(given, message):
 
 
 def test_sizes_that_take_turns_at_being_timed_are_compiled_once(monkeypatch):
-    model, traced = net(), []
+    model, traced = net(keras.optimizers.Adam()), []  # under SGD the step is also run to see whether its loss is a sum
     step = model.train_step
     model.train_step = lambda *arguments: traced.append(arguments[-1][0].shape[0]) or step(*arguments)
     fixed = tf.data.Dataset.from_tensor_slices((X, Y)).batch(10, drop_remainder=True)

@@ -45,6 +45,17 @@ def test_a_summed_loss_keeps_its_recipe_and_is_never_scaled_twice():
     assert (result.batch_size, result.lr_factor) == (16, 1)
 
 
+def test_a_callback_that_assigns_the_rate_keeps_the_recipe():
+    class Late(keras.callbacks.Callback):
+        def on_epoch_begin(self, epoch, logs=None):
+            self.model.stop_training = True
+            if epoch == 2:
+                self.model.optimizer.learning_rate = 0.001
+
+    fitted(lambda: net(stateful=False), callback := BatchFit(), Late())
+    assert "your size of 4 stays because your code assigns the learning rate" in str(callback.result)
+
+
 def test_a_ceiling_is_only_a_ceiling():
     assert planned(lambda: net(stateful=False), max_batch_size=2048).batch_size == 8
 
@@ -67,12 +78,6 @@ def test_a_private_name_that_has_moved(monkeypatch):
         assert planned(net) is None
 
 
-def test_a_rate_that_a_callback_puts_back_stops_the_fit():
-    reset = keras.callbacks.LambdaCallback(on_train_begin=lambda logs: reset.model.optimizer.learning_rate.assign(0.01))
-    with pytest.raises(batchfit.BatchFitError, match=r"rate is 0.01 where batchfit's summary stands for 0.02"):
-        fitted(lambda: net(stateful=False), BatchFit(), reset)
-
-
 class Unbuilt(keras.Model):
     def __init__(self, kind):
         super().__init__()
@@ -87,7 +92,8 @@ class Unbuilt(keras.Model):
         return self.head(self.dense(x) if training or self.kind != "only in training" else x)
 
 
-@pytest.mark.parametrize("kind", ["stateful", "reshaping", *["only in training"] * (BACKEND == "tensorflow")])
+# On the other backends Keras cannot itself fit the last two.
+@pytest.mark.parametrize("kind", ["reshaping", *["stateful", "only in training"] * (BACKEND == "tensorflow")])
 def test_a_model_that_is_not_built_yet(kind):
     def make():
         (model := Unbuilt(kind)).compile("sgd", "mse")

@@ -108,10 +108,10 @@ def test_a_new_fit_that_allows_more_searches_again():
     assert fit(model, sizer(40), epochs=1) == pytest.approx([0.04] * 5)
 
 
-def test_a_callback_that_replaces_the_rate_is_pointed_out():
+def test_a_callback_that_replaces_the_rate_stops_the_fit():
     model = net()
     own = keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: model.optimizer.learning_rate.assign(0.01))
-    with pytest.warns(batchfit.BatchFitWarning, match="undoes batchfit's factor of 4"):
+    with pytest.raises(batchfit.BatchFitError, match="undoes batchfit's factor of 4"):
         fit(model, own, sizer(), epochs=1)
 
 

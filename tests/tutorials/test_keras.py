@@ -118,6 +118,12 @@ def with_a_gan(script):
     return fitted(model, script, ROWS, batch_size=script.size(4))
 
 
+def with_a_loss_for_each_row_that_the_tape_sums(script):
+    model = keras.Sequential([keras.Input((36,)), layers.Dense(8), layers.Dropout(0.5), layers.Dense(1)])
+    model.compile(keras.optimizers.SGD(script.rate(1e-3)), keras.losses.MeanSquaredError(reduction=None))
+    return fitted(model, script, ROWS, ROWS[:, :1], batch_size=script.size(4))
+
+
 class Pairs(keras.losses.Loss):
     def call(self, _, both):
         left, right = keras.ops.split(both, 2, axis=1)

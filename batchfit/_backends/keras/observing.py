@@ -11,7 +11,7 @@ import numpy as np
 
 from batchfit._backends.keras import internals, layer_internals, steps, updates
 from batchfit._backends.keras.primitives import primitives
-from batchfit._trial.observation import FOLDS, MOST_CALLS, Call, StepSeen, joined
+from batchfit._trial.observation import FOLDS, MOST_CALLS, Call, StepSeen, generators_stamp, joined
 
 #: The first loss scale overflows, and without any, small gradients vanish in float16.
 _HALF_PRECISION_SCALE = 256
@@ -64,7 +64,7 @@ def note_calls(model: Any, batch: Any, trains: bool, calls: list[Call]) -> None:
             outputs = call(*args, **kwargs)
             if len(calls) < MOST_CALLS:
                 given, made = (_on_host(map(_folded, _numbers_in(value))) for value in ((args, kwargs), outputs))
-                calls.append(Call(f"{name} ({type(layer).__name__})", given, made, float(epsilon)))
+                calls.append(Call(f"{name} ({type(layer).__name__})", given, made, float(epsilon), generators_stamp()))
             return outputs
 
         return note

@@ -10,9 +10,10 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from batchfit._backends.torch import sharding
 from batchfit._backends.torch.rehearsal import WithoutDropout, tensors_in
+from batchfit._backends.torch.state import started_accelerators
 from batchfit._trial.device import Step
 from batchfit._trial.frames import Layers
-from batchfit._trial.observation import FOLDS, MOST_CALLS, Call, StepSeen, joined
+from batchfit._trial.observation import FOLDS, MOST_CALLS, Call, StepSeen, generators_stamp, joined
 
 #: A rate that stays this small was only multiplied.
 _TINY_RATE, _ASSIGNED_RATE = 1e-30, 1e-20
@@ -49,7 +50,8 @@ def _call(name: str, inputs: Any, outputs: Any) -> Call:
     # A GPU may multiply float32 with the ten bits of TF32.
     dtypes = (torch.float16 if one.is_cuda else one.dtype for one in made if one.is_floating_point())
     epsilon = max((torch.finfo(dtype).eps for dtype in dtypes), default=0)
-    return Call(name, _vector_of(given), _vector_of(made), epsilon)
+    states = (module.get_rng_state().numpy().tobytes() for module in (torch, *started_accelerators()))
+    return Call(name, _vector_of(given), _vector_of(made), epsilon, generators_stamp(*states))
 
 
 def note_calls(step: Step, layers: Layers, calls: list[Call]) -> None:
@@ -103,6 +105,8 @@ def step_seen(step: Step, optimizers: Sequence[Any]) -> StepSeen:
     groups = [group for optimizer in optimizers for group in optimizer.param_groups if group.get("lr") is not None]
     for group in groups:
         group["lr"] = _TINY_RATE
+    for optimizer in optimizers:  # a trial that accumulates keeps them
+        optimizer.zero_grad()
 
     def note_loss(loss: Any, *args: Any, **kwargs: Any) -> None:
         if torch.is_tensor(loss) and loss.numel() == 1:

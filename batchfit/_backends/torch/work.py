@@ -31,6 +31,7 @@ from batchfit._recovery.work import CannotRecoverError, Context, Work
 from batchfit._trial.oom import Verdict, classify, drop_tracebacks, poisons_the_device
 from batchfit._trial.snapshot import Snapshot
 
+_IS_LAZY = "A lazy module has no weights yet. Call the model once on a small batch first."
 _WROTE_STATE = "The step changes weights or large buffers in its forward pass, and the attempt that failed may have."
 
 
@@ -171,15 +172,17 @@ class TrainingWork(TorchWork):
         return self.tracked.recomputing(way.recomputed)
 
     def _require_weights(self) -> None:
+        self.tracked.gradients.watch_new_weights()
         if self.tracked.gradients.lazy:
-            raise CannotRecoverError("A lazy module has no weights yet. Call the model once on a small batch first.")
+            raise CannotRecoverError(_IS_LAZY)
 
     def survives_errors(self) -> bool:
         return not self.tracked.step_writes_weights
 
     def after_error(self, error: Exception) -> Context:
         tracked, gradients = self.tracked, self.tracked.gradients
-        self._require_weights()
+        if gradients.lazy:  # what the attempt has added to them was not seen
+            raise CannotRecoverError(_IS_LAZY)
         if self.start and not self.start.is_complete:
             raise CannotRecoverError(_WROTE_STATE)
         if gradients.added and gradients.have_update_hooks():
@@ -194,7 +197,6 @@ class TrainingWork(TorchWork):
     def rehearsal(self) -> Iterator[WeightsKept]:
         """Surrounds passes that leave no trace: not in the weights, their gradients, DDP or the trainer."""
         tracked, gradients = self.tracked, self.tracked.gradients
-        gradients.watch_new_weights()
         self._require_weights()
         with tracked.peers.kept_out(), gradients.set_aside(), gradients.unmuted(), self.left_as_it_is():
             # FSDP moves its weights at every pass, and the snapshot has its record of them.
@@ -211,6 +213,7 @@ class TrainingWork(TorchWork):
 
     def _surveys(self, part: Part) -> Iterator[activations.Activations]:
         """First without the modules whose children have hooks of the user's, and then with them."""
+        self._require_weights()
         for through_hooks in (False, True):
             survey = Survey(self.tracked.named, through_hooks, True, self.notes())
             if not (has_run := self._has_run(survey, part)) and survey.has_dropped_outputs:

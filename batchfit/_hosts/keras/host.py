@@ -18,6 +18,7 @@ from batchfit._core.progress import Progress
 from batchfit._data.batches import rows_in
 from batchfit._data.data import Data, Harm, Mismatch, from_arrays, other_rows
 from batchfit._data.scan import Scan
+from batchfit._hosts import own_code
 from batchfit._hosts.driver import Host
 from batchfit._hosts.keras import live_rate
 from batchfit._hosts.keras.internals import Fit, callbacks_in
@@ -103,7 +104,13 @@ class KerasHost(Host):
         self._train, self._val = self._training_data(sample, progress), self._validation_data(progress)
         epoch = _epoch_of(self._train, self._given["steps_per_epoch"])
         is_chosen = bool(self._val and self._given["validation_batch_size"])
-        run = Run(epoch, self._val, length=length_of(fit), val_size_is_chosen=is_chosen)
+        run = Run(
+            epoch,
+            self._val,
+            step=own_code.facts_from([*fit.callbacks, fit.model]),
+            length=length_of(fit),
+            val_size_is_chosen=is_chosen,
+        )
         self.workload = KerasWorkload(backend, run, options, [self._val and self._val.arrays])
         self.workload.has_executor = True
         self.workload.can_split = options.recover and steps.can_evaluate_in_parts(fit.model)

@@ -173,7 +173,8 @@ class LiveRate:
         if self._promised is None or any(math.isclose(rate, cut, rel_tol=1e-4) for cut in cuts):
             self._promised = rate
         elif not math.isclose(rate, promised, rel_tol=TOLERANCE):
-            report_other_rate(rate, promised, self._plan.lr_factor, 0 if self._checks_left > 0 else math.inf)
+            done = 0 if self._checks_left > 0 else math.inf
+            report_other_rate(rate, promised, self._plan.lr_factor, done, self._plan.rule.is_assigned)
             self._is_checking = False
 
     def _set_share(self, share: float) -> None:

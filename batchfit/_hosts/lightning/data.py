@@ -93,6 +93,7 @@ class Loaders:
         self.has_drawn_rows = any(source.replay is not None for source in self._sources)
         #: The rows of an epoch on one device, where a limit in batches is to mean the same rows at any size.
         self.row_limit: int | None = None
+        self._value_in_the_fit: int | None = None
 
     def _load(self) -> None:
         with self.attribute.at(self.attribute.users_value):
@@ -239,7 +240,8 @@ class Loaders:
     def loaded_at(self, trainer: Any, size: int, load: Callable[[], Any] | None = None) -> Any:
         """`load` gives the user's loaders as they are now."""
         value = self.attribute_value(size) if self.follows_attribute else self._own_value
-        with self.attribute.at(value):
+        is_set_by_user = self._stage == "fit" and self._value_in_the_fit not in (None, self.attribute.value)
+        with self.attribute.at(None if is_set_by_user else value):
             flat, structure, mode = _flatten((load or self.source.load)())
         if len(flat) != len(self._flat) and size != self.own_size:
             raise InputError(f"The size was found for {len(self._flat)} loader(s), and now there are {len(flat)}.")
@@ -248,12 +250,17 @@ class Loaders:
         ):
             loader = self._with_drawn_rows(flat[place], seen, source)
             if size != self.own_size or self.follows_attribute:
+                if self._stage == "fit" and _collates(loader) and not self.follows_attribute:
+                    # One that is made anew may have another size by now, which keeps its proportion.
+                    own = self._sizes[place]
+                    rows = max(1, rows * (resizing.batch_size_of(loader) or own) // own)
                 loader = self._at_size(loader, rows)
             flat[place] = _for_trainer(trainer, loader, flat[place])
         return internals.combine(trainer, structure.unflatten(flat), mode)
 
     def resize(self, trainer: Any, size: int) -> Override:
         """From now on the loop gets its loaders at `size`, each time that it asks for them."""
+        self._value_in_the_fit = self.attribute.value
         return internals.DataSource(trainer, self._stage).pass_through(lambda load: self.loaded_at(trainer, size, load))
 
     def _with_drawn_rows(self, loader: Any, seen: Any, source: Data) -> Any:

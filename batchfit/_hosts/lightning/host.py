@@ -181,7 +181,7 @@ class LightningHost(driver.Host):
         checker = None
         if curve and is_timed and not goes_on and (factor, pace.stretch) != (1, 1):
             checker = self._schedules.checker(trainer, curve, 1 / pace.stretch, factor)
-        self.live_rate = LiveRate(trainer, plan.warm_up, checker)
+        self.live_rate = LiveRate(trainer, plan, checker)
         self._until_teardown.callback(self.live_rate.close)
         declared = self._declared and self._declared * factor
         if curve is None or declared is None:

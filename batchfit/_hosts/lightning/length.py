@@ -60,9 +60,6 @@ def _why_it_should_not_grow(trainer: Any, train: Loaders, own: Sizes) -> str | N
         return "the run is bounded by time, so its length is not known"
     if schedules_accumulation(trainer):
         return "the run schedules its own effective batch"
-    averaging = internals.part(trainer, "callbacks").StochasticWeightAveraging
-    if any(isinstance(callback, averaging) for callback in trainer.callbacks):
-        return "weight averaging sets a learning rate of its own, which would not be scaled"
     if pace_of(trainer, train, own, own).keeps_its_steps:
         return "max_steps bounds the run, so a larger one would only make it take longer"
     limit = trainer.limit_train_batches

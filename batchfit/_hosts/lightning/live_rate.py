@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from batchfit._hosts.lightning import internals
-from batchfit._plan.plan import WarmUp
+from batchfit._plan.plan import Plan
 from batchfit._plan.rates import report_other_rate
 
 #: After its first updates a run is checked this seldom, since a rate may be a tensor on the device.
@@ -17,9 +17,10 @@ Checker = Callable[[float, int], float | None]
 class LiveRate:
     """In the ramp the rate is lowered from the start of a batch to its optimizer step, and is whole at other times."""
 
-    def __init__(self, trainer: Any, warm_up: WarmUp, promised_instead: Checker | None) -> None:
+    def __init__(self, trainer: Any, plan: Plan, promised_instead: Checker | None) -> None:
         """`promised_instead(rate, update)` is None for a rate that is as the summary said."""
-        self._trainer, self._warm_up, self._promised_instead = trainer, warm_up, promised_instead
+        self._trainer, self._warm_up, self._promised_instead = trainer, plan.warm_up, promised_instead
+        self._is_assigned = plan.rule.is_assigned
         self._lowered: list[tuple[Any, dict[str, Any], Any, Any]] = []
         self._warned = False
         self._hooks: contextlib.ExitStack | None = None
@@ -60,7 +61,7 @@ class LiveRate:
         self._warned = True
         # Without a curve, the change may be the step of a scheduler.
         done = internals.updates_done(self._trainer) if self._promised_instead else math.inf
-        report_other_rate(rate, promised, self._warm_up.factor, done)
+        report_other_rate(rate, promised, self._warm_up.factor, done, self._is_assigned)
 
     def close(self) -> None:
         self._lift()

@@ -19,13 +19,14 @@ from batchfit._core.errors import InputError
 from batchfit._core.options import Options
 from batchfit._core.progress import Progress
 from batchfit._data.splitting import SEVERAL_ROWS_FOR_EACH, CannotSplitError, rows_of
+from batchfit._hosts import own_code
 from batchfit._hosts.lightning import internals, length, preparing, strategies
 from batchfit._hosts.lightning.attribute import Attribute
 from batchfit._hosts.lightning.base import Callback
 from batchfit._hosts.lightning.data import Loaders, has_loaders, limited
 from batchfit._hosts.lightning.recovery import Net
 from batchfit._hosts.lightning.schedules import Schedules, is_stepped_by_the_module
-from batchfit._plan.run import Run, Sizes
+from batchfit._plan.run import Run, Sizes, StepFacts
 from batchfit._recovery.shortage import Splitting
 from batchfit._trial.device import Step
 from batchfit._trial.observation import Call, StepSeen
@@ -35,6 +36,16 @@ from batchfit._trial.workload import Anatomy, LayerInputs, Workload
 
 def _counted(batches: list[float]) -> Hashable:
     return None if math.inf in batches else tuple(batches)
+
+
+def _facts_from_the_code(trainer: Any) -> StepFacts:
+    kinds = internals.part(trainer, "callbacks")
+    for callback in trainer.callbacks:
+        if isinstance(callback, kinds.StochasticWeightAveraging | kinds.LearningRateFinder):
+            return StepFacts(f"{type(callback).__name__} sets a learning rate of its own, which would not be scaled")
+    if trainer.reload_dataloaders_every_n_epochs:
+        return StepFacts("the loaders are made anew during the run, and may have other sizes then")
+    return own_code.facts_from([trainer.lightning_module, *trainer.callbacks])
 
 
 class LightningWorkload(Workload):
@@ -83,6 +94,7 @@ class LightningWorkload(Workload):
         self.own = run.sizes_at(self.train.own_size, run.accumulation)
         if not self.trains:
             return run
+        run = dataclasses.replace(run, step=_facts_from_the_code(trainer))
         run = dataclasses.replace(run, length=length.length_of(trainer, self.train, self.own))
         validates = trainer.limit_val_batches and internals.is_overridden("validation_step", self._module)
         if not (validates and (source := internals.DataSource(trainer, "validate")).exists):

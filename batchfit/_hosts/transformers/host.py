@@ -147,7 +147,7 @@ class TrainerHost(driver.Host):
             live, promised = schedules.live_rate(optimizer), float(self._steered.get_last_lr()[0])
             if not math.isclose(live, promised, rel_tol=TOLERANCE):
                 self._has_warned = True
-                report_other_rate(live, promised, plan.lr_factor, trainer.state.global_step)
+                report_other_rate(live, promised, plan.lr_factor, trainer.state.global_step, plan.rule.is_assigned)
 
     def start(self, plan: Plan) -> float | None:
         trainer, own = self._trainer, self._workload.own

@@ -19,6 +19,7 @@ from batchfit._core.progress import Progress
 from batchfit._core.text import in_one_line
 from batchfit._data.data import Mismatch
 from batchfit._data.splitting import CannotSplitError, rows_of
+from batchfit._hosts import own_code
 from batchfit._hosts.transformers import data, internals, last_batch
 from batchfit._hosts.transformers.recovery import Net
 from batchfit._plan.run import Run, Sizes
@@ -75,7 +76,8 @@ class TrainerWorkload(Workload):
             run = run.with_note(f"{_NOT_SIZED} ({type(error).__name__}: {in_one_line(error):.100})")
         self.own = run.sizes_at(run.batch_size or size, accumulation)
         length = data.length_of(trainer, run.updates_per_epoch(self.own))
-        return dataclasses.replace(run, length=length, val_size_is_chosen=True)
+        step = own_code.facts_from(trainer.callback_handler.callbacks)
+        return dataclasses.replace(run, step=step, length=length, val_size_is_chosen=True)
 
     def batches_per_epoch(self, sizes: Sizes) -> Hashable:
         return super().batches_per_epoch(sizes) or _DEALT_OUT
