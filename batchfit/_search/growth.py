@@ -12,9 +12,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from batchfit._core.options import Options
 from batchfit._core.text import in_one_line
 from batchfit._data.rows import TWICE
+from batchfit._plan.history import Request
+from batchfit._plan.rates import rule_for
 from batchfit._plan.run import ASSIGNS_RATE, Gradient, StepFacts
+from batchfit._plan.space import Space, training_space
+from batchfit._search.bracket import Found, runs, search
 from batchfit._trial.observation import Observer, StepSeen, joined
 from batchfit._trial.oom import drop_tracebacks, is_oom, poisons_the_device
 from batchfit._trial.runner import Runner
@@ -82,19 +87,19 @@ def _of_the_loss(once: Sequence[StepSeen], twice: Sequence[StepSeen]) -> StepFac
     except ValueError:
         return StepFacts(f"{_UNKNOWN} (other weights get a gradient at each step)")
     measures = [*losses, *gradients]
-    are_finite = all(np.isfinite(joined(measure[:2])).all() for measure in measures)
-    if not (
-        are_finite and all(side.any(1).all() for gradient in gradients for side in (gradient.once, gradient.twice))
-    ):
+    has_zeros = not all(side.any(1).all() for gradient in gradients for side in (gradient.once, gradient.twice))
+    if has_zeros or not all(np.isfinite(joined(measure[:2])).all() for measure in measures):
         return StepFacts(f"{_UNKNOWN} (its gradient is zero, or not finite)")
-    # Only the gradients can rule out a sum, since Keras logs the mean of a loss that has a value for each row.
-    if all(one.grows and one.may_have(2) for one in gradients) and all(
-        one.may_have(1) or one.may_have(2) for one in losses
-    ):
+    # Clipping can hide a sum from the gradient, and the logs can hide it from the loss.
+    losses_double = losses and all(loss.may_have(2) and not loss.may_have(1) for loss in losses)
+    gradients_double = all(gradient.grows and gradient.may_have(2) for gradient in gradients)
+    has_other_loss = not all(loss.may_have(1) or loss.may_have(2) for loss in losses)
+    if (losses_double and not once[0].are_logged) or (gradients_double and not has_other_loss):
         return StepFacts("the loss is a sum over the rows", Gradient.SUM)
     if any(gradient.grows for gradient in gradients):
         return StepFacts(_DEPENDS, Gradient.GROWS)
-    if not all(gradient.is_no_sum for gradient in gradients):
+    losses_tell = len(losses) >= len(gradients) and not (once[0].are_logged or any(loss.may_have(2) for loss in losses))
+    if not (losses_tell or all(gradient.is_no_sum for gradient in gradients)):
         return _TOO_NOISY
     return StepFacts(None if all(measure.may_have(1) for measure in measures) else _DEPENDS)
 
@@ -145,10 +150,36 @@ def _tried(runner: Runner, rows: int) -> StepFacts:
     return _tried(runner, rows // 2)
 
 
-def step_facts(runner: Runner, fitting_size: int) -> StepFacts:
+def _step_facts(runner: Runner, fitting_size: int) -> StepFacts:
     """Every rank gets the same answer. `fitting_size` has run."""
     workload, turn = runner.workload, runner.workload.turn
     facts = _tried(runner, min(_MOST_ROWS, max(1, fitting_size // 2)))
     runner.roll_back()
     workload.turn = turn
     return next((found for found in workload.ranks.gather(facts) if found.obstacle), facts)
+
+
+def changes_the_recipe(runner: Runner, space: Space, found: Found | None, request: Request) -> bool:
+    """In a way for which the step has to be looked at."""
+    workload, run, options = runner.workload, runner.workload.run, request.options
+    if not (found and run.optimizer and workload.scaled_optimizers()) or request.history.restores_rate:
+        return False
+    if not (workload.has_executor or options.guards_quality or rule_for(run.optimizer) == "linear"):
+        return False  # a call's answer would be the same
+    if space.own_size and found.size > space.own_size and options.guards_quality:
+        return True
+    return request.base_for(sizes := space.sizes_at(found.size, run), run) not in (None, sizes.effective_batch_size)
+
+
+def as_far_as_the_step_allows(runner: Runner, found: Found | None, options: Options) -> Found | None:
+    workload = runner.workload
+    facts = _step_facts(runner, found.size if found else 1)
+    facts = dataclasses.replace(facts, obstacle=workload.run.step.obstacle or facts.obstacle)
+    workload.run = dataclasses.replace(workload.run, step=facts)
+    space = training_space(options, workload.run)
+    if found is None or found.size <= space.maximum or workload.run.data.fixed:
+        return found
+    size = space.at_most(space.maximum)
+    if size and runs(runner.train, runner.training, size, options):
+        return dataclasses.replace(found, size=size, limited_by="quality")
+    return search(runner.train, space, options)

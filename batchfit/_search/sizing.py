@@ -18,7 +18,7 @@ from batchfit._data.heaviest import RARE_EPOCHS
 from batchfit._data.rows import RARE_TURNS
 from batchfit._explain import explain
 from batchfit._plan.history import Request
-from batchfit._plan.rates import RateRule, rule_for
+from batchfit._plan.rates import RateRule
 from batchfit._plan.run import Run, Sizes
 from batchfit._plan.space import Space, training_space
 from batchfit._recovery.shortage import Splitting
@@ -151,8 +151,8 @@ def _settled(runner: Runner, request: Request, progress: Progress) -> _Answer:
             opening = accumulation.sizes_passed(runner)  # their kernels and compiled programs are there already
             accumulation.make_room(runner)
             continue
-        if not has_seen_step and any(workload.ranks.gather(_changes_the_recipe(runner, space, found, request))):
-            found, has_seen_step = _as_far_as_the_step_allows(runner, found, options), True
+        if not has_seen_step and any(workload.ranks.gather(growth.changes_the_recipe(runner, space, found, request))):
+            found, has_seen_step = growth.as_far_as_the_step_allows(runner, found, options), True
         opening, space = (), training_space(options, workload.run)
         found, speeds = _fast_enough(runner, space, found, options, progress) if found else (None, {})
         is_fixed = bool(space.divides or workload.run.data.fixed)
@@ -162,32 +162,6 @@ def _settled(runner: Runner, request: Request, progress: Progress) -> _Answer:
             outcome = _by_size_alone(runner, request, space, found)
         if outcome:
             return _Answer(*outcome, speeds)
-
-
-def _changes_the_recipe(runner: Runner, space: Space, found: Found | None, request: Request) -> bool:
-    """In a way for which the step has to be looked at."""
-    workload, run, options = runner.workload, runner.workload.run, request.options
-    if not (found and run.optimizer and workload.scaled_optimizers()) or request.history.restores_rate:
-        return False
-    if not (workload.has_executor or options.guards_quality or rule_for(run.optimizer) == "linear"):
-        return False  # a call's answer would be the same
-    if space.own_size and found.size > space.own_size and options.guards_quality:
-        return True
-    return request.base_for(sizes := space.sizes_at(found.size, run), run) not in (None, sizes.effective_batch_size)
-
-
-def _as_far_as_the_step_allows(runner: Runner, found: Found | None, options: Options) -> Found | None:
-    workload = runner.workload
-    facts = growth.step_facts(runner, found.size if found else 1)
-    facts = dataclasses.replace(facts, obstacle=workload.run.step.obstacle or facts.obstacle)
-    workload.run = dataclasses.replace(workload.run, step=facts)
-    space = training_space(options, workload.run)
-    if found is None or found.size <= space.maximum or workload.run.data.fixed:
-        return found
-    size = space.at_most(space.maximum)
-    if size and _runs(runner, size, options):
-        return dataclasses.replace(found, size=size, limited_by="quality")
-    return search(runner.train, space, options)
 
 
 def _with_the_executor(

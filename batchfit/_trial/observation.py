@@ -30,6 +30,8 @@ class StepSeen:
     """One train step, whose updates were held back."""
 
     losses: list[float] = field(default_factory=list)
+    #: They are from the logs, which may give the mean of what the gradient is the sum of.
+    are_logged: bool = False
     #: The optimizer and the gradient of each update.
     updates: list[tuple[Any, Any]] = field(default_factory=list)
     #: It gave an optimizer a learning rate that does not depend on the one before.

@@ -90,6 +90,12 @@ def test_a_summed_loss_is_not_scaled_twice(optimizer, factor):
     assert batchfit.find_max_batch(net, loader(4), **call).lr_factor == factor
 
 
+def test_clipping_does_not_hide_a_sum():
+    fitted = trainer(callback := BatchFit(effective_batch_size=20), max_epochs=1, gradient_clip_val=1e-3)
+    fitted.fit(module_with(summed), loader())
+    assert (callback.result.batch_size, callback.result.lr_factor) == (20, 1)
+
+
 @pytest.mark.parametrize("first", [0, 31])
 def test_a_step_that_accumulates_by_itself_keeps_its_updates(first):
     class Accumulating(Net):

@@ -295,3 +295,12 @@ def test_an_auxiliary_loss_over_the_whole_batch_keeps_its_batches():
         return trainer(transformers.MixtralForCausalLM(config), arguments(2, 8), texts(48))
 
     assert sizes(both_ways(make, rows=99)) == (2, 8)
+
+
+def test_trials_checkpoint_activations_as_the_run_will():
+    was_on = set()
+    (model := causal()).model.register_forward_hook(lambda *_: was_on.add(model.is_gradient_checkpointing))
+    name = next(name for name in ("activation_checkpointing", "gradient_checkpointing") if hasattr(arguments(), name))
+    attach(ours := trainer(model, arguments(max_steps=1, **{name: True})), verbose=False)
+    ours.train()
+    assert was_on == {True}

@@ -99,9 +99,23 @@ def _updates_held_back(model: Any, noted: list[tuple[Any, list[Any]]]) -> Iterat
         yield
 
 
-class Observer:
-    """Keras has no hook at the loss, so the logs that have "loss" in their names stand for it."""
+def _losses_noted(losses: list[float]) -> contextlib.AbstractContextManager[object]:
+    """Those that TensorFlow takes the weights' gradients of. It sums one that has a value for each row."""
+    if keras.backend.backend() != "tensorflow":
+        return contextlib.nullcontext()
+    import tensorflow as tf
 
+    gradient = tf.GradientTape.gradient
+
+    def noting(tape: Any, target: Any, sources: Any, *args: Any, **kwargs: Any) -> Any:
+        if all(isinstance(source, keras.Variable | tf.Variable) for source in tf.nest.flatten(sources)):
+            losses.append(sum(float(tf.reduce_sum(tf.cast(term, "float32"))) for term in tf.nest.flatten(target)))
+        return gradient(tape, target, sources, *args, **kwargs)
+
+    return mock.patch.object(tf.GradientTape, "gradient", noting)
+
+
+class Observer:
     def __init__(self, model: Any) -> None:
         self._model = model
         #: Those that the step has called, for each shape of batch that JAX has compiled it for.
@@ -119,7 +133,7 @@ class Observer:
         return returned, [gradient for _, gradient in noted]
 
     def step_seen(self, batch: Any) -> StepSeen:
-        model = self._model
+        model, losses = self._model, list[float]()
         model.reset_metrics()
         if keras.backend.backend() == "jax":
             groups = (model.trainable_variables, model.non_trainable_variables)
@@ -128,8 +142,10 @@ class Observer:
             for variable, value in zip(groups[1], state[1], strict=True):  # so that the next step has other seeds
                 variable.assign(value)
         else:
-            with _eagerly(model):
+            with _eagerly(model), _losses_noted(losses):
                 logs, gradients = self._step(batch)
-        losses = [value for name, value in sorted((logs or {}).items()) if "loss" in name.lower()]
+        logged = [
+            float(keras.ops.mean(value)) for name, value in sorted((logs or {}).items()) if "loss" in name.lower()
+        ]
         vectors = zip(self._optimizers, map(_on_host, gradients), strict=True)
-        return StepSeen([float(keras.ops.mean(loss)) for loss in losses], list(vectors))
+        return StepSeen(losses or logged, not losses, list(vectors))
