@@ -134,7 +134,9 @@ def test_any_module_is_as_it_was_after_an_error_at_any_op(parts, op, error, is_t
     if is_trained:
         train(4)
     before = everything(model.eval(), optimizer)
-    with contextlib.suppress(error, batchfit.NothingFitsError):
+    # TorchScript turns an error that is raised inside it into a RuntimeError without a text.
+    has_script = any(isinstance(layer, torch.jit.ScriptModule) for layer in layers)
+    with contextlib.suppress(error, batchfit.NothingFitsError, *[RuntimeError] * has_script):
         batchfit.find_max_batch(step, state=[model, optimizer], min_batch_size=2, max_batch_size=8, verbose=False)
     assert steps
     assert everything(model, optimizer) == before
