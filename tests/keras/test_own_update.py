@@ -6,7 +6,6 @@ import keras
 import numpy as np
 import pytest
 
-from batchfit import NothingFitsError
 from batchfit._backends.keras import updates
 from batchfit._backends.keras.step_functions import step_function
 from batchfit.keras import BatchFit
@@ -133,10 +132,7 @@ def long_rows(depth):
     return model, {"optimizer": "adam", "loss": "mse"}, {"x": x, "y": x[:, :16, 0]}
 
 
-SAVES_TOO_LITTLE = pytest.mark.xfail(BACKEND == "tensorflow", raises=NothingFitsError, reason="its blocks save less")
-
-
-@pytest.mark.parametrize(("depth", "limit"), [(40, "9MiB"), pytest.param(24, "5MiB", marks=SAVES_TOO_LITTLE)])
+@pytest.mark.parametrize(("depth", "limit"), [(40, "9MiB"), (24, "5MiB")])
 def test_a_model_of_which_no_row_fits_trains_and_is_saved_without_a_sign_of_it(depth, limit):
     def fitted(*callbacks):
         keras.utils.set_random_seed(0)
