@@ -234,6 +234,8 @@ class Attempt:
             if self.error and isinstance(error, CannotRecoverError):
                 self.error.add_note(f"{_CANNOT_RERUN} {error}")
                 raise self.error from None
+            if self._means_memory(error) and not hasattr(error, "__notes__") and (leak := self._held.leak()):
+                error.add_note(f"batchfit: no room is left to run this batch in another way. {leak}")
             if not (self._means_memory(error) or isinstance(error, BatchFitError)):
                 how = f"in parts, for lack of memory. {self.whole.advice}"
                 if self.way.recomputed:

@@ -110,12 +110,18 @@ def evaluate():
 
 def leak():
     model, kept = Model().to(device), []
-    guard = batchfit.Guard(model, Model.loss)
+
+    def leaking_loss(model, rows):
+        if len(kept) < len(steps):  # once for each batch, however often the step is called
+            kept.append(torch.ones(1 << 18, device=device))
+        return model.loss(rows)
+
+    guard, steps = batchfit.Guard(model, leaking_loss), []
 
     def train():
         while True:
+            steps.append(None)
             guard.backward(torch.arange(32, device=device))
-            kept.append(torch.ones(1 << 18, device=device))
 
     with pytest.raises(RuntimeError, match=r"The cause is a leak\. Memory grows by 1") as caught:
         train()
