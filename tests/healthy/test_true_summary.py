@@ -1,6 +1,7 @@
 """The run is what the summary says, in its first updates and when it resumes, or it stops."""
 
 import json
+import pickle
 from pathlib import Path
 
 import datasets
@@ -146,6 +147,29 @@ def test_a_grown_lightning_run_resumes_without_the_callback_only_at_its_size():
     assert typed.rates == whole.rates[100:]
     trainer().validate(tested := Scheduled(), loader(4), ckpt_path="epoch=2.ckpt", verbose=False)
     assert_same_weights(tested, whole)
+
+
+class WithHparams(Net):
+    def __init__(self, batch_size=4, lr=0.01):
+        super().__init__(lr)
+        self.save_hyperparameters()
+
+    def train_dataloader(self):
+        return loader(self.hparams.batch_size, rows=800)
+
+
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_a_module_loaded_from_a_grown_run_starts_from_the_users_own_recipe(weights_only):
+    saver = pl.callbacks.ModelCheckpoint(".", "during", save_weights_only=weights_only)
+    (fitted := trainer(BatchFit(), saver, max_epochs=3, enable_checkpointing=True)).fit(grown := WithHparams())
+    fitted.save_checkpoint("after.ckpt", weights_only)
+    assert (grown.hparams.batch_size, set(grown.sizes)) == (8, {8})
+    for path in ("during.ckpt", "after.ckpt"):
+        trainer(max_epochs=1).fit(plain := WithHparams.load_from_checkpoint(path))
+        assert (set(plain.sizes), set(plain.rates)) == ({4}, {0.01})
+    trainer(BatchFit(), max_epochs=3).fit(again := WithHparams.load_from_checkpoint("after.ckpt"))
+    assert (again.sizes, again.rates) == (grown.sizes, grown.rates)
+    assert pickle.loads(pickle.dumps(fitted)).lightning_module.hparams.batch_size == 8
 
 
 def test_a_grown_trainer_run_resumes_only_with_attach():

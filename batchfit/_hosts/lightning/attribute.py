@@ -1,12 +1,14 @@
 """The attribute that a module or a datamodule builds its loaders from."""
 
 import contextlib
+import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from batchfit._core.errors import InputError
 from batchfit._hosts.lightning import internals
+from batchfit._hosts.overrides import LastingOverride, Override
 
 #: For each object and attribute that batchfit has set: the user's own value, and the one that was set.
 _own_values: weakref.WeakKeyDictionary[Any, dict[str, tuple[int, int]]] = weakref.WeakKeyDictionary()
@@ -61,6 +63,20 @@ class Attribute:
         finally:
             if value and before:
                 self._write(before)
+
+
+def saving_users_value(trainer: Any, name: str) -> Override:
+    """The hparams hold the rate that the user wrote, so a checkpoint gets the batch size that goes with it.
+
+    It lasts beyond the fit, and callbacks' hooks would miss a checkpoint of the weights alone.
+    """
+    return LastingOverride(trainer, "save_checkpoint", functools.partial(_save_users_value, trainer, name))
+
+
+def _save_users_value(trainer: Any, name: str, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    attribute = Attribute(trainer, name)
+    with attribute.at(attribute.users_value):
+        save(*args, **kwargs)
 
 
 def others_with(trainer: Any, size: int) -> Iterator[Attribute]:

@@ -21,7 +21,7 @@ from batchfit._explain.leaks import Watcher
 from batchfit._hosts import driver
 from batchfit._hosts.first_updates import FirstUpdates
 from batchfit._hosts.lightning import checkpoints, internals, length, strategies
-from batchfit._hosts.lightning.attribute import Attribute
+from batchfit._hosts.lightning.attribute import Attribute, saving_users_value
 from batchfit._hosts.lightning.base import Callback
 from batchfit._hosts.lightning.host import LightningHost
 from batchfit._hosts.lightning.live_rate import LiveRate
@@ -46,6 +46,7 @@ class Sizing(Callback):
     _late_recount: float | None = None
     _splitting = Splitting()
     _rows_per_rank: int | None = None
+    _saving: Override | None = None
 
     def __init__(self, options: Options, attribute: str = "batch_size", sample: Any = None) -> None:
         self._options, self._attribute, self._sample = options, attribute, sample
@@ -72,7 +73,9 @@ class Sizing(Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         """A module that is pickled during a fit takes its trainer along, and with it this callback."""
-        return vars(self) | dict.fromkeys(("_cleanup", "_evaluation", "_net", "_live_rate", "_watcher", "_checkpoint"))
+        return vars(self) | dict.fromkeys(
+            ("_cleanup", "_evaluation", "_net", "_live_rate", "_watcher", "_checkpoint", "_saving")
+        )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update({"recoveries": [], **state, "_live_rate": None})
@@ -177,6 +180,9 @@ class Sizing(Callback):
         self._raised_for_the_fit = host.attributes_for_evaluation(host.applied)
         self._attribute_in_validation = host.attribute_in_validation()
         self._publish(result, trainer)
+        if self._saving:
+            self._saving.undo()
+        self._saving = saving_users_value(trainer, host.attribute_name) if result.lr_factor != 1 else None
         first_updates, is_scheduled = FirstUpdates(host.applied), length.schedules_accumulation(trainer)
 
         def check(batch: Any) -> None:

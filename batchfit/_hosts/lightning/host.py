@@ -37,6 +37,7 @@ class LightningHost(driver.Host):
         self._stored, self._stored_schedule_sizes = checkpoints.read(checkpoint or {}, workload.run.devices)
         self._own = self._stored_schedule_sizes or workload.own
         self._rate_follows_size, self.rows_per_rank = False, workload.rows_per_rank
+        self.attribute_name = workload.attribute.name
 
     def recall(self) -> History:
         return History(self._stored, resumes=self._resumes, restores_rate=self._resumes)
