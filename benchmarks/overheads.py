@@ -155,7 +155,8 @@ def keras_callback():
 
     from batchfit.keras import BatchFit
 
-    x, callback, marks = np.ones((64 * 200, 32, 8), "float32"), BatchFit(max_batch_size=64, verbose=False), []
+    x, marks = np.ones((64 * 200, 32, 8), "float32"), []
+    callback = BatchFit(objective="memory", max_batch_size=64, verbose=False)
     clock = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda *_, **__: marks.append(time.perf_counter()))
     spent = time_in(callback, "on_train_batch_begin")
     keras_net().fit(x, x, batch_size=32, epochs=3, callbacks=[callback, clock], verbose=0)

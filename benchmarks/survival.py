@@ -156,7 +156,7 @@ def three_steps_on_the_longest_rows(job, size):
 
 
 def epoch_with_batchfit(job):
-    options = {"min_steps_per_epoch": 1, "verbose": False}
+    options = {"objective": "memory", "min_steps_per_epoch": 1, "verbose": False}
     if job.framework == "Keras":
         from batchfit.keras import BatchFit
 
