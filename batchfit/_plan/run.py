@@ -38,6 +38,8 @@ class StepFacts:
     obstacle: str | None = None
     gradient: Gradient = Gradient.MEAN
     updates_each_batch: bool = True
+    #: No rate makes up for another batch size, as with in-batch negatives.
+    loss_needs_its_batch: bool = False
 
 
 ASSIGNS_RATE = StepFacts("your code assigns the learning rate, which would undo its scaling")

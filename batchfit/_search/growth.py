@@ -30,7 +30,7 @@ _MOST_ROWS = 16
 _NOISY_PASSES, _STANDARD_ERRORS = (6, 24, 72), 4
 #: What half precision alone can do to a loss and to a gradient, when the shape of their batch changes.
 _LOSS_ROUNDING, _GRADIENT_ROUNDING = 0.01, 0.03
-_DEPENDS = "the loss depends on the size of its batch"
+DEPENDS = "the loss depends on the size of its batch"
 _UNKNOWN = "batchfit could not see whether the loss depends on the size of its batch"
 _TOO_NOISY = StepFacts(f"{_UNKNOWN} (the step is too noisy)")
 
@@ -97,11 +97,12 @@ def _of_the_loss(once: Sequence[StepSeen], twice: Sequence[StepSeen]) -> StepFac
     if (losses_double and not once[0].are_logged) or (gradients_double and not has_other_loss):
         return StepFacts("the loss is a sum over the rows", Gradient.SUM)
     if any(gradient.grows for gradient in gradients):
-        return StepFacts(_DEPENDS, Gradient.GROWS)
+        return StepFacts(DEPENDS, Gradient.GROWS, loss_needs_its_batch=True)
     losses_tell = len(losses) >= len(gradients) and not (once[0].are_logged or any(loss.may_have(2) for loss in losses))
     if not (losses_tell or all(gradient.is_no_sum for gradient in gradients)):
         return _TOO_NOISY
-    return StepFacts(None if all(measure.may_have(1) for measure in measures) else _DEPENDS)
+    is_mean = all(measure.may_have(1) for measure in measures)
+    return StepFacts() if is_mean else StepFacts(DEPENDS, loss_needs_its_batch=True)
 
 
 def _of_the_updates(passes: Sequence[StepSeen], scaled: Sequence[Any]) -> StepFacts | None:
@@ -132,7 +133,11 @@ def _observed(observe: Observer, rows: int, scaled: Sequence[Any]) -> StepFacts:
         if (facts := _of_the_loss(once, twice)) is not _TOO_NOISY:
             break
     of_updates = _of_the_updates([*once, *twice], scaled)
-    return dataclasses.replace(of_updates, gradient=facts.gradient) if of_updates else facts
+    return (
+        dataclasses.replace(facts, obstacle=of_updates.obstacle, updates_each_batch=of_updates.updates_each_batch)
+        if of_updates
+        else facts
+    )
 
 
 def _tried(runner: Runner, rows: int) -> StepFacts:
@@ -169,6 +174,13 @@ def changes_the_recipe(runner: Runner, space: Space, found: Found | None, reques
     if space.own_size and found.size > space.own_size and options.guards_quality:
         return True
     return request.base_for(sizes := space.sizes_at(found.size, run), run) not in (None, sizes.effective_batch_size)
+
+
+def shrinks_into_another_loss(runner: Runner, found: Found | None, options: Options) -> bool:
+    """Where the user has not asked for another size, and the executor could make their own fit."""
+    run = runner.workload.run
+    is_shrunk = found is not None and found.limited_by == "memory" and found.size < (run.batch_size or 0)
+    return is_shrunk and run.step.loss_needs_its_batch and options.guards_quality and runner.workload.has_executor
 
 
 def as_far_as_the_step_allows(runner: Runner, found: Found | None, options: Options) -> Found | None:

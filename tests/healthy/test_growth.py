@@ -7,10 +7,12 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.data import DataLoader
 
 import batchfit
 from batchfit.lightning import BatchFit
 from tests.lightning.modules import Net, assert_same_weights, loader, trainer
+from tests.rig import losses
 
 
 def module_with(loss, optimizer=torch.optim.SGD, **arguments):
@@ -88,6 +90,36 @@ def test_a_summed_loss_is_not_scaled_twice(optimizer, factor):
     net = (module := module_with(summed)).net
     call = {"loss_fn": summed, "optimizer": optimizer(module.parameters()), "max_batch_size": 16}
     assert batchfit.find_max_batch(net, loader(4), **call).lr_factor == factor
+
+
+def test_a_loss_that_needs_its_batch_is_recomputed_and_not_shrunk():
+    class Contrastive(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = losses.Model().double()
+
+        def training_step(self, batch):
+            return in_batch_negatives(losses.pooled(self.net, batch["x"]), None)
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.05)
+
+    def fitted(*callbacks):
+        trainer(*callbacks, max_epochs=1).fit(module := Contrastive(), DataLoader(losses.rows_of(384), 128))
+        return module
+
+    assert_same_weights(fitted(callback := BatchFit(memory_limit="8MiB")), fitted(), atol=1e-9)
+    assert (callback.result.effective_batch_size, callback.result.lr_factor) == (128, 1)
+    assert callback.result.recomputed
+    fitted(asked := BatchFit(memory_limit="8MiB", objective="memory"))
+    assert asked.result.effective_batch_size < 128
+
+
+def test_it_shrinks_with_a_warning_where_recomputing_cannot_help():
+    with pytest.warns(batchfit.BatchFitWarning, match="size of 64 cannot be kept here, though the loss depends"):
+        result = planned(module := module_with(in_batch_negatives, limit=18), size=64)
+    assert set(module.sizes) == {result.batch_size} == {result.effective_batch_size}
+    assert 14 <= result.batch_size <= 18
 
 
 def test_clipping_does_not_hide_a_sum():
