@@ -125,14 +125,17 @@ def search(name, finder, start):
     model = capped(name)
     started = time.perf_counter()
     if finder == "batchfit":
-        size = lightning.Tuner(trainer()).scale_batch_size(model, verbose=False)
+        size = (tuner := lightning.Tuner(trainer())).scale_batch_size(model, verbose=False)
     elif finder == "accelerate":
         size = accelerate.utils.find_executable_batch_size(two_steps(model), start)()
     elif finder == "toma":
         size = toma.simple.batch(two_steps(model), start)
     else:
         size = Tuner(trainer()).scale_batch_size(model, mode=finder.split()[1], max_val=ROWS)
-    return Search(size, len(set(begun)), sum(begun), len(begun) - len(ended), time.perf_counter() - started)
+    seconds, errors = time.perf_counter() - started, len(begun) - len(ended)
+    if finder == "batchfit":  # it also runs forward passes that make no update
+        errors = sum(trial.outcome == "out of memory" for trial in tuner.result.trials)
+    return Search(size, len(set(begun)), sum(begun), errors, seconds)
 
 
 @dataclasses.dataclass
