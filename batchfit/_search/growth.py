@@ -30,7 +30,8 @@ _MOST_ROWS = 16
 _NOISY_PASSES, _STANDARD_ERRORS = (6, 24, 72), 4
 #: What half precision alone can do to a loss and to a gradient, when the shape of their batch changes.
 _LOSS_ROUNDING, _GRADIENT_ROUNDING = 0.01, 0.03
-DEPENDS = "the loss depends on the size of its batch"
+_DEPENDS = "the loss depends on the size of its batch"
+NOT_SHRUNK = f'{_DEPENDS} (objective="memory" accepts a smaller one)'
 _UNKNOWN = "batchfit could not see whether the loss depends on the size of its batch"
 _TOO_NOISY = StepFacts(f"{_UNKNOWN} (the step is too noisy)")
 
@@ -97,12 +98,12 @@ def _of_the_loss(once: Sequence[StepSeen], twice: Sequence[StepSeen]) -> StepFac
     if (losses_double and not once[0].are_logged) or (gradients_double and not has_other_loss):
         return StepFacts("the loss is a sum over the rows", Gradient.SUM)
     if any(gradient.grows for gradient in gradients):
-        return StepFacts(DEPENDS, Gradient.GROWS, loss_needs_its_batch=True)
+        return StepFacts(_DEPENDS, Gradient.GROWS, loss_needs_its_batch=True)
     losses_tell = len(losses) >= len(gradients) and not (once[0].are_logged or any(loss.may_have(2) for loss in losses))
     if not (losses_tell or all(gradient.is_no_sum for gradient in gradients)):
         return _TOO_NOISY
     is_mean = all(measure.may_have(1) for measure in measures)
-    return StepFacts() if is_mean else StepFacts(DEPENDS, loss_needs_its_batch=True)
+    return StepFacts() if is_mean else StepFacts(_DEPENDS, loss_needs_its_batch=True)
 
 
 def _of_the_updates(passes: Sequence[StepSeen], scaled: Sequence[Any]) -> StepFacts | None:

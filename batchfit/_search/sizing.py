@@ -154,8 +154,7 @@ def _settled(runner: Runner, request: Request, progress: Progress) -> _Answer:
         if not has_seen_step and any(workload.ranks.gather(growth.changes_the_recipe(runner, space, found, request))):
             found, has_seen_step = growth.as_far_as_the_step_allows(runner, found, options), True
             if any(workload.ranks.gather(growth.shrinks_into_another_loss(runner, found, options))):
-                if answer := _with_own_batches(runner, request, progress):
-                    return answer
+                workload.run = workload.run.keeping_own_batches(growth.NOT_SHRUNK)
                 continue
         opening, space = (), training_space(options, workload.run)
         found, speeds = _fast_enough(runner, space, found, options, progress) if found else (None, {})
@@ -166,20 +165,6 @@ def _settled(runner: Runner, request: Request, progress: Progress) -> _Answer:
             outcome = _by_size_alone(runner, request, space, found)
         if outcome:
             return _Answer(*outcome, speeds)
-
-
-def _with_own_batches(runner: Runner, request: Request, progress: Progress) -> _Answer | None:
-    """None if they fit in no exact way. The run then shrinks after all, which beats not running."""
-    workload, run, accumulates = runner.workload, runner.workload.run, runner.workload.accumulates
-    workload.run = run.keeping_own_batches(growth.DEPENDS)
-    try:
-        return _settled(runner, request, progress)
-    except NothingFitsError:
-        warn(note := f"your own batch size of {run.batch_size:,} cannot be kept here, though {growth.DEPENDS}")
-    workload.run, workload.accumulates = run.with_note(note), accumulates
-    runner.roll_back()
-    runner.set_trials_aside()
-    return None
 
 
 def _with_the_executor(

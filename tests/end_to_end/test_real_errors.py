@@ -51,7 +51,7 @@ def test_a_language_model_is_sized_without_an_error():
 def test_keras_tensorflow_and_jax(backend, job):
     errors = run("keras_job", job, "auto", KERAS_BACKEND=backend)["errors"]
     if (backend, job) == ("tensorflow", "fit") and errors in (1, 2):
-        pytest.xfail("one compilation in three gets a lighter op order, whose pool fragments before the forecast size")
+        pytest.xfail("the target is no error, but the op order varies, and two searches in five overshoot")
     assert errors == 0
 
 

@@ -115,9 +115,12 @@ def test_a_loss_that_needs_its_batch_is_recomputed_and_not_shrunk():
     assert asked.result.effective_batch_size < 128
 
 
-def test_it_shrinks_with_a_warning_where_recomputing_cannot_help():
-    with pytest.warns(batchfit.BatchFitWarning, match="size of 64 cannot be kept here, though the loss depends"):
-        result = planned(module := module_with(in_batch_negatives, limit=18), size=64)
+def test_it_is_refused_where_recomputing_cannot_help():
+    module = module_with(in_batch_negatives, limit=18)
+    with pytest.raises(batchfit.NothingFitsError, match=r'of 64 do not fit.*loss depends on.*objective="memory"'):
+        planned(module, size=64)
+    assert module.sizes == []
+    result = planned(module, size=64, objective="memory")
     assert set(module.sizes) == {result.batch_size} == {result.effective_batch_size}
     assert 14 <= result.batch_size <= 18
 
