@@ -147,7 +147,7 @@ def heavy_batch():
 
 
 JOBS = {
-    "u_net": lambda: from_the_start(u_net, 760 if SCALE > 1 else 460),
+    "u_net": lambda: from_the_start(u_net, SCALE * 380),
     "neighbour": neighbour,
     "wide_outputs": wide_outputs,
     "heavy_batch": heavy_batch,
