@@ -60,6 +60,8 @@ class Device:
     only_looked = False
     #: A compiled program takes the same memory whatever is in the batch.
     sees_content = True
+    #: A step takes all of its temporaries in a single allocation.
+    allocates_one_block = False
     notes: tuple[str, ...] = ()
 
     def total(self) -> int | None:

@@ -68,7 +68,8 @@ class Room:
     fatal: bool
 
 
-def room() -> Room:
+def room(in_one_block: bool = False) -> Room:
+    """The gaps in the heap serve many small allocations, but not one large block."""
     free = min([psutil.virtual_memory().available, *(limit - used for limit, used in cgroup_limits())])
     # Ranks of one job search at the same moment, and each sees all of the free memory.
     rooms = [Room(int(free * (1 - _RESERVE)) // _sharers, fatal=True)]
@@ -76,7 +77,7 @@ def room() -> Room:
         process = psutil.Process()
         for resource, field in ((psutil.RLIMIT_DATA, "VmData"), (psutil.RLIMIT_AS, "VmSize")):
             if (limit := process.rlimit(resource)[0]) != psutil.RLIM_INFINITY:
-                rooms.append(Room(limit - _status(field) + _free_heap(), fatal=False))
+                rooms.append(Room(limit - _status(field) + (0 if in_one_block else _free_heap()), fatal=False))
     return min(rooms, key=lambda room: room.nbytes)
 
 

@@ -16,7 +16,7 @@ _HEAP_BLUR = 0.06
 
 def measure(device: Device, step: Step, limit: int | None) -> dict[str, Reading]:
     host_memory.trim()
-    room = host_memory.room()
+    room = host_memory.room(device.allocates_one_block)
     with host_memory.Growth() as growth:
         seen = device.measure(step)
     grown = max(0, growth.nbytes - (seen.overhead if seen else 0))

@@ -85,7 +85,7 @@ def test_a_card_that_cannot_tell_what_is_free_is_sized_by_its_total():
 
 
 def test_the_summary_says_when_the_hosts_memory_binds(monkeypatch):
-    monkeypatch.setattr(host_memory, "room", lambda: host_memory.Room(300 * MIB, fatal=True))
+    monkeypatch.setattr(host_memory, "room", lambda *_: host_memory.Room(300 * MIB, fatal=True))
 
     def step(size):
         torch.ones(size, MIB, dtype=torch.uint8)  # as decoding a batch would

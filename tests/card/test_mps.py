@@ -19,7 +19,7 @@ JOBS += [text_job("BERT", bert, (4, 256), 4000, 128)]
 def mac_with(monkeypatch, free, recommended=RECOMMENDED):
     """Its heaps come out of the host's memory."""
     mac = MpsAllocator(recommended)
-    monkeypatch.setattr(host_memory, "room", lambda: host_memory.Room(max(1, free - mac.reserved), fatal=True))
+    monkeypatch.setattr(host_memory, "room", lambda *_: host_memory.Room(max(1, free - mac.reserved), fatal=True))
     return mac
 
 

@@ -114,7 +114,7 @@ def test_a_write_that_torch_cannot_see_is_reported():
 
 
 def test_copies_from_a_card_go_to_a_file_once_memory_is_short(monkeypatch):
-    monkeypatch.setattr(host_memory, "room", lambda: host_memory.Room(10 * MIB, fatal=True))
+    monkeypatch.setattr(host_memory, "room", lambda *_: host_memory.Room(10 * MIB, fatal=True))
     stash, arrays = Stash(), [torch.rand(MIB // 4).numpy() for _ in range(8)]
     kept = [stash.keep(array, shares_host=False)() for array in arrays]
     assert [copy is array for copy, array in zip(kept, arrays, strict=True)] == [True] * 3 + [False] * 5

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import re
+import time
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -15,6 +16,8 @@ from batchfit._trial.frames import Layers, is_users_file
 from batchfit._trial.meter import FRAGMENTATION
 from batchfit._trial.reading import Reading
 
+#: Freeing takes up to 0.04 s on a busy machine. Memory that is still taken after this long is the step's to keep.
+_FREEING_SECONDS = 0.25
 _INSTRUCTION = re.compile(
     r'= (?:pred|[a-z]+(?P<bits>\d+)\w*)\[(?P<shape>[\d,]+)\]\S* (?P<op>[\w-]+)\(.*op_name="(?P<name>[^"]*)"'
     # Older releases name the line here, and newer ones point into a table of frames.
@@ -24,7 +27,7 @@ _INSTRUCTION = re.compile(
 
 
 class JaxDevice(Device):
-    is_instrumented, sees_content = True, False
+    is_instrumented, sees_content, allocates_one_block = True, False, True
 
     def __init__(self, device: Any = None) -> None:
         self._device = device or jax.local_devices()[0]
@@ -79,11 +82,8 @@ class JaxDevice(Device):
 
     def measure(self, step: Step) -> Reading | None:
         resident, earlier_peak = self.held(), self._stats().get("peak_bytes_in_use", 0)
-        # On a CPU the next step of a loop takes its temporaries before the last one has let go of its own.
-        plans = [program.get_compiled_memory_stats() for program in self._new_programs()] if self.on_host else []
-        overlap = np.ones(max((plan.temp_size_in_bytes for plan in plans), default=0), np.uint8)
-        self.wait(step())
-        del overlap
+        with self._as_in_a_loop() if self.on_host else contextlib.nullcontext():
+            self.wait(step())
         stats = self._stats()
         peaks = [self._planned_for_subject(resident)]
         # The allocator's peak cannot be reset, so it speaks of this step only if it rose.
@@ -92,6 +92,24 @@ class JaxDevice(Device):
         if not (peak := max(peaks)):
             return None
         return Reading(peak, resident, budget=stats.get("bytes_limit"), slack=FRAGMENTATION)
+
+    @contextlib.contextmanager
+    def _as_in_a_loop(self) -> Iterator[None]:
+        """On a CPU a step frees its temporaries a moment after its results are ready, so a loop holds two sets.
+
+        Each measured step gets exactly one set beside its own: a stand-in, and none that is left from the last step.
+        """
+        room = host_memory.room(in_one_block=True).nbytes
+        overlap = np.ones(self._temporaries(), np.uint8)
+        yield
+        del overlap
+        if (half := self._temporaries() // 2) > host_memory.NOISE:
+            deadline = time.monotonic() + _FREEING_SECONDS
+            while host_memory.room(in_one_block=True).nbytes < room - half and time.monotonic() < deadline:
+                time.sleep(0.002)
+
+    def _temporaries(self) -> int:
+        return max((each.get_compiled_memory_stats().temp_size_in_bytes for each in self._new_programs()), default=0)
 
     def _planned_for_subject(self, resident: int) -> int:
         """A step's program is known by being new. One that was compiled before these trials is compiled again."""
