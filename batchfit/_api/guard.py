@@ -7,6 +7,7 @@ from batchfit._backends import private_names, registry
 from batchfit._core.errors import InputError
 from batchfit._core.options import LossReduction, Options
 from batchfit._core.recovery import Recovery
+from batchfit._recovery.by_length.cutter import cutter_for
 from batchfit._recovery.executor import Executor
 from batchfit._recovery.parts import SplitBatch
 
@@ -37,6 +38,7 @@ class Guard:
         scaler: Any = None,
         split_batch: SplitBatch | None = None,
         loss_reduction: LossReduction = "auto",
+        by_length: bool = True,
         verbose: bool = True,
     ) -> None:
         """Make it once, before the loop.
@@ -49,7 +51,9 @@ class Guard:
                 cannot split by itself.
             loss_reduction: "mean", "sum" or a function that gives a batch's count is your word that the loss adds up
                 so. Parts are then used with no check.
-            verbose: Warn at the first batch that does not fit.
+            by_length: Run padded rows of uneven length in sorted, trimmed parts, where that is faster and seen to
+                give the same gradients. False runs a batch that fits whole.
+            verbose: Warn at the first batch that does not fit, and say so when batches are first cut by length.
         """
         if not registry.is_instance(model, "torch.nn", "Module"):
             raise InputError(f"model={model!r:.80} is not a torch.nn.Module. For Keras, use batchfit.keras.BatchFit.")
@@ -57,7 +61,7 @@ class Guard:
             raise InputError(f"compute_loss={compute_loss!r:.80} is no function. Pass compute_loss(model, batch).")
         if scaler is not None and not registry.is_instance(scaler, "torch.amp", "GradScaler"):
             raise InputError(f"scaler={scaler!r:.80} is not a torch.amp.GradScaler. Pass the loop's own, or None.")
-        options = Options(split_batch=split_batch, loss_reduction=loss_reduction)
+        options = Options(split_batch=split_batch, loss_reduction=loss_reduction, by_length=by_length, verbose=verbose)
         private_names.require("torch")
         from batchfit._backends.torch import sharding
         from batchfit._backends.torch.loop import Loop
@@ -69,7 +73,13 @@ class Guard:
             )
         self.recoveries: list[Recovery] = []
         self._loop, self._steps = Loop(model, compute_loss, scaler, options.loss_reduction), 0
-        self._executor = Executor(self.recoveries, options.split_batch, self._loop.devices, verbose=verbose)
+        self._executor = Executor(
+            self.recoveries,
+            options.split_batch,
+            self._loop.devices,
+            verbose=verbose,
+            cutter=cutter_for(options, "training"),
+        )
 
     def backward(self, batch: Any, weight: float = 1.0) -> Any:
         """Add `weight` times the batch's gradients to each `.grad`, and return the batch's loss, detached.

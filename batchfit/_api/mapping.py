@@ -4,10 +4,12 @@ import collections
 import functools
 import gc
 import itertools
+import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+from batchfit._api.windows import Call, Row, in_sorted_windows
 from batchfit._backends import registry
 from batchfit._core.errors import InputError, warn
 from batchfit._core.options import Options
@@ -20,8 +22,7 @@ from batchfit._trial.oom import Verdict, classify, drop_tracebacks
 
 #: More rows are no faster, and pass the size limit of some kernels.
 _MOST_ROWS = 32_768
-#: Makes a batch of some rows, the first of which has that index.
-_MakeBatch = Callable[[int, list[Any]], Any]
+_MakeBatch = Callable[[list[Row]], Any]
 
 
 def map_batches(
@@ -31,6 +32,7 @@ def map_batches(
     collate_fn: Callable[[list[Any]], Any] | None = None,
     max_batch_size: int | None = None,
     memory_limit: MemoryLimit = None,
+    by_length: bool = False,
     verbose: bool = True,
 ) -> Iterator[Any]:
     """Call `function` on consecutive rows of `data`, in batches that fit, and yield what each call returns.
@@ -47,15 +49,19 @@ def map_batches(
         collate_fn: Makes a batch of a list of rows.
         max_batch_size: No batch is larger.
         memory_limit: What may be in use on the device, or on a CPU what one call may take: bytes, "24GiB" or "80%".
+        by_length: Sort up to 1,024 rows at a time by their length, for a function that pads them. It must return an
+            entry for each row. The entries of those rows are yielded together, in the rows' order.
         verbose: Warn at the first error that is survived.
     """
-    options = Options(max_batch_size=max_batch_size, memory_limit=memory_limit)
+    options = Options(max_batch_size=max_batch_size, memory_limit=memory_limit, by_length=by_length)
     for name, given in (("function", function), ("collate_fn", collate_fn or list)):
         if not callable(given):
             raise InputError(f"{name}={given!r:.80} cannot be called. Pass a function of one batch.")
     rows, make_batch = _rows_of(data, collate_fn)
     pacing, gauge = Pacing(options.max_batch_size or _MOST_ROWS), Gauge(registry.devices_in_use, memory_limit)
-    return _outputs(function, rows, make_batch, pacing, gauge, verbose)
+    calls = _Calls(function, make_batch, pacing, gauge, verbose)
+    numbered = (Row(index, *row) for index, row in enumerate(rows))
+    return in_sorted_windows(calls.over, numbered) if by_length else calls.outputs(numbered)
 
 
 def _rows_of(data: Any, collate: Callable[[list[Any]], Any] | None) -> tuple[Iterator[tuple[Any, int]], _MakeBatch]:
@@ -72,7 +78,9 @@ def _rows_of(data: Any, collate: Callable[[list[Any]], Any] | None) -> tuple[Ite
     if registry.is_instance(data, "torch.utils.data", "Dataset"):
         collate = collate or sys.modules["torch.utils.data"].default_collate
     rows = data if isinstance(data, Iterable) else map(data.__getitem__, range(len(data)))
-    return ((row, max(1, splitting.weight_of(row))) for row in rows), lambda _, rows: (collate or list)(rows)
+    return ((row, max(1, splitting.weight_of(row))) for row in rows), lambda chosen: (collate or list)(
+        [row.value for row in chosen]
+    )
 
 
 def _is_columns(data: Any) -> bool:
@@ -112,10 +120,11 @@ def _rows_of_columns(
     def row(index: int) -> Any:
         return apply(lambda column: getattr(column, "iloc", column)[index])
 
-    def make_batch(start: int, rows: list[Any]) -> Any:
+    def make_batch(rows: list[Row]) -> Any:
+        places = [one.place for one in rows]
         if collate:
-            return collate(list(map(row, range(start, start + len(rows)))))
-        return apply(lambda column: splitting.sliced(getattr(column, "iloc", column), start, start + len(rows)))
+            return collate(list(map(row, places)))
+        return apply(lambda column: _taken(getattr(column, "iloc", column), places))
 
     vary = any(_is_column(column) or None in (shape_of(column) or ()) or _holds_objects(column) for column in columns)
     weights = (
@@ -128,71 +137,78 @@ def _holds_objects(column: Any) -> bool:
     return getattr(getattr(column, "dtype", None), "kind", "") in ("O", "U", "S", "T")
 
 
-def _outputs(
-    function: Callable[[Any], Any],
-    rows: Iterator[tuple[Any, int]],
-    make_batch: _MakeBatch,
-    pacing: Pacing,
-    gauge: Gauge,
-    may_warn: bool,
-) -> Iterator[Any]:
-    waiting: collections.deque[tuple[Any, int]] = collections.deque()
-    done = 0
-    while True:
-        chosen, heaviest = _next_rows(waiting, rows, pacing)
-        if not chosen:
-            return
-        callers_error = sys.exception()
+def _taken(column: Any, places: list[int]) -> Any:
+    if places == list(range(places[0], places[0] + len(places))):
+        return splitting.sliced(column, places[0], places[-1] + 1)
+    return type(column)(column[place] for place in places) if _is_column(column) else splitting.gathered(column, places)
+
+
+class _Calls:
+    def __init__(
+        self, function: Callable[[Any], Any], make_batch: _MakeBatch, pacing: Pacing, gauge: Gauge, may_warn: bool
+    ) -> None:
+        self._function, self._make_batch, self._pacing, self._gauge = function, make_batch, pacing, gauge
+        self._may_warn = may_warn
+
+    def outputs(self, rows: Iterator[Row]) -> Iterator[Any]:
+        return map(operator.attrgetter("output"), self.over(rows, "All rows before it are done."))
+
+    def over(self, rows: Iterator[Row], on_other_rows: str) -> Iterator[Call]:
+        """In the order given, and as many at a time as fit."""
+        waiting: collections.deque[Row] = collections.deque()
+        while chosen := _next_rows(waiting, rows, self._pacing):
+            if call := self._tried(chosen, on_other_rows):
+                for _ in chosen:
+                    waiting.popleft()
+                yield call
+                del call
+                continue
+            gc.collect()
+            if self._may_warn:
+                self._may_warn = False
+                failed = f"{len(chosen):,} rows from row {chosen[0].place:,} on ran out of memory"
+                warn(f"{failed}. batchfit goes on with fewer at a time.")
+
+    def _tried(self, rows: list[Row], on_other_rows: str) -> Call | None:
+        callers_error, heaviest = sys.exception(), max(row.weight for row in rows)
         try:
-            output, headroom = gauge.measure(functools.partial(_finished, function, make_batch, done, chosen))
+            call, headroom = self._gauge.measure(functools.partial(self._finished, rows))
         except Exception as error:
             verdict = classify(error, ignoring=callers_error)
-            if verdict is Verdict.MEMORY and len(chosen) == 1:
-                error.add_note(f"batchfit: row {done:,} runs out of memory by itself. All rows before it are done.")
-            if verdict is Verdict.UNRELATED or len(chosen) == 1:
+            if verdict is Verdict.MEMORY and len(rows) == 1:
+                error.add_note(f"batchfit: row {rows[0].place:,} runs out of memory by itself. {on_other_rows}")
+            if verdict is Verdict.UNRELATED or len(rows) == 1:
                 raise
             drop_tracebacks(error, ignoring=callers_error)
-        else:
-            pacing.note_success(len(chosen), heaviest, headroom)
-            for _ in chosen:
-                waiting.popleft()
-            done += len(chosen)
-            yield output
-            del output
-            continue
-        gc.collect()
-        pacing.note_failure(len(chosen), heaviest)
-        if may_warn:
-            may_warn = False
-            warn(f"{len(chosen):,} rows from row {done:,} on ran out of memory. batchfit goes on with fewer at a time.")
+            self._pacing.note_failure(len(rows), heaviest)
+            return None
+        self._pacing.note_success(len(rows), heaviest, headroom)
+        return call
+
+    def _finished(self, rows: list[Row]) -> Call:
+        output = self._function(fresh(self._make_batch(rows)))  # it may change its batch, and then fail
+        for array in arrays_in(output):
+            if hasattr(array, "block_until_ready"):  # JAX raises only when a result is waited for
+                array.block_until_ready()
+        return Call(rows, output)
 
 
-def _next_rows(
-    waiting: collections.deque[tuple[Any, int]], rows: Iterator[tuple[Any, int]], pacing: Pacing
-) -> tuple[list[Any], int]:
-    """And the weight of the heaviest. They stay among the `waiting` until they are done."""
+def _next_rows(waiting: collections.deque[Row], rows: Iterator[Row], pacing: Pacing) -> list[Row]:
+    """They stay among the `waiting` until they are done."""
 
-    def drawn() -> Iterator[tuple[Any, int]]:
+    def drawn() -> Iterator[Row]:
         for found in rows:
             waiting.append(found)
             yield found
 
-    chosen: list[Any] = []
+    chosen: list[Row] = []
     heaviest, most = 0, 1
-    for row, weight in itertools.chain(list(waiting), drawn()):
-        if weight > heaviest:
-            if len(chosen) >= (most := pacing.rows_for(weight)):
+    for row in itertools.chain(list(waiting), drawn()):
+        if row.weight > heaviest:
+            if len(chosen) >= (most := pacing.rows_for(row.weight)):
                 break
-            heaviest = weight
+            heaviest = row.weight
         chosen.append(row)
         if len(chosen) >= most:
             break
-    return chosen, heaviest
-
-
-def _finished(function: Callable[[Any], Any], make_batch: _MakeBatch, start: int, rows: list[Any]) -> Any:
-    output = function(fresh(make_batch(start, rows)))  # it may change its batch, and then fail
-    for array in arrays_in(output):
-        if hasattr(array, "block_until_ready"):  # JAX raises only when a result is waited for
-            array.block_until_ready()
-    return output
+    return chosen

@@ -60,6 +60,11 @@ class Options:
         '"auto" uses parts only where they are seen to give the whole batch\'s gradient. "mean", "sum" or a function '
         "that gives a batch's count is your word that the loss adds up so, and parts are then used with no check.",
     )
+    by_length: bool = _option(
+        True,
+        "Run padded rows of uneven length in sorted, trimmed parts, where that is faster and seen to give the same "
+        "update. False runs a batch that fits whole.",
+    )
     split_batch: Callable[[Any, int], Iterable[Any]] | None = _option(
         None, "split_batch(batch, rows) returns parts of at most that many rows, where batchfit cannot split a batch."
     )
@@ -72,6 +77,7 @@ class Options:
         self._check_choice("objective", typing.get_args(Objective))
         self._check_choice("training", (True, False))
         self._check_choice("recover", (True, False))
+        self._check_choice("by_length", (True, False))
         if not callable(self.split_batch):
             self._check_choice("split_batch", (None,), " or a function split_batch(batch, rows)")
         if not callable(self.loss_reduction):
@@ -150,7 +156,7 @@ _ELSEWHERE = {
     ),
     "training": "it belongs to find_max_batch(), since a fit always trains",
     "warmup_steps": "the call changes nothing, so it cannot warm up; the callbacks can",
-    "loss_reduction": "it belongs to batchfit.Guard, the callbacks and attach()",
+    **dict.fromkeys(("loss_reduction", "by_length"), "it belongs to batchfit.Guard, the callbacks and attach()"),
     **dict.fromkeys(("recover", "split_batch"), "the call does not run your loop; batchfit.Guard and the callbacks do"),
 }
 
@@ -192,7 +198,8 @@ class OptionSet:
 
 
 CALL_OPTIONS = OptionSet(
-    set(_FIELDS) - {"warmup_steps", "recover", "split_batch", "loss_reduction", "state"}, min_steps_per_epoch=1
+    set(_FIELDS) - {"warmup_steps", "recover", "split_batch", "loss_reduction", "by_length", "state"},
+    min_steps_per_epoch=1,
 )
 EXPLAIN_OPTIONS = OptionSet({"memory_limit", "training"}, verbose=False)
 TUNER_OPTIONS = OptionSet(set(_FIELDS) - {"training"})

@@ -6,6 +6,9 @@ import functools
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any, NamedTuple
 
+#: A list this short may be a batch's columns, of any kinds.
+_FEW = 8
+
 
 class Node(NamedTuple):
     children: list[Any]
@@ -44,11 +47,25 @@ def shape_of(value: Any) -> tuple[int | None, ...] | None:
     return tuple(value.shape) if hasattr(value, "shape") and not isinstance(value, type) else None
 
 
+def holds_plain_values(value: Any) -> bool:
+    """As a row of tokens does, which is too long to go through at each step."""
+    is_long = isinstance(value, list) and len(value) > _FEW
+    return is_long and all(isinstance(item, str | bytes | int | float) for item in (value[0], value[-1]))
+
+
+def map_arrays(function: Callable[[Any], Any], value: Any) -> Any:
+    """Changes those that `arrays_in` lists."""
+    if (shape := shape_of(value)) is not None:
+        return function(value) if shape else value
+    node = None if holds_plain_values(value) else node_of(value)
+    return node.rebuilt([map_arrays(function, child) for child in node.children]) if node else value
+
+
 def arrays_in(value: Any) -> list[Any]:
     """Those that have an axis, in an order that does not depend on a dict's."""
     if (shape := shape_of(value)) is not None:
         return [value] if shape else []
-    if (node := node_of(value)) is None:
+    if holds_plain_values(value) or (node := node_of(value)) is None:
         return []
     named = sorted(zip(map(str, node.names or ()), node.children, strict=False), key=lambda pair: pair[0])
     return [array for child in [child for _, child in named] or node.children for array in arrays_in(child)]

@@ -34,6 +34,8 @@ class Rows:
     unpadded: Heaviest | None = None
     #: `batch` knows the turn `TWICE`, since what it makes may not be cut into rows again.
     makes_twice: bool = False
+    #: Of the longest row in the data set, where rows differ.
+    longest_index: Any = None
 
 
 def _no_rows(size: int, turn: int) -> Any:

@@ -8,10 +8,13 @@ import functools
 import math
 import numbers
 import os
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from batchfit._core.errors import BatchFitError
-from batchfit._data.nodes import Node, arrays_in, node_of, shape_of
+from batchfit._data.nodes import Node, arrays_in, map_arrays, node_of, shape_of
 
 #: A list this short is taken for columns, as in `[inputs, targets]`, and an axis this short for an image's channels.
 _FEW = 4
@@ -28,6 +31,12 @@ class CannotSplitError(BatchFitError):
 def sliced(array: Any, start: int, stop: int) -> Any:
     """Frameworks that slice another way register their types."""
     return array[start:stop]
+
+
+@functools.singledispatch
+def gathered(array: Any, places: Sequence[int]) -> Any:
+    """The same for rows that are not neighbours."""
+    return array[np.array(places)]
 
 
 @functools.singledispatch
@@ -80,33 +89,52 @@ def _kind_of(value: Any) -> object:
     return numbers.Number if isinstance(value, numbers.Number) else type(value)
 
 
-def cut(batch: Any, rows: int, start: int, stop: int) -> Any:
-    """`rows` is what `rows_of` has found."""
+def _with_some_rows(
+    batch: Any, rows: int, of_array: Callable[[Any, bool], Any], of_list: Callable[[list[Any]], list[Any]]
+) -> Any:
+    """`of_array` is told whether its array has the rows, or is the same for all."""
 
     def visit(value: Any, prefers_columns: bool) -> Any:
         if shape := shape_of(value):
-            return sliced(value, start, stop) if shape[0] == rows else value
+            return of_array(value, shape[0] == rows)
         if (node := node_of(value)) is None:
             return value
         may_be_rows = len(node.children) == rows and _may_be_rows(node)
         if may_be_rows and not (prefers_columns and rows <= _FEW and rows in (_counts_as_columns(node) or ())):
-            return node.rebuilt(node.children[start:stop])
+            return node.rebuilt(of_list(node.children))
         has_array = any(map(shape_of, node.children))
         return node.rebuilt([visit(child, has_array) for child in node.children])
 
     return visit(batch, prefers_columns=True)
 
 
-def thinned(batch: Any) -> Any:
-    """With shorter rows: every fourth entry along the second axis, of the arrays that are longest there."""
-    longest = max((shape[1] or 0 for array in arrays_in(batch) if len(shape := shape_of(array) or ()) > 1), default=0)
+def cut(batch: Any, rows: int, start: int, stop: int) -> Any:
+    """`rows` is what `rows_of` has found."""
 
-    def visit(value: Any) -> Any:
-        if (shape := shape_of(value)) is not None:
-            return value[:, ::_FEW] if shape[1:2] == (longest,) else value
-        return node.rebuilt(list(map(visit, node.children))) if (node := node_of(value)) else value
+    def of_array(array: Any, has_rows: bool) -> Any:
+        return sliced(array, start, stop) if has_rows else array
 
-    return visit(batch)
+    return _with_some_rows(batch, rows, of_array, lambda items: items[start:stop])
+
+
+def picked(batch: Any, rows: int, places: Sequence[int], trim: Callable[[Any], Any]) -> Any:
+    """A copy of the rows at `places`, of dense arrays that are trimmed first."""
+
+    def of_array(array: Any, has_rows: bool) -> Any:
+        return gathered(trim(array), places) if has_rows else trim(array)
+
+    return _with_some_rows(batch, rows, of_array, lambda items: [items[place] for place in places])
+
+
+def width_of(batch: Any) -> int:
+    """The longest second axis among its arrays."""
+    return max((shape[1] or 0 for array in arrays_in(batch) if len(shape := shape_of(array) or ()) > 1), default=0)
+
+
+def shortened(batch: Any, kept: slice = slice(None, None, _FEW)) -> Any:
+    """With shorter rows: some entries along the second axis, of the arrays that are longest there."""
+    longest = width_of(batch)
+    return map_arrays(lambda array: array[:, kept] if (shape_of(array) or ())[1:2] == (longest,) else array, batch)
 
 
 def weight_of(batch: Any) -> int:

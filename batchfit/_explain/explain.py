@@ -167,9 +167,13 @@ def refuse_if_hopeless(workload: Workload, options: Options, limit: int | None) 
         raise NothingFitsError(f"Nothing fits. {cause}", report)
 
 
-def nothing_fits(runner: Runner, space: Space, on_recomputing: str = "") -> NothingFitsError:
+def nothing_fits(
+    runner: Runner, space: Space, on_recomputing: str = "", on_a_row: str | None = None
+) -> NothingFitsError:
     smallest = space.at_least(1) or 1
     report = report_after(runner, smallest, has_recomputed=bool(on_recomputing))
+    if on_a_row:
+        return NothingFitsError(f"{on_a_row} {on_recomputing}".strip(), report)
     causes = [*filter(None, [on_recomputing]), *(finding.message for finding in report.findings)]
     if fitting := [trial.batch_size for trial in runner.training if trial.fits]:
         causes.append(f"{max(fitting):,} does fit: relax multiple_of, mode or effective_batch_size to allow it.")

@@ -6,7 +6,8 @@ import functools
 import gc
 import heapq
 import math
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from batchfit._core.errors import BatchFitError
@@ -40,12 +41,15 @@ class Attempt:
     has_lost_parts_for_good = False
     #: The latest out-of-memory error.
     error: Exception | None = None
+    #: One that fits in no way.
+    failed_row: Part | None = None
 
     def __init__(
-        self, work: Work, as_part: Callable[[], Part], rules: Rules, held: Held, callers_error: BaseException | None
+        self, work: Work, as_part: Callable[[], Part], rules: Rules, held: Held, keeper: Keeper, policy: Policy
     ) -> None:
-        self._work, self._as_part, self._rules, self._held = work, as_part, rules, held
-        self._callers_error = callers_error
+        self._work, self._as_part, self._rules, self._held, self._keeper = work, as_part, rules, held, keeper
+        self._recovers, self._is_trial = policy is Policy.RECOVERS, policy is Policy.TRIAL
+        self._callers_error = sys.exception()
         self.parts: list[Part] = []
         self._results: list[Any] = []
 
@@ -54,10 +58,9 @@ class Attempt:
         """A healthy step does not look for the rows of its batch."""
         return self._as_part()
 
-    def run(self, batch: Any, way: Way, keeper: Keeper, policy: Policy, earlier: Way) -> Any:
+    def run(self, batch: Any, way: Way, earlier: Way) -> Any:
         """`earlier` is the way that the latest error led to."""
-        work, self.way, self._keeper = self._work, way, keeper
-        self._recovers, self._is_trial = policy is Policy.RECOVERS, policy is Policy.TRIAL
+        work, keeper, self.way = self._work, self._keeper, way
         redoing: Context = contextlib.nullcontext()
         if self._may_run_whole():
             try:
@@ -79,10 +82,16 @@ class Attempt:
                 self.way = earlier if is_known else ladder.next_way(way, self.whole, self.whole, work)
             for one in batches:
                 self._run_batch(one)
-            if self.parts and work.compares_numbers():
-                measured = list(zip(self.parts, map(work.numbers_in, self._results), strict=True))
-                self._settle(functools.partial(self._rules.is_in_doubt, measured), len(measured))
-        return work.finish(self.parts, self._results, self._rules) if self.parts else self._results[0]
+            self._settle_numbers()
+        return self._finished()
+
+    def _settle_numbers(self) -> None:
+        if self.parts and self._work.compares_numbers():
+            measured = list(zip(self.parts, map(self._work.numbers_in, self._results), strict=True))
+            self._settle(functools.partial(self._rules.is_in_doubt, measured), len(measured))
+
+    def _finished(self) -> Any:
+        return self._work.finish(self.parts, self._results, self._rules) if self.parts else self._results[0]
 
     def _may_run_whole(self) -> bool:
         if self.way.has_parts and not isinstance(self.whole, Uncut) and self.way.parts_for(self.whole) > 1:
@@ -106,11 +115,11 @@ class Attempt:
     def _batches_of_the_recipe(self) -> list[Part]:
         """Merged batches that cannot run as one are taken apart again."""
         if not self._is_merged():
-            return [self.whole]
+            return self.whole.as_drawn
         rows = self._work.recipe_rows or 1
         if self.error:
             self.way = Way(rows=rows)
-        return self.whole.chunks(rows)
+        return [batch for drawn in self.whole.as_drawn for batch in drawn.chunks(rows)]
 
     def _run_batch(self, batch: Part) -> None:
         work, done = self._work, len(self.parts)
@@ -147,10 +156,10 @@ class Attempt:
             return
         is_whole = part is self.whole and work.can_rerun_whole()
         try:
-            with self._keeper.keeping(part.batch), work.recomputing(self.way):
+            with self._keeper.keeping(part.batch), work.recomputing(Way() if self.way.spares(part) else self.way):
                 self._results.append(work.whole() if is_whole else work.run(part, batch, self._rules))
         except NewPathError as error:
-            redoing, has_failed = self._rewound(error), False
+            redoing, has_failed, path = self._rewound(error), False, error.path
         except Exception as error:
             if (found := self._after(error, part, batch)) is None:
                 raise
@@ -163,8 +172,11 @@ class Attempt:
                 gc.collect()  # it is slow, so the first error goes without
                 self.way = ladder.next_way(self.way, part, batch, work)
             else:
-                work.check_path(part, batch)
+                self._check_path(part, batch, path)
             self._run(part, batch)
+
+    def _check_path(self, part: Part, batch: Part, path: Hashable) -> None:
+        self._work.check_path(part, batch)
 
     def _rewound(self, error: Exception) -> Context:
         if not self._keeper.put_back():
@@ -189,6 +201,7 @@ class Attempt:
         elif classify(error) is Verdict.MEMORY:
             tried = ladder.on_recomputing(self.way, self._work)
             error.add_note(f"batchfit: even a single row runs out of memory. {self._held.cause()}{tried}")
+            self.failed_row = part
         return None
 
     def _settle(self, is_in_doubt: Callable[[], bool], count: int) -> None:
@@ -223,6 +236,11 @@ class Attempt:
         drop_tracebacks(error, ignoring=self._callers_error)
         self.error = error
 
+    def _latest_error_with(self, reason: CannotRecoverError) -> Exception:
+        if self.error:
+            self.error.add_note(f"{_CANNOT_RERUN} {reason}")
+        return self.error or reason
+
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:
         try:
@@ -232,8 +250,7 @@ class Attempt:
                 self.error.add_note(f"batchfit: even two rows run out of memory. {self._held.cause()}")
                 raise self.error from None
             if self.error and isinstance(error, CannotRecoverError):
-                self.error.add_note(f"{_CANNOT_RERUN} {error}")
-                raise self.error from None
+                raise self._latest_error_with(error) from None
             if self._means_memory(error) and not hasattr(error, "__notes__") and (leak := self._held.leak()):
                 error.add_note(f"batchfit: no room is left to run this batch in another way. {leak}")
             if not (self._means_memory(error) or isinstance(error, BatchFitError)):

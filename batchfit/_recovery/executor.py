@@ -1,15 +1,18 @@
 """Runs each batch in the first way that is exact and fits: whole, in parts, or with modules recomputed."""
 
 import dataclasses
+import functools
 import math
-import sys
+from collections.abc import Callable
 from typing import Any
 
 from batchfit._core.errors import warn
 from batchfit._core.recovery import Recovery
 from batchfit._data.splitting import CannotSplitError
 from batchfit._recovery.attempt import Attempt, Policy
+from batchfit._recovery.by_length.cutter import Cut, Cutter
 from batchfit._recovery.causes import Held
+from batchfit._recovery.cut_attempt import CutAttempt
 from batchfit._recovery.gauge import FindDevices, Gauge, MemoryLimit
 from batchfit._recovery.intact import Keeper
 from batchfit._recovery.merging import Rules
@@ -35,6 +38,7 @@ class Executor:
         memory_limit: MemoryLimit = None,
         verbose: bool = True,
         policy: Policy = Policy.RECOVERS,
+        cutter: Cutter | None = None,
     ) -> None:
         self._recoveries, self._split_batch, self._stage, self._policy = recoveries, split_batch, stage, policy
         self._splitting = splitting = splitting or Splitting()
@@ -43,6 +47,8 @@ class Executor:
         self._rules = Rules(are_predictions=stage == "prediction")
         self._gauge = None if memory_limit is None else Gauge(find_devices, memory_limit)
         self._may_warn = verbose
+        # Parts hold gradients that a whole batch does not, so they are risked only where an error is survived.
+        self._cutter = cutter if policy is Policy.RECOVERS or self._planned.has_parts else None
 
     def as_part(self, batch: Any, work: Work) -> Part:
         try:
@@ -56,27 +62,55 @@ class Executor:
         self._held.before_step()
         if self._gauge:
             self._measure(self._gauge, batch, work)
+        whole = functools.cache(lambda: self.as_part(batch, work))
+        way, after_error = self._way_for(batch, whole, work)
+        if cut := self._cut([batch], work, way):
+            return self._run_cut(cut, step, work, way, after_error)
+        attempt = Attempt(work, whole, self._rules, self._held, self._keeper, self._policy)
+        output = attempt.run(batch, way, self._shortage.way)
+        if not attempt.is_plain:
+            self._learn_from(attempt, batch, step, work, after_error)
+        return output
+
+    def run_together(self, batches: list[Any], step: int, work: Work) -> Any:
+        """Cuts the batches of one update as one. None if they are to be run one by one."""
+        way, after_error = self._way_for(batches, lambda: self.as_part(batches[0], work), work)
+        cut = self._cut(batches, work, way)
+        return cut and self._run_cut(cut, step, work, way, after_error)
+
+    def _way_for(self, batch: Any, whole: Callable[[], Part], work: Work) -> tuple[Way, bool]:
+        """And whether an earlier error has set it."""
         if self._splitting.evidence:
             work.trust(self._splitting.evidence)
         after_error = self._shortage.way_for(batch, may_relax=work.survives_errors())
-        attempt = Attempt(work, lambda: self.as_part(batch, work), self._rules, self._held, sys.exception())
         way = after_error or self._planned
         if self._sized and (count := self._sized.parts_for(batch)) > 1:
-            way = dataclasses.replace(way, rows=min(way.rows, math.ceil(attempt.whole.rows / count)))
-        output = attempt.run(batch, way, self._keeper, self._policy, self._shortage.way)
-        if attempt.is_plain:
-            return output
+            way = dataclasses.replace(way, rows=min(way.rows, math.ceil(whole().rows / count)))
+        return way, after_error is not None
+
+    def _cut(self, batches: list[Any], work: Work, way: Way) -> Cut | None:
+        as_part = functools.partial(self.as_part, work=work)
+        return self._cutter.cut(batches, as_part, work, way, self._rules) if self._cutter else None
+
+    def _run_cut(self, cut: Cut, step: int, work: Work, way: Way, after_error: bool) -> Any:
+        assert self._cutter
+        attempt = CutAttempt(work, lambda: cut.whole, self._rules, self._held, self._keeper, self._policy)
+        output = attempt.run_cut(cut, self._cutter, way)
+        if attempt.error or attempt.has_lost_parts_for_good:
+            self._learn_from(attempt, [one.batch for one in cut.whole.as_drawn], step, work, after_error)
+        return output
+
+    def _learn_from(self, attempt: Attempt, batch: Any, step: int, work: Work, after_error: bool) -> None:
         if attempt.has_lost_parts_for_good:
             self._planned = attempt.way if self._planned.has_parts else self._planned
             self._shortage.way = attempt.way
         if attempt.error:
-            self._shortage.note_error(batch, attempt.way, was_relaxed=after_error is None)
+            self._shortage.note_error(batch, attempt.way, was_relaxed=not after_error)
             parts = max(1, len(attempt.parts))
             way_name = "recomputed" if attempt.way.recomputed else "parts"
             self._recoveries.append(Recovery(step, attempt.whole.rows, parts, self._stage, way_name))
         if attempt.error or not (self._planned.has_parts or work.recipe_rows):
             self._warn_once(step, attempt, work)
-        return output
 
     def _measure(self, gauge: Gauge, batch: Any, work: Work) -> None:
         """It runs the step more often than the user asked for, so not on a batch that a fit has shown to be small."""

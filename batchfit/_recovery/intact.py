@@ -7,10 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from batchfit._data.nodes import node_of, shape_of
+from batchfit._data.nodes import holds_plain_values, node_of, shape_of
 from batchfit._trial.objects import CONTAINERS, Undo, shallow_restorer, values_of
-
-_PLAIN_VALUES = (str, bytes, int, float)
 
 
 @functools.singledispatch
@@ -33,16 +31,11 @@ def write(array: Any, values: Any) -> None:
     array[...] = values
 
 
-def _holds_plain_values(value: Any) -> bool:
-    """As a row of tokens does, which is too long to go through at each step."""
-    return isinstance(value, list) and all(isinstance(item, _PLAIN_VALUES) for item in (*value[:1], *value[-1:]))
-
-
 def fresh(batch: Any) -> Any:
     """A copy for a step to do with as it likes."""
     if shape_of(batch) is not None:
         return copied(batch)
-    if _holds_plain_values(batch):
+    if holds_plain_values(batch):
         return list(batch)
     node = node_of(batch)
     return node.rebuilt(list(map(fresh, node.children))) if node else batch
@@ -52,7 +45,7 @@ def _parts_of(value: Any) -> Iterator[Any]:
     """Its arrays, and the plain containers behind its nodes. No constructor is called, as this is done at each step."""
     if isinstance(value, (*CONTAINERS, tuple)):
         yield value
-        children = () if _holds_plain_values(value) else value if isinstance(value, tuple) else values_of(value)
+        children = () if holds_plain_values(value) else value if isinstance(value, tuple) else values_of(value)
         for child in children:
             yield from _parts_of(child)
     elif shape_of(value) is not None:

@@ -23,20 +23,24 @@ def _halving(failed: Part, batch: Part, work: Work) -> Evidence | None:
 
 def is_last(way: Way, failed: Part, batch: Part, work: Work) -> bool:
     """It runs nothing, so it can be asked while the error still holds its memory."""
-    return not (work.can_recompute and way.share) and not _halving(failed, batch, work)
+    return not (way.spares(failed) or (work.can_recompute and way.share)) and not _halving(failed, batch, work)
 
 
 def next_way(way: Way, failed: Part, batch: Part, work: Work, ratio: float = 0.5) -> Way:
     """`failed` is `batch` or a part of it. Recomputing aims at `ratio` times the activations that `way` kept."""
+    if way.spares(failed):
+        return dataclasses.replace(way, kept=way.kept / 2)
     evidence = _halving(failed, batch, work)
     if evidence and not evidence.rules_out(way):
         return dataclasses.replace(way, weight=max(half.weight for half in failed.split(2)))
     while way.share:
         share = way.share * ratio
-        recomputed, is_least = work.modules_to_recompute(failed, share)
+        recomputed, kept = work.modules_to_recompute(failed, share)
+        weight = min(way.weight, failed.weight) if failed.places else way.weight
+        way = dataclasses.replace(way, weight=weight, kept=min(kept, 0.99) if recomputed else way.kept)
         recomputed = recomputed or way.recomputed  # the survey may have had no room
         is_new = recomputed != way.recomputed
-        way = dataclasses.replace(way, recomputed=recomputed, share=0 if is_least else share)
+        way = dataclasses.replace(way, recomputed=recomputed, share=0 if kept > share else share)
         if is_new:
             return way
     return next_way(way, failed, batch, work) if evidence else way

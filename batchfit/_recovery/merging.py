@@ -128,7 +128,7 @@ def _pieces(measured: Measured) -> list[_Piece]:
 
 
 def _is_length(path: Path) -> bool:
-    return path[-1] is _LENGTH or (isinstance(path[-1], tuple) and _LENGTH in path[-1])
+    return any(last is _LENGTH or (isinstance(last, tuple) and _LENGTH in last) for last in path[-1:])
 
 
 def _axes_in(numbers: Mapping[Path, float], path: Path) -> int:
@@ -235,7 +235,8 @@ class Rules:
         nodes = [found for found in map(node_of, values) if found]
         lengths = [len(found.children) for found in nodes]
         if node.names is None and self._grows_with_rows((*path, _LENGTH), parts, lengths):
-            return node.rebuilt([child for found in nodes for child in found.children])
+            children = [child for found in nodes for child in found.children]
+            return node.rebuilt([children[place] for place in _batchs_order(parts, lengths) or range(len(children))])
         named = [dict(zip(found.names or range(lengths[0]), found.children, strict=True)) for found in nodes]
         return node.rebuilt([self.merged(parts, [own.get(name) for own in named], (*path, name)) for name in named[0]])
 
@@ -256,7 +257,8 @@ class Rules:
             return self._merged_number(parts, arrays, path)
         if any(len(set(by_axis[axis])) > 1 or self.sums((*path, (_LENGTH, axis))) for axis in axes[1:]):
             raise _cannot_join(shapes)
-        return joined(arrays[0], arrays[1:], axes[0])
+        together, order = joined(arrays[0], arrays[1:], axes[0]), _batchs_order(parts, by_axis[axes[0]])
+        return together[(*[slice(None)] * axes[0], order)] if order else together
 
     def _merged_number(self, parts: Sequence[Part], values: Sequence[Any], path: Path) -> Any:
         kind = str(getattr(values[0], "dtype", type(values[0]).__name__))
@@ -272,6 +274,15 @@ class Rules:
         if "float" not in kind and len(set(map(str, values))) == 1:  # an index or a setting
             return values[0]
         return _mean(values, [self.amount(path, part) for part in parts])
+
+
+def _batchs_order(parts: Sequence[Part], lengths: Sequence[int | None]) -> list[int] | None:
+    """Where each row of the batch is among the joined entries. None if they are in order."""
+    if parts[0].places is None:
+        return None
+    if any(length != part.rows for part, length in zip(parts, lengths, strict=True)):
+        raise CannotJoinError("batchfit cannot put an output back in the batch's order. Pass by_length=False.")
+    return np.argsort([place for part in parts for place in part.places or ()]).tolist()
 
 
 def _unsqueezed(value: Any, axes: int) -> Any:

@@ -18,6 +18,8 @@ SplitBatch = Callable[[Any, int], Iterable[Any]]
 
 class Part(abc.ABC):
     rows: int
+    #: Where in the batch its rows are, if the batch's parts do not follow its order.
+    places: list[int] | None = None
     #: What to do if a step fails on a part, but not for lack of memory.
     advice = "If its rows are not along the first axis of every array, pass split_batch=."
 
@@ -45,6 +47,16 @@ class Part(abc.ABC):
     def samples(self, count: int) -> list[Part]:
         """Parts of the size that `split` gives, among which any two neighbouring rows meet, if that can be had."""
         return self.split(count)
+
+    @property
+    def as_drawn(self) -> list[Part]:
+        """The batches that the trainer has drawn for it."""
+        return [self]
+
+    @functools.cached_property
+    def load(self) -> float:
+        """As how many of the longest rows it counts."""
+        return self.rows
 
     @functools.cached_property
     def weight(self) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 
 from batchfit._core.result import Result
 from batchfit._data.nodes import arrays_in, shape_of
+from batchfit._data.padding import Shapes
 from batchfit._data.splitting import weight_of
 from batchfit._plan.run import Sizes
 from batchfit._recovery.way import Evidence, Way
@@ -80,6 +81,8 @@ class Splitting:
     evidence: Evidence | None = None
     #: Set where the trainer draws other batches than those that the loss is to see.
     recipe: Sizes | None = None
+    #: The shapes of one of the longest rows, on which the way was tried.
+    longest: Shapes | None = None
 
     @property
     def is_needed(self) -> bool:

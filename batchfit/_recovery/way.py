@@ -39,14 +39,22 @@ class Way:
     recomputed: tuple[Recomputed, ...] = ()
     #: The share of the activations that recomputing aims to leave. 0 when it can save no more.
     share: float = 1.0
+    #: The share that it does leave. A part that takes no more of the limits fits without it.
+    kept: float = dataclasses.field(default=0.0, compare=False)
 
     @property
     def has_parts(self) -> bool:
         return min(self.rows, self.weight) < math.inf
 
+    def _fullness(self, part: Part) -> float:
+        return max(part.load / self.rows, part.weight / self.weight if self.weight < math.inf else 0)
+
     def parts_for(self, batch: Part) -> int:
-        by_weight = batch.weight / self.weight if self.weight < math.inf else 1
-        return min(batch.rows, math.ceil(max(1, batch.rows / self.rows, by_weight)))
+        return min(batch.rows, math.ceil(max(1, self._fullness(batch) - 1e-9)))
+
+    def spares(self, part: Part) -> bool:
+        """Whether a part of short rows does without the recomputing that the longest need."""
+        return bool(self.recomputed and part.places and self._fullness(part) <= self.kept)
 
     @property
     def modules_in_words(self) -> str:

@@ -2,12 +2,13 @@
 
 import abc
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from batchfit._core.errors import BatchFitError
 from batchfit._recovery.merging import Path, Rules
 from batchfit._recovery.parts import Part, Slice
+from batchfit._recovery.probe import Probe
 from batchfit._recovery.way import Evidence, Recomputed, Way
 
 Context = contextlib.AbstractContextManager[object]
@@ -24,6 +25,9 @@ class DoesNotAddUpError(BatchFitError):
 class NewPathError(BatchFitError):
     """Raised by a `Work` before the backward pass of a part that took a path through the step which is not checked."""
 
+    def __init__(self, path: Hashable) -> None:
+        self.path = path
+
 
 class Work(abc.ABC):
     """One batch under a trainer's step."""
@@ -37,6 +41,11 @@ class Work(abc.ABC):
     loss: Path | None = None
     #: The rows of the user's own batch, where the trainer hands this step several of those or a part of one.
     recipe_rows: int | None = None
+
+    @property
+    def goes_by_trust(self) -> bool:
+        """Whether its evidence is the user's word or a search's, which is not put to the test."""
+        return False
 
     @abc.abstractmethod
     def whole(self) -> Any:
@@ -64,8 +73,8 @@ class Work(abc.ABC):
     def trust(self, evidence: Evidence) -> None:  # noqa: B027 - optional
         """Go by what a search has seen, without looking again."""
 
-    def modules_to_recompute(self, part: Part, share: float) -> tuple[tuple[Recomputed, ...], bool]:
-        """Those that leave this share of the activations. True if none do, and these leave the least."""
+    def modules_to_recompute(self, part: Part, share: float) -> tuple[tuple[Recomputed, ...], float]:
+        """Those that leave this share of the activations, or else the least, and the share that they leave."""
         raise NotImplementedError("only work that can recompute is asked for this")
 
     def modules_within(self, batch: Part, rows: int) -> tuple[Recomputed, ...] | None:
@@ -91,6 +100,14 @@ class Work(abc.ABC):
     def adding_up(self, batch: Part) -> Context:
         """Surrounds the calls of `run` for one batch. It undoes them if they end in `DoesNotAddUpError`."""
         return contextlib.nullcontext()
+
+    def probe(self) -> Probe | None:
+        """None if its batches cannot be cut by length."""
+        return None
+
+    def adding_up_a_cut(self, batch: Part) -> Context:
+        """As `adding_up`, for parts that are cut by length. Their failure says nothing against other parts."""
+        raise NotImplementedError("only work that has a probe is asked for this")
 
     def compares_numbers(self) -> bool:
         """Whether `numbers` may be called for this batch, to learn how they merge."""

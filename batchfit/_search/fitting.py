@@ -20,7 +20,7 @@ from batchfit._recovery.parts import Part, Uncut
 from batchfit._recovery.shortage import Splitting
 from batchfit._recovery.way import ACCEPTING_PARTS, Evidence, Way
 from batchfit._recovery.work import Work
-from batchfit._search import agreement, in_parts, own_batches
+from batchfit._search import agreement, in_parts, long_row, own_batches
 from batchfit._search.bracket import Found
 from batchfit._search.ways import Ways
 from batchfit._trial import host_memory, meter
@@ -238,7 +238,16 @@ class Fitting:
             error = NothingFitsError(f"{whose} of {rows:,} do not fit{kept}. {self._problem}", report)
             error.__context__ = runner.step_error
             raise error from runner.error
-        raise explain.nothing_fits(runner, self._space, self._problem) from runner.error
+        on_a_row = long_row.on_the_longest(runner, self._fits_by_single_rows)
+        raise explain.nothing_fits(runner, self._space, self._problem, on_a_row) from runner.error
+
+    def _fits_by_single_rows(self) -> bool:
+        rows, workload = self._recipe.batch_size, self._workload
+        had_room, workload.accumulates = workload.accumulates, rows * self._run.accumulation > 1
+        try:
+            return bool(Ways(self._runner, self._options, rows, self._refusal).first_that_fits(1, 1 / 2, None))
+        finally:
+            workload.accumulates = had_room
 
     def _refuse_effective_batch(self) -> Fitted:
         raise InputError(

@@ -7,6 +7,7 @@ from typing import Any
 
 from batchfit._core.options import Options
 from batchfit._data.data import Data
+from batchfit._data.padding import shapes_of
 from batchfit._data.splitting import SEVERAL_ROWS_FOR_EACH, CannotSplitError, rows_of
 from batchfit._recovery.parts import Part, Slice, split_by_user
 from batchfit._recovery.shortage import Sized, Splitting
@@ -106,4 +107,6 @@ def for_the_run(runner: Runner, found: Found, options: Options, fitted: Splittin
     if run.validation and run.val_part_size:
         turns = run.validation.trial_rows.heavy_turns
         sized["validation"] = Sized.of(run.validation.batch(run.val_part_size, turn) for turn in turns)
-    return dataclasses.replace(fitted, sized=sized, refusal=refusal(runner, run.data.fixed, options))
+    is_cut = options.by_length and workload.has_executor and not run.data.trial_rows.unpadded
+    longest = shapes_of(run.data.batch(found.size, runner.turns[0])) if is_cut else None
+    return dataclasses.replace(fitted, sized=sized, refusal=refusal(runner, run.data.fixed, options), longest=longest)

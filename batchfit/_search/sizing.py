@@ -24,6 +24,7 @@ from batchfit._search import (
     growth,
     in_parts,
     largest,
+    long_row,
     notes,
     own_batches,
     throughput,
@@ -183,7 +184,8 @@ def _by_size_alone(
     workload, options = runner.workload, request.search_options
     if own is None:
         advice = fitting.what_would_fit(runner, request, space.at_least(1) or 1) if workload.can_recompute else ""
-        raise explain.nothing_fits(runner, space, advice) from runner.error
+        on_row = None if space.minimum > 1 else long_row.on_the_longest(runner, lambda: runner.train_apart(1, 1).fits)
+        raise explain.nothing_fits(runner, space, advice, on_row) from runner.error
     with_validation = _with_validation(runner, space, own, options, may_shrink=True)
     found, val_size, unequal = agreement.agreed(runner, space, *with_validation, options, is_settled=False)
     mismatches = workload.ranks.gather(unequal or own_batches.mismatch_at(runner, found.size))

@@ -135,3 +135,25 @@ def test_a_function_may_change_its_batch_before_it_fails():
 def test_a_tuple_may_hold_records_or_be_a_column():
     assert list(batchfit.map_batches(list, ({"a": 1}, {"a": 2}))) == [[{"a": 1}], [{"a": 2}]]
     assert list(batchfit.map_batches(dict, {"a": ("x", "y")})) == [{"a": ("x",)}, {"a": ("y",)}]
+
+
+@pytest.mark.parametrize("form", [list, iter, lambda rows: {"text": rows}], ids=["list", "stream", "columns"])
+def test_by_length_pads_little_and_keeps_the_order(form):
+    lengths = np.random.default_rng(0).lognormal(np.log(22), 0.9, 2500).clip(1, 512).astype(int).tolist()
+    computed = []
+
+    def measure(batch):
+        texts = batch["text"] if isinstance(batch, dict) else batch
+        computed.append(len(texts) * max(map(len, texts)))
+        return {"array": torch.tensor(list(map(len, texts)))[:, None], "list": list(map(len, texts))}
+
+    outputs = list(batchfit.map_batches(measure, form(["a" * length for length in lengths]), by_length=True))
+    assert [len(output["list"]) for output in outputs] == [1024, 1024, 452]
+    assert [length for output in outputs for length in output["list"]] == lengths
+    assert torch.cat([output["array"] for output in outputs]).flatten().tolist() == lengths
+    assert sum(computed) < 1.25 * sum(lengths)
+
+
+def test_by_length_refuses_outputs_that_it_cannot_put_in_order():
+    with pytest.raises(batchfit.InputError, match="an entry for each row"):
+        list(batchfit.map_batches(len, ["a", "bbbb", "cc"], by_length=True))

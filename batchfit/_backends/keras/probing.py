@@ -118,7 +118,7 @@ def _is_known(operation: Any) -> bool:
 
 
 @contextlib.contextmanager
-def _for_a_probe(operation: Any) -> Iterator[None]:
+def for_a_probe(operation: Any) -> Iterator[None]:
     """Without dropout and BatchNorm's statistics, and with the operations of Keras's own layers marked."""
 
     def changed(layer: Any, own: Callable[..., Any]) -> Callable[..., Any]:
@@ -165,7 +165,7 @@ def keeps_rows_apart(call: Call) -> bool:
     def probe() -> bool:
         generator, evaluate = np.random.default_rng(0), primitives().evaluator(isolated.run)
         values = [_revealing(value, generator) for value in isolated.values()]
-        with _for_a_probe(call.operation):
+        with for_a_probe(call.operation):
             if not _has_values_of_each_row(lambda inputs: evaluate(values, inputs)[: len(call.outputs)], call.inputs):
                 return False
             has_moved = bool(isolated.written)

@@ -12,6 +12,7 @@ import numpy as np
 from batchfit._backends.keras import checking, internals, layer_internals, steps
 from batchfit._backends.keras.checking import Findings, Reduction
 from batchfit._backends.keras.known import Known
+from batchfit._backends.keras.probe import GradientProbe
 from batchfit._backends.keras.step_functions.base import Protection, StepFunction, can_update_apart
 from batchfit._core.errors import InputError
 from batchfit._core.text import in_one_line
@@ -20,9 +21,10 @@ from batchfit._data.splitting import CannotSplitError
 from batchfit._recovery import activations
 from batchfit._recovery.intact import fresh
 from batchfit._recovery.merging import Rules
-from batchfit._recovery.parts import Part, Uncut
+from batchfit._recovery.parts import Part, Slice, Uncut
+from batchfit._recovery.probe import Probe
 from batchfit._recovery.way import Evidence, Recomputed, Way
-from batchfit._recovery.work import Context, Work
+from batchfit._recovery.work import Context, DoesNotAddUpError, Work
 from batchfit._trial.oom import drop_tracebacks, poisons_the_device
 
 #: XLA keeps less than a trace shows, so a block saves less. Each miss would cost a compilation. Tuned on a CPU.
@@ -36,6 +38,9 @@ class TrainStep(Work):
         self._function, self._known, self._batch, self._model = function, known, batch, function.model
         self._has_updated = self._has_looked_for_changes = self._is_undone = False
         self._reduction = Reduction()
+        self._forget_parts()
+
+    def _forget_parts(self) -> None:
         self._total: Any = None
         #: A part that has nothing to count may give NaN. Its gradients serve only if the whole batch has nothing.
         self._uncounted: tuple[Any, float] | None = None
@@ -51,6 +56,30 @@ class TrainStep(Work):
 
     def compares_numbers(self) -> bool:
         return False
+
+    @property
+    def goes_by_trust(self) -> bool:
+        return self._known.loss_reduction != "auto"
+
+    def probe(self) -> Probe | None:
+        whole, scratch = self._whole(), TrainStep(self._function, self._known, self._batch)
+        if self.goes_by_trust or self.evidence(whole, whole.rows).rules_out(Way()):
+            return None
+
+        def run(batch: Any) -> Any:
+            with scratch.in_parts():
+                return scratch.run(Slice.of(batch), whole, Rules())
+
+        return GradientProbe(self._function, run, lambda batch: self._activations(Slice.of(batch)).kept)
+
+    @contextlib.contextmanager
+    def adding_up_a_cut(self, batch: Part) -> Iterator[None]:
+        try:
+            with self._function.undoing_failed_parts():
+                yield
+        except DoesNotAddUpError:
+            self._forget_parts()
+            raise
 
     def survives_errors(self) -> bool:
         return self._function.protection is not Protection.NONE or not self._function.uses_xla
@@ -148,10 +177,10 @@ class TrainStep(Work):
         with self._function.reading():
             return findings.activations(part.rows)
 
-    def modules_to_recompute(self, part: Part, share: float) -> tuple[tuple[Recomputed, ...], bool]:
-        share *= _UNDER_XLA if self._function.uses_xla else 1
-        modules, left = activations.within_share(self._activations(part), share)
-        return modules, left > share
+    def modules_to_recompute(self, part: Part, share: float) -> tuple[tuple[Recomputed, ...], float]:
+        factor = _UNDER_XLA if self._function.uses_xla else 1
+        modules, left = activations.within_share(self._activations(part), share * factor)
+        return modules, left / factor
 
     def modules_within(self, batch: Part, rows: int) -> tuple[Recomputed, ...] | None:
         return activations.within_rows(self._activations(batch), rows, for_all_layers=False)

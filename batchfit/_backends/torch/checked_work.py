@@ -9,12 +9,14 @@ import torch
 
 from batchfit._backends.torch import branches, checking, collectives, loss_graph, sharding
 from batchfit._backends.torch.comparison import PROMISED, Comparison
+from batchfit._backends.torch.probe import GradientProbe
 from batchfit._backends.torch.reduction import Reduction
 from batchfit._backends.torch.restore_point import switches_of
 from batchfit._backends.torch.work import TrainingWork
-from batchfit._data.splitting import rows_of, thinned
+from batchfit._data.splitting import rows_of, shortened
 from batchfit._recovery.intact import fresh
 from batchfit._recovery.parts import Part, Uncut
+from batchfit._recovery.probe import Probe
 from batchfit._recovery.way import NO_ROW_FITS, Evidence
 from batchfit._recovery.work import DoesNotAddUpError, NewPathError
 
@@ -35,6 +37,17 @@ class CheckedWork(TrainingWork):
 
     def loss_of(self, batch: Any) -> Any:
         return loss_in(self.forward(batch))
+
+    def outputs_of(self, batch: Any) -> Any:
+        self.forward(batch)
+
+    @property
+    def goes_by_trust(self) -> bool:
+        return self._checks.is_trusted
+
+    def probe(self) -> Probe | None:
+        is_ruled_out = self._obstacle() or self.has_batch_norm() or self.tracked.step_writes_weights
+        return None if is_ruled_out else GradientProbe(self, self._functions)
 
     def is_promised(self, loss: Any) -> bool:
         """Whether the trainer has had the loss divided by a count over the whole update."""
@@ -109,14 +122,14 @@ class CheckedWork(TrainingWork):
     def _on_two_rows(self, pair: Part) -> Evidence:
         """Where they do not fit as they are."""
 
-        def shortened(batch: Any, pieces: Sequence[Any], rows: Sequence[int]) -> Evidence:
-            return self._compare(thinned(batch), list(map(thinned, pieces)), rows)
+        def on_shorter_rows(batch: Any, pieces: Sequence[Any], rows: Sequence[int]) -> Evidence:
+            return self._compare(shortened(batch), list(map(shortened, pieces)), rows)
 
         with self.tracked.recomputing(self.modules_to_recompute(pair, 0)[0]):
             if (evidence := checking.on_samples(pair, pair, self._compare)) is not checking.TOO_LARGE:
                 return evidence
             # A language model's logits are outside every module, and follow the length of its rows.
-            if not (evidence := checking.on_samples(pair, pair, shortened)).refusal:
+            if not (evidence := checking.on_samples(pair, pair, on_shorter_rows)).refusal:
                 return dataclasses.replace(evidence, may_regroup=False)
         return self._by_promise(pair.chunks(1)[0])
 
@@ -176,7 +189,7 @@ class CheckedWork(TrainingWork):
             path = nodes, outline.terms, frozenset(self._lines), self.start and self.start.changes()
             switches = switches_of(self.tracked.named.modules())
             if checks.for_path(path, (outline.coefficients, switches)) is None:
-                raise NewPathError
+                raise NewPathError((path, outline.coefficients, switches))
         assert checks.evidence
         if checks.evidence.refusal:
             raise DoesNotAddUpError(checks.evidence.refusal)

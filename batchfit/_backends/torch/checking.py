@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from batchfit._backends.torch import collectives
+from batchfit._backends.torch import collectives, compiling
 from batchfit._backends.torch.comparison import NO_GRADIENT, Attribute
 from batchfit._backends.torch.reduction import Reduction
 from batchfit._core.text import in_one_line
@@ -62,10 +62,7 @@ def on_samples(part: Part, batch: Part, compare: Compare) -> Evidence:
 
 def uses_cuda_graphs(model: Any) -> bool:
     """A second backward pass through one overwrites the gradients of the first."""
-    functions = (getattr(module, name, None) for module in model.modules() for name in ("forward", "training_step"))
-    compiled = (*model.modules(), *functions, *(module._compiled_call_impl for module in model.modules()))
-    configs: Any = (getattr(one, "get_compiler_config", dict)() or {} for one in compiled)
-    if any(config.get("triton.cudagraphs") for config in configs):
+    if any(config.get("triton.cudagraphs") for config in compiling.configs_of(model)):
         return True
     trees = sys.modules.get("torch._inductor.cudagraph_trees")
     return bool(trees and torch.cuda.is_initialized() and trees.get_manager(torch.cuda.current_device(), False))

@@ -60,4 +60,4 @@ def of_differing_rows(found: Found, collate: Collate, keeps_order: bool) -> rows
         others = len(at_hand) - len(found.first) + rows.window(len(found.first), size, turn)
         return [*range(len(longest)), *others][:size] if turn > 0 else heaviest.batch(size)
 
-    return rows.at_places(padded, put_together, has_other_batches=True)
+    return rows.at_places(padded, put_together, has_other_batches=True, longest_index=found.index)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
@@ -23,11 +23,13 @@ from batchfit._recovery.way import BATCH_NORM_ROWS, Evidence
 from batchfit._recovery.work import DoesNotAddUpError
 
 #: Without a loss scale, small gradients vanish in float16.
-_HALF_PRECISION_SCALE = 256
+HALF_PRECISION_SCALE = 256
 NO_GRADIENT = Evidence("the rows that were compared gave no gradient to go by", is_final=False)
 PROMISED = Evidence(may_regroup=True, is_promised=True, reduction=Reduction(is_sum=True))
 #: A module and the name of one of its attributes.
 Attribute = tuple[Any, Any]
+#: Each weight's, folded.
+Gradients = dict[Any, Any]
 _FEW = 64
 
 
@@ -42,7 +44,7 @@ class Step(Protocol):
 @dataclasses.dataclass
 class _Pass:
     graph: Node
-    gradients: dict[Any, Any]
+    gradients: Gradients
     statistics: Statistics
     is_promised: bool
     #: For each cross entropy, by its path: how to count its labels in a batch.
@@ -84,12 +86,12 @@ def _is_same(one: Any, other: Any, tolerance: float) -> bool:
     return type(one) is type(other) and (one == other or one != one)
 
 
-def _add_up(together: _Pass, apart: Sequence[_Pass], shares: Sequence[float], tolerance: float) -> bool:
+def add_up(together: Gradients, apart: Sequence[Gradients], shares: Sequence[float], tolerance: float) -> bool:
     # Some gradients are 0 but for rounding, so each weight's is judged beside a typical one.
-    typical = torch.stack([gradient.norm() for gradient in together.gradients.values()]).mean()
-    counted = [(piece.gradients, share) for piece, share in zip(apart, shares, strict=True) if share]
-    for weight in {weight for one in (together, *apart) for weight in one.gradients}:
-        whole = together.gradients.get(weight, torch.zeros((), device="cpu"))
+    typical = torch.stack([gradient.norm() for gradient in together.values()]).mean()
+    counted = [(piece, share) for piece, share in zip(apart, shares, strict=True) if share]
+    for weight in {weight for one in (together, *apart) for weight in one}:
+        whole = together.get(weight, torch.zeros((), device="cpu"))
         total = sum(gradients[weight] * share for gradients, share in counted if weight in gradients)
         if not (whole - total).norm() <= tolerance * (whole.norm() + typical):
             return False
@@ -131,7 +133,7 @@ class Comparison:
                 return None
             graph, labels = copy_of_graph(loss), _labels_in(loss, arrays, versions)
             is_promised = self._step.is_promised(loss)
-            (loss * _HALF_PRECISION_SCALE if self._quiet.has_float16 else loss).backward()
+            (loss * HALF_PRECISION_SCALE if self._quiet.has_float16 else loss).backward()
         gradients = {weight: folded(weight.grad) for weight in self._weights if weight.grad is not None}
         for weight in gradients:
             weight.grad = None
@@ -178,7 +180,7 @@ class Comparison:
         structure = structure_of(together.graph, [one.graph for one in apart], rows, tolerance)
         statistics = together.statistics
         self.has_dormant_term = structure.has_dormant_term or statistics.has_dormant_term
-        adds_up: Callable[[Sequence[float]], bool] = functools.partial(_add_up, together, apart, tolerance=tolerance)
+        adds_up = functools.partial(add_up, together.gradients, [one.gradients for one in apart], tolerance=tolerance)
         if together.is_promised and not structure.counts and (self._quiet.most_drawn or adds_up([1] * len(rows))):
             return PROMISED
         if self._quiet.most_drawn > 1:  # one number may only decide whether to drop a layer

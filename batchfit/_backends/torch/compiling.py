@@ -6,7 +6,8 @@ Left alone, it would see the size vary, compile slower code for any size, and us
 import contextlib
 import copy
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
@@ -41,3 +42,14 @@ def compiled_apart(eagerly: bool) -> Iterator[None]:
                 dynamo.reset_code(code)
         shapes_seen.clear()
         shapes_seen.update(saved)
+
+
+def configs_of(model: Any, functions: Sequence[Any] = ()) -> list[dict[str, Any]]:
+    """One for each module or function that `torch.compile` has wrapped."""
+    methods = (getattr(module, name, None) for module in model.modules() for name in ("forward", "training_step"))
+    wrapped: Any = (*model.modules(), *methods, *functions, *(module._compiled_call_impl for module in model.modules()))
+    return [one.get_compiler_config() or {} for one in wrapped if hasattr(one, "get_compiler_config")]
+
+
+def tunes_each_shape(model: Any, functions: Sequence[Any]) -> bool:
+    return bool(torch.backends.cudnn.benchmark or configs_of(model, functions))

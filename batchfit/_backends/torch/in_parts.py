@@ -15,7 +15,7 @@ from batchfit._backends.torch.work import Tracked
 from batchfit._recovery.merging import Rules
 from batchfit._recovery.parts import Part
 from batchfit._recovery.way import Recomputed
-from batchfit._recovery.work import DoesNotAddUpError, NewPathError
+from batchfit._recovery.work import Context, DoesNotAddUpError, NewPathError
 from batchfit._trial.oom import drop_tracebacks
 
 #: A batch is started again at most so often, before its parts are given up.
@@ -47,8 +47,9 @@ class GradientWork(CheckedWork):
         """`scaled` gives what `backward` is to be called on, for the loss of a whole batch."""
         super().__init__(tracked, holder, functions)
         self._backward, self._scaled = backward, scaled
-        self._reached: set[Any] = set()
-        self._restarts = 0
+        #: The weights that have been given a gradient.
+        self.reached: set[Any] = set()
+        self._restarts, self._is_in_backward = 0, False
         #: Of all that `run` has done so far.
         self.total_loss: Any = None
 
@@ -62,7 +63,14 @@ class GradientWork(CheckedWork):
         except NewPathError:
             checks.look_again()
             raise DoesNotAddUpError("its step has taken a new path") from None
+        if not reduction.is_sum and rows > self.recipe_rows and rows % self.recipe_rows:
+            raise DoesNotAddUpError("the rows of a short batch count for more than the others")
+        return self._regrouped_share(reduction, loss, batch, rows)
+
+    def _regrouped_share(self, reduction: Reduction, loss: Any, batch: Any, rows: int) -> float:
+        checks = self._checks
         assert checks.evidence
+        assert self.recipe_rows
         if not checks.evidence.may_regroup:
             raise DoesNotAddUpError("the loss depends on which rows share a batch")
         if checks.is_trusted and not checks.is_declared:
@@ -74,11 +82,11 @@ class GradientWork(CheckedWork):
         return reduction.regrouped_share(loss, batch, rows, self.recipe_rows)
 
     @contextlib.contextmanager
-    def adding_up(self, batch: Part) -> Iterator[None]:
+    def adding_up(self, batch: Part, is_cut: bool = False) -> Iterator[None]:
         self._done: list[_Done] = []
         self._shares: Shares | None = None
         self._counted: list[Any] = []
-        reached, gradients = set(self._reached), self.tracked.gradients
+        reached, gradients = set(self.reached), self.tracked.gradients
         had_gradient = {weight for weight in gradients.weights if weight.grad is not None}
         evidence = self._checks.evidence
         self._active: Reduction | None = evidence.reduction if evidence else None
@@ -88,12 +96,18 @@ class GradientWork(CheckedWork):
             try:
                 yield
             except DoesNotAddUpError as error:
+                if self._is_in_backward and had_gradient and self._earlier is None and error.__cause__:
+                    raise error.__cause__ from None  # what it has added cannot be told from the earlier gradients
                 drop_tracebacks(error)
                 self._take_back(had_gradient)
-                self._reached = reached
-                self._before_restart(error)
+                self.reached = reached
+                if not is_cut or isinstance(error, CountsVaryError):
+                    self._before_restart(error)
                 raise
             self._add_up()
+
+    def adding_up_a_cut(self, batch: Part) -> Context:
+        return self.adding_up(batch, is_cut=True)
 
     def _before_restart(self, error: DoesNotAddUpError) -> None:
         checks, self._restarts = self._checks, self._restarts + 1
@@ -130,12 +144,15 @@ class GradientWork(CheckedWork):
 
     def run(self, part: Part, batch: Part, rules: Rules) -> Any:
         self.begin()
+        self._is_in_backward = False
         self.tracked.peers.begin_part()
         with self._moving_state_once(is_first=not self._done or part is batch), self.noting_lines():
             results = self.forward(part.batch)
         if (loss := loss_in(results)) is not None and loss.requires_grad:
             share = self._share(loss, part, batch)
+            self._is_in_backward = True
             self._add_gradients(loss, share)
+            self._is_in_backward = False
             assert self.start
             self._done.append(_Done(part, self.start, self.recomputed, share, loss.detach()))
         elif part is not batch and not self._checks.is_trusted:
@@ -162,6 +179,8 @@ class GradientWork(CheckedWork):
                 layer.track_running_stats = True
 
     def _share(self, loss: Any, part: Part, batch: Part) -> Any:
+        if self.recipe_rows and part.places:
+            return self._regrouped_share(self._reduction_for(loss), loss, part.batch, part.rows)
         if batch.rows < (self.recipe_rows or 0) and self._checks.is_trusted:
             return self.weighed(loss, part.batch, part.rows)
         if part is batch:
@@ -187,12 +206,12 @@ class GradientWork(CheckedWork):
             if torch.is_tensor(share) or share:
                 backward(self._scaled(loss * share))
         finally:
-            self._reached |= gradients.added.keys()
+            self.reached |= gradients.added.keys()
 
     def stand_in(self) -> Any:
         """For the whole batch's loss, once its gradients are there."""
         self.tracked.gradients.watch(self.tracked.model.parameters())
-        return self.tracked.peers.stand_in(self.total_loss, self._reached)
+        return self.tracked.peers.stand_in(self.total_loss, self.reached)
 
 
 class _OtherEvidenceError(DoesNotAddUpError):

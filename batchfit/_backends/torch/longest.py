@@ -54,6 +54,8 @@ class Found:
     heavy: list[Any] = dataclasses.field(default_factory=list)
     #: The sum of the lengths of each row that was scanned, in the epoch's order where that is known.
     weights: list[int] = dataclasses.field(default_factory=list)
+    #: That of the heaviest in the data set.
+    index: Any = None
     #: A data set to train on instead, if this one cannot start over.
     replay: Any = None
 
@@ -142,6 +144,7 @@ def read_indexed(loader: Any, scan: Scan) -> Found:
     _offer_chunks(_read(loader, pick, to_read, loader.num_workers), scan, found)
     if found.longest.vary:
         scanned, weights = list(itertools.islice(read, len(found.weights))), np.array(found.weights)
+        found.index = scanned[weights.argmax()]
         found.heavy = _pooled(loader, [scanned[place] for place in np.argsort(-weights)[:MOST_ROWS]])
         if orders.keeps_order(loader):
             found.weights = weights[np.argsort(scanned)].tolist()

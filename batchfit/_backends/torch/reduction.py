@@ -71,8 +71,6 @@ class Reduction:
         """Of a batch that stands for more or fewer rows than the user's own. It may wait for the device."""
         if self.is_sum:
             return 1
-        if rows > recipe_rows and rows % recipe_rows:
-            raise DoesNotAddUpError("the rows of a short batch count for more than the others")
         counts = self.read_counts(loss) or ([self.count_of(batch)] if self.count_of else [])
         if not all(
             math.isclose(float(now), seen.per_row * rows) for now, seen in zip(counts, self.counts, strict=False)

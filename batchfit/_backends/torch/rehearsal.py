@@ -11,12 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from batchfit._backends.torch import collectives
 from batchfit._backends.torch.frozen import has_own_storage, storage_key, storages_written_by
+from batchfit._recovery.probe import tolerance_for
 
 _DROPOUT_ARGUMENTS = ("dropout_p", "dropout")
-#: Gradients in half precision differ by about 1% with the shape of their batch.
-_WIDEST_TOLERANCE = 0.03
-#: One ReLU in a million that rounds to the other side moves a gradient by about 0.1%, so float32 needs this much.
-_POWER_OF_EPSILON = 0.4
 
 
 class EagerMode(TorchDispatchMode):
@@ -46,8 +43,7 @@ class WithoutDropout(EagerMode):
 
     @property
     def tolerance(self) -> float:
-        """How far two results that should be equal may differ, relative to their size."""
-        return min(_WIDEST_TOLERANCE, self._epsilon**_POWER_OF_EPSILON)
+        return tolerance_for(self._epsilon)
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -62,7 +58,9 @@ class WithoutDropout(EagerMode):
             args = [0.0 if name in _DROPOUT_ARGUMENTS else value for name, value in zip(names, args, strict=False)]
             kwargs = {name: 0.0 if name in _DROPOUT_ARGUMENTS else value for name, value in kwargs.items()}
         output = operation(*args, **kwargs)
-        if torch.Tag.nondeterministic_seeded in operation.tags and not has_dropout:
+        # Under inference mode a dropout that is off arrives here whole.
+        is_off = "train" in names and not dict(zip(names, args, strict=False), **kwargs).get("train", True)
+        if torch.Tag.nondeterministic_seeded in operation.tags and not (has_dropout or is_off):
             self.most_drawn = max(self.most_drawn, *(tensor.numel() for tensor in tensors_in(output)), 1)
         if isinstance(output, torch.Tensor) and output.is_floating_point() and output.ndim:
             self.has_float16 |= output.dtype is torch.float16

@@ -6,6 +6,7 @@ Trials use a `Snapshot`, which goes further and costs far more.
 import collections
 import contextlib
 import functools
+import math
 import operator
 import random
 from collections.abc import Hashable, Iterable, Iterator
@@ -29,6 +30,8 @@ _SMALL_BYTES_OUTSIDE = 1 << 12
 #: A longer container is taken for data or a log, and not looked into. Of one longer still, only the length is noted.
 _FEW_ITEMS, _MOST_ITEMS = 256, 4096
 _DEEPEST = 5
+#: A metric of torchmetrics notes its calls in these, and counts its rows elsewhere.
+_OF_THE_LATEST_CALL = frozenset({"_update_count", "_forward_cache", "_computed"})
 _NOTHING: dict[Any, Any] = {}
 _BOOKKEEPING = frozenset(vars(torch.nn.Module()))
 _ATOM_TYPES = frozenset(ATOMS) | {torch.nn.Parameter, torch.dtype, torch.device}
@@ -224,6 +227,34 @@ class RestorePoint:
                     tensor.data = saved.view(shape).clone()
         for undo in self._undo:
             undo()
+
+    def is_like(self, other: "RestorePoint", tolerance: float, but_for_logs: bool) -> bool:
+        """Whether both hold the same, to rounding. A log is a list of plain numbers."""
+
+        def are_alike(own: Any, others: Any) -> bool:
+            if own is others:  # a container that was changed in place has an entry of its own
+                return True
+            if torch.is_tensor(own) and torch.is_tensor(others):
+                if own.shape != others.shape or not own.is_floating_point():
+                    return torch.equal(own, others)
+                return bool(((own - others).abs().nan_to_num() <= tolerance * own.abs().nan_to_num()).all())
+            if isinstance(own, dict) and isinstance(others, dict):
+                names = (own.keys() | others.keys()) - _OF_THE_LATEST_CALL
+                return all(are_alike(own.get(name), others.get(name)) for name in names)
+            if isinstance(own, list | tuple) and isinstance(others, list | tuple):
+                is_log = but_for_logs and all(isinstance(item, int | float) for item in (*own, *others))
+                return all(map(are_alike, own, others)) if len(own) == len(others) else is_log
+            if isinstance(own, np.ndarray):
+                return np.array_equal(own, others)
+            if isinstance(own, float) and isinstance(others, float):
+                return math.isclose(own, others, rel_tol=tolerance)
+            return own == others if isinstance(own, int | str) else type(own) is type(others)
+
+        def contents(point: RestorePoint) -> list[Any]:
+            variables = [value for value, _ in point._variables]
+            return [[items for _, items, _ in point._containers], variables, point._values]
+
+        return other.is_complete and are_alike(contents(self), contents(other))
 
     def has_changed(self) -> bool:
         """Whether an attribute, a buffer or an argument has. It waits for the device."""

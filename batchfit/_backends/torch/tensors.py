@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from batchfit._data import nodes, splitting
+from batchfit._data import nodes, padding, splitting
 from batchfit._recovery import intact, merging
 
 
@@ -26,6 +26,33 @@ def _sliced(tensor: Any, start: int, stop: int) -> Any:
     if tensor.layout != torch.strided:
         return tensor.to_sparse_coo().narrow_copy(0, start, stop - start).to_sparse(layout=tensor.layout)
     return tensor[start:stop]
+
+
+@splitting.gathered.register(torch.Tensor)
+def _gathered(tensor: Any, places: Sequence[int]) -> Any:
+    return tensor[list(places)]
+
+
+@padding.is_dense.register(torch.Tensor)
+def _is_dense(tensor: Any) -> bool:
+    is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided
+    return is_plain and not (tensor.is_nested or tensor.is_meta or tensor.requires_grad)
+
+
+@padding.on_host.register(torch.Tensor)
+def _on_host(tensor: Any) -> Any:
+    return (tensor.cpu().double() if tensor.is_floating_point() else tensor).numpy(force=True)
+
+
+@padding.is_content.register(torch.Tensor)
+def _is_content(tensor: Any, axis: int, filler: Any) -> Any:
+    differs = (tensor != filler).movedim(axis, 1)
+    return (differs.flatten(2).any(2) if differs.ndim > 2 else differs).numpy(force=True)
+
+
+@padding.filled.register(torch.Tensor)
+def _filled(tensor: Any, axis: int, before: int, after: int, filler: Any) -> Any:
+    return torch.nn.functional.pad(tensor, [0, 0] * (tensor.ndim - 1 - axis) + [before, after], value=filler)
 
 
 @merging.joined.register(torch.Tensor)

@@ -13,6 +13,7 @@ from batchfit._backends.torch.anatomy import batch_norms_of, has_batch_norm
 from batchfit._backends.torch.checking import Checks
 from batchfit._backends.torch.gradients import Gradients, drop_failed_graph
 from batchfit._backends.torch.peers import peers_of
+from batchfit._backends.torch.probe import StepProbe
 from batchfit._backends.torch.recompute import Recomputing
 from batchfit._backends.torch.reduction import Reduction
 from batchfit._backends.torch.rehearsal import WeightsKept, without_cached_casts
@@ -26,13 +27,23 @@ from batchfit._recovery import activations
 from batchfit._recovery.intact import fresh
 from batchfit._recovery.merging import Path, Rules, numbers_in
 from batchfit._recovery.parts import Part
+from batchfit._recovery.probe import Probe
 from batchfit._recovery.way import Recomputed, Way
-from batchfit._recovery.work import CannotRecoverError, Context, Work
+from batchfit._recovery.work import CannotRecoverError, Context, DoesNotAddUpError, Work
 from batchfit._trial.oom import Verdict, classify, drop_tracebacks, poisons_the_device
 from batchfit._trial.snapshot import Snapshot
 
 _IS_LAZY = "A lazy module has no weights yet. Call the model once on a small batch first."
 _WROTE_STATE = "The step changes weights or large buffers in its forward pass, and the attempt that failed may have."
+
+
+@contextlib.contextmanager
+def _rewinding_on_failure(start: RestorePoint) -> Iterator[None]:
+    try:
+        yield
+    except DoesNotAddUpError:
+        start.rewind(keeps_notes=True)
+        raise
 
 
 class Tracked:
@@ -67,6 +78,8 @@ class TorchWork(Work):
 
     #: Where the latest pass began.
     start: RestorePoint | None = None
+    #: The trainer averages whatever numbers its passes have logged, however many passes there were.
+    logs_each_pass = False
 
     def __init__(self, tracked: Tracked, holder: Any = None, functions: Sequence[Any] = ()) -> None:
         """Beside the model, the step may change `holder`, such as a trainer, and the variables of `functions`."""
@@ -77,6 +90,16 @@ class TorchWork(Work):
     @abc.abstractmethod
     def forward(self, batch: Any) -> dict[str, Any]:
         """All that the step gives for a part. What it returns is under "output"."""
+
+    def outputs_of(self, batch: Any) -> Any:
+        """What `Rules` will have to merge of `forward`."""
+        return self.forward(batch)
+
+    def probe(self) -> Probe | None:
+        return StepProbe(self, self._functions)
+
+    def adding_up_a_cut(self, batch: Part) -> Context:
+        return _rewinding_on_failure(self.restore_point())
 
     def has_batch_norm(self) -> bool:
         return has_batch_norm(self.tracked.model)
@@ -151,6 +174,9 @@ class TrainingWork(TorchWork):
     clears_gradients = False
     _has_failed = False
 
+    def probe(self) -> Probe | None:
+        return None
+
     def unobserved(self) -> Context:
         """Surrounds passes that the trainer must not learn of."""
         return contextlib.nullcontext()
@@ -194,15 +220,18 @@ class TrainingWork(TorchWork):
         return gradients.muted(dict(gradients.added) if is_sent else gradients.take_back(self.clears_gradients))
 
     @contextlib.contextmanager
-    def rehearsal(self) -> Iterator[WeightsKept]:
-        """Surrounds passes that leave no trace: not in the weights, their gradients, DDP or the trainer."""
+    def rehearsal(self, watches_weights: bool = True) -> Iterator[WeightsKept]:
+        """Surrounds passes that leave no trace: not in the weights, their gradients, DDP or the trainer.
+
+        Watching slows each op, and can be left out for a step that has been seen to write to no weight.
+        """
         tracked, gradients = self.tracked, self.tracked.gradients
         self._require_weights()
         with tracked.peers.kept_out(), gradients.set_aside(), gradients.unmuted(), self.left_as_it_is():
             # FSDP moves its weights at every pass, and the snapshot has its record of them.
             weights = WeightsKept(() if sharding.is_sharded(tracked.model) else tracked.model.parameters())
             try:
-                with self.unobserved(), weights:
+                with self.unobserved(), weights if watches_weights else contextlib.nullcontext():
                     yield weights
             finally:
                 drop_failed_graph()
@@ -237,13 +266,13 @@ class TrainingWork(TorchWork):
                 self.survey_failure = f"{type(error).__name__}: {in_one_line(error):.160}"
         return not self.survey_failure
 
-    def modules_to_recompute(self, part: Part, share: float) -> tuple[tuple[Recomputed, ...], bool]:
+    def modules_to_recompute(self, part: Part, share: float) -> tuple[tuple[Recomputed, ...], float]:
         best: tuple[tuple[Recomputed, ...], float] = ((), 1)
         for step in self._surveys(part):
             best = min(best, activations.within_share(step, share), key=lambda plan: plan[1])
             if best[1] <= share:
                 break
-        return best[0], best[1] > share
+        return best
 
     def modules_within(self, batch: Part, rows: int) -> tuple[Recomputed, ...] | None:
         return next(filter(None, (activations.within_rows(step, rows) for step in self._surveys(batch))), None)

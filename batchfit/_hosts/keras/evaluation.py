@@ -7,11 +7,13 @@ from typing import Any
 import keras
 
 from batchfit._backends.keras import layer_internals
+from batchfit._backends.keras.probe import OutputProbe, as_numpy
 from batchfit._backends.keras.step_functions.base import StepFunction
 from batchfit._hosts.keras import internals
 from batchfit._recovery.intact import fresh
 from batchfit._recovery.merging import Path, Rules, numbers_in
 from batchfit._recovery.parts import Part
+from batchfit._recovery.probe import Probe
 from batchfit._recovery.work import Context, Work
 
 #: The loss, whatever the logs call it.
@@ -33,16 +35,27 @@ class EvaluationStep(Work):
     def _metrics(self) -> list[Any]:
         return self._function.model.metrics_variables if self.loss else []
 
-    def numbers(self, part: Part) -> Mapping[Path, float]:
-        function, metrics = self._function, self._metrics()
-        # Logs are running means, which start anew so as to speak of this part alone.
-        function.set_values(metrics, [keras.ops.zeros(variable.shape, variable.dtype) for variable in metrics])
+    def _alone(self, batch: Any) -> Any:
+        """Logs are running means, which start anew so as to speak of this batch alone."""
+        function = self._function
+        function.reset_metrics()
         function.before_step()
-        logs = function.whole(fresh(part.batch))
+        logs = function.whole(fresh(batch))
+        if self.loss:
+            function.uses_metrics = any(keras.ops.any(value != 0) for value in function.values_of(self._metrics()))
+        return logs
+
+    def probe(self) -> Probe:
+        return OutputProbe(self._function, self._alone, kept=lambda _: 0)
+
+    def adding_up_a_cut(self, batch: Part) -> Context:
+        return self._function.undoing_failed_parts()
+
+    def numbers(self, part: Part) -> Mapping[Path, float]:
+        logs = self._alone(part.batch)
         if not self.loss:
             return {}
-        function.uses_metrics = any(keras.ops.any(value != 0) for value in function.values_of(self._metrics()))
-        numbers = dict(numbers_in(keras.tree.map_structure(keras.ops.convert_to_numpy, logs)))
+        numbers = dict(numbers_in(as_numpy(logs)))
         names = sorted((name for name in logs if "loss" in name), key=len)
         return numbers | {_LOSS: numbers.get((names[0],), 1) if names else 1}
 
@@ -63,8 +76,6 @@ class EvaluationStep(Work):
         return contextlib.nullcontext()
 
     def finish(self, parts: list[Part], results: list[Any], rules: Rules) -> Any:
-        if self._function.kind == "predict":
+        if not (self.loss or parts[0].places):
             return keras.tree.map_structure(internals.joined_predictions, *results)
-        if self._function.uses_metrics:
-            return results[-1]
-        return rules.merged(parts, keras.tree.map_structure(keras.ops.convert_to_numpy, results))
+        return results[-1] if self.loss and self._function.uses_metrics else rules.merged(parts, as_numpy(results))

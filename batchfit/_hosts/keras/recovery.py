@@ -15,6 +15,7 @@ from batchfit._hosts.first_updates import FirstUpdates
 from batchfit._hosts.keras.evaluation import EvaluationStep
 from batchfit._hosts.keras.predictions import Predictions
 from batchfit._recovery.attempt import Policy
+from batchfit._recovery.by_length.cutter import cutter_for
 from batchfit._recovery.executor import Executor
 from batchfit._recovery.shortage import Splitting
 from batchfit._trial.oom import drop_tracebacks, is_oom
@@ -31,8 +32,9 @@ class Net:
         self._attributes, self._model, self._kind = vars(model), model, _KINDS[stage]
         limit = options.memory_limit if stage in ("test", "prediction") else None
         policy = Policy.RECOVERS if options.recover and steps.can_recover(model) else Policy.RAISES
+        cutter = cutter_for(options, stage, splitting.longest)
         self._executor = Executor(
-            recoveries, options.split_batch, registry.devices_in_use, stage, splitting, limit, policy=policy
+            recoveries, options.split_batch, registry.devices_in_use, stage, splitting, limit, True, policy, cutter
         )
         self._function: StepFunction | None = None
         self.steps = 0

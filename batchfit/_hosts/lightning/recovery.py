@@ -17,6 +17,7 @@ from batchfit._data.splitting import rows_of
 from batchfit._hosts.lightning import internals, step_internals, strategies
 from batchfit._hosts.lightning.logs import Logs
 from batchfit._recovery.attempt import Policy
+from batchfit._recovery.by_length.cutter import cutter_for
 from batchfit._recovery.executor import Executor
 from batchfit._recovery.merging import Rules
 from batchfit._recovery.parts import Part, Slice, Together
@@ -52,7 +53,7 @@ class Net:
         unchanging = [trainer, *(optimizer.state for optimizer in trainer.optimizers)]
         self.tracked, self.logs = Tracked(trainer.strategy.model, unchanging, options.loss_reduction), Logs(trainer)
         #: The names under which the loss itself is logged.
-        self.names_of_the_loss: set[str] = set()
+        self.names_of_the_loss: set[str] | None = None
         #: By stage and loader, since a step may do something else for each.
         self._executors: dict[tuple[str, int], Executor] = {}
         evaluated = _STAGES if self._policy is Policy.RECOVERS else ()
@@ -88,6 +89,7 @@ class Net:
                 limit,
                 True,
                 self._policy,
+                cutter_for(options, stage, self._splitting.longest),
             )
         try:
             return self._executors[stage, loader].run(batch, step_internals.batches_before(self.trainer), work)
@@ -170,11 +172,18 @@ class _Update(_Logging, GradientWork):
             output = self._closure.forward(batch)
         return {"output": {"loss": output} if isinstance(output, torch.Tensor) else output, "logs": logged}
 
+    def outputs_of(self, batch: Any) -> Any:
+        """Without the loss, whose shares are known."""
+        result = self.forward(batch)
+        names = _names_of_the_loss(result)
+        output = {name: value for name, value in (result["output"] or {}).items() if name != "loss"}
+        return {"output": output, "logs": {name: one for name, one in result["logs"].items() if name not in names}}
+
     def finish(self, parts: list[Part], results: list[Any], rules: Rules) -> Any:
         if self.total_loss is None:
             self.merged(parts, results, rules, {})
             return self._closure.end(None)
-        if self.is_checked:
+        if self.is_checked or self.net.names_of_the_loss is None:
             self.net.names_of_the_loss = set.intersection(*map(_names_of_the_loss, results))
         if self.recipe_rows:  # the loss is shown as Lightning would for the batch that it has drawn
             self.total_loss = rules.merged(parts, [result["output"]["loss"] for result in results], ("output", "loss"))

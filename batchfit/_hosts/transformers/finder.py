@@ -97,6 +97,7 @@ class Finder:
         trainer, options = self._trainer, self._options
         if workload.is_sharded and not workload.keeps_whole_gradients:
             run.enter_context(internals.reducing_each_batch(trainer))
+        net = None
         if workload.can_split or self._splitting.is_needed:
             net = Net(trainer, "training", options, self.recoveries, self._splitting, generates=workload.generates)
             run.callback(net.close)
@@ -114,6 +115,8 @@ class Finder:
                 first_updates.check_accumulation(trainer.args.gradient_accumulation_steps, trainer.state.global_step)
                 for batch in batches:
                     first_updates.check_batch(batch)
+            if net:
+                net.note_update(batches)
             return batches, items
 
         run.enter_context(Override(trainer, "get_batch_samples", watched))

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from batchfit._data.splitting import SEVERAL_ROWS_FOR_EACH, CannotSplitError, ro
 from batchfit._hosts.overrides import Override
 from batchfit._hosts.transformers import internals
 from batchfit._recovery.attempt import Policy
+from batchfit._recovery.by_length.cutter import cutter_for
 from batchfit._recovery.executor import Executor
 from batchfit._recovery.merging import Rules
 from batchfit._recovery.parts import Part, Slice
@@ -47,11 +48,23 @@ class Net:
         self._to_come: list[tuple[int | None, int]] = []
         device, limit = device_for(trainer.args.device, list), None if trainer.is_in_train else options.memory_limit
         policy = Policy.RECOVERS if options.recover and not sharding.is_sharded(trainer.model) else Policy.RAISES
+        cutter = cutter_for(options, stage, splitting.longest)
         self._executor = Executor(
-            recoveries, options.split_batch, lambda: [device], stage, splitting, limit, options.verbose, policy
+            recoveries, options.split_batch, lambda: [device], stage, splitting, limit, options.verbose, policy, cutter
         )
+        #: The batches of the update that is about to start.
+        self._drawn: list[Any] = []
+        #: Once those have been run as one: how many steps the loop still makes for them, and the weights they reached.
+        self._steps_done_ahead, self._reached = 0, set[Any]()
         name, step = ("training_step", self._train) if stage == "training" else ("prediction_step", self._evaluate)
         self._override = Override(trainer, name, step)
+
+    def note_update(self, batches: list[Any]) -> None:
+        is_alike = all(isinstance(batch, Mapping) and batch.keys() == batches[0].keys() for batch in batches)
+        are_tensors = is_alike and all(torch.is_tensor(one) and one.ndim for batch in batches for one in batch.values())
+        has_rows = are_tensors and all(len({len(one) for one in batch.values()}) == 1 for batch in batches)
+        self._drawn = list(batches) if len(batches) > 1 and has_rows and not self._generates else []
+        self._steps_done_ahead = 0
 
     def regrouping(self, recipe_rows: int) -> Context:
         """For a trainer that draws other batches than the recipe's, which have that many rows."""
@@ -84,16 +97,29 @@ class Net:
             inputs = inputs if self._under_step else internals.prepared(self._trainer, model, inputs)
             step = internals.on_prepared_inputs(self._trainer, step)
         items = args[0] if args else kwargs.get("num_items_in_batch")
-        work = _Update(
-            self._trainer, self._tracking(model), lambda batch: step(model, batch, *args, **kwargs), inputs, items
-        )
+        trainer, tracked = self._trainer, self._tracking(model)
+
+        def update() -> _Update:
+            return _Update(trainer, tracked, lambda batch: step(model, batch, *args, **kwargs), inputs, items)
+
+        work = update()
         if self._under_step:
             work.most_rows = math.inf
             return self._under_step(inputs, work)
         if self._to_come:
             work.recipe_rows, batches = self._to_come.pop(0)
-            internals.set_batches_of_update(self._trainer, batches)
-        return self._executor.run(inputs, self._trainer.state.global_step, work)
+            internals.set_batches_of_update(trainer, batches)
+        if self._steps_done_ahead:
+            self._steps_done_ahead -= 1
+            return work.without_rows(self._reached)
+        drawn, self._drawn = self._drawn, []
+        if drawn and drawn[0] is inputs:
+            together = update()
+            together.recipe_rows = work.recipe_rows or rows_of(inputs)
+            if (loss := self._executor.run_together(drawn, trainer.state.global_step, together)) is not None:
+                self._steps_done_ahead, self._reached = len(drawn) - 1, together.reached
+                return loss
+        return self._executor.run(inputs, trainer.state.global_step, work)
 
     def _evaluate(self, step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         with torch.no_grad():
@@ -116,6 +142,8 @@ def _examples_of(batch: Any, most_rows: float) -> Part:
 
 
 class _Update(GradientWork):
+    logs_each_pass = True
+
     def __init__(self, trainer: Any, tracked: Tracked, step: Callable[[Any], Any], batch: Any, items: Any) -> None:
         scaled = wrappers.of_accelerator(trainer.accelerator).scaled
         super().__init__(tracked, torch.Tensor.backward, scaled, trainer, [trainer.compute_loss_func])
@@ -158,6 +186,13 @@ class _Update(GradientWork):
         self.stand_in().backward()
         return self.total_loss
 
+    def without_rows(self, reached: set[Any]) -> Any:
+        """For a batch that was run with an earlier one. The other ranks may be running theirs only now."""
+        self.reached, self.total_loss = reached, torch.zeros((), device=self._trainer.args.device)
+        with self.in_parts():
+            pass
+        return self.finish([], [], Rules())
+
 
 class _Evaluation(TorchWork):
     def __init__(self, trainer: Any, tracked: Tracked, step: Callable[[Any], Any], batch: Any) -> None:
@@ -179,6 +214,8 @@ class _Evaluation(TorchWork):
 
         def joined(name: str) -> Any:  # as the trainer joins its batches, which it pads
             found = [result[name] for result in results]
+            if parts[0].places:
+                return rules.merged(parts, found, (name,))
             return None if found[0] is None else functools.reduce(nested_concat, found)
 
         return (

@@ -16,7 +16,7 @@ from batchfit._backends.keras.survey import Survey
 from batchfit._backends.keras.terms import Term, terms_noted
 from batchfit._recovery.parts import Part, Slice
 from batchfit._recovery.way import Recomputed
-from batchfit._recovery.work import CannotRecoverError
+from batchfit._recovery.work import CannotRecoverError, DoesNotAddUpError
 
 HALF_UPDATED = "It failed after an optimizer had begun to update the weights."
 DONATED = (
@@ -80,6 +80,7 @@ class StepFunction(abc.ABC):
     recomputed: tuple[Recomputed, ...] = ()
     #: Whether the next batch may be drawn while this one runs.
     may_read_ahead = False
+    _is_apart = False
 
     def __init__(self, model: Any, kind: str, own: Callable[..., Any] | None) -> None:
         self.model, self.kind, self.own = model, kind, own
@@ -90,7 +91,16 @@ class StepFunction(abc.ABC):
         self._programs = functools.lru_cache(maxsize=4)(lambda make, _way: make())
 
     def _program(self, make: Callable[[], Callable[..., Any]], *variant: object) -> Callable[..., Any]:
-        return self._programs(make, (self.recomputed, variant))
+        return self._programs(make, (self.recomputed, self._is_apart, variant))
+
+    @contextlib.contextmanager
+    def compiled_apart(self) -> Iterator[None]:
+        """For passes on a model that is changed for the time being, whose programs must not serve the run."""
+        self._is_apart = True
+        try:
+            yield
+        finally:
+            self._is_apart = False
 
     @abc.abstractmethod
     def call(self, arguments: tuple[Any, ...], run: Run) -> Any:
@@ -126,6 +136,19 @@ class StepFunction(abc.ABC):
     def set_values(self, variables: Sequence[Any], values: Sequence[Any]) -> None:
         for variable, value in zip(variables, values, strict=True):
             variable.assign(value)
+
+    def reset_metrics(self) -> None:
+        metrics = self.model.metrics_variables if self.kind != "predict" else []
+        self.set_values(metrics, [keras.ops.zeros(variable.shape, variable.dtype) for variable in metrics])
+
+    @contextlib.contextmanager
+    def undoing_failed_parts(self) -> Iterator[None]:
+        as_it_was = self.left_as_it_is()
+        try:
+            yield
+        except DoesNotAddUpError:
+            with as_it_was:
+                raise
 
     def reading(self) -> contextlib.AbstractContextManager[object]:
         """Inside it the model's variables have their present values."""

@@ -1,0 +1,72 @@
+"""Rehearses a Keras step on padded and on trimmed rows."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from batchfit._backends.keras import internals, probing
+from batchfit._backends.keras.step_functions.base import StepFunction
+from batchfit._recovery.probe import CannotTellError, Probe, tolerance_for
+from batchfit._recovery.way import Way
+from batchfit._recovery.work import DoesNotAddUpError
+
+_EPSILONS = {"float16": 2**-10, "bfloat16": 2**-7, "float32": 2**-23, "float64": 2**-52}
+
+
+def as_numpy(value: Any) -> Any:
+    return keras.tree.map_structure(lambda leaf: leaf if leaf is None else keras.ops.convert_to_numpy(leaf), value)
+
+
+class KerasProbe(Probe):
+    """`run` is the step on a part, and `kept` the bytes that it keeps of one."""
+
+    def __init__(self, function: StepFunction, run: Callable[[Any], Any], kept: Callable[[Any], float]) -> None:
+        self._function, self._run, self._kept = function, run, kept
+        model = function.model
+        self.is_compiled = bool(model.jit_compile or keras.backend.backend() == "tensorflow") and not model.run_eagerly
+        self.tolerance = tolerance_for(max(_EPSILONS.get(one.compute_dtype, 0) for one in internals.layers_of(model)))
+
+    @contextlib.contextmanager
+    def timing(self, way: Way) -> Iterator[Callable[[Any], None]]:
+        with self._function.left_as_it_is():
+            yield lambda batch: as_numpy(self._run(batch))
+
+    def bytes_of(self, batch: Any) -> float:
+        return self._kept(batch)
+
+
+class OutputProbe(KerasProbe):
+    def outputs(self, together: Any, pieces: Sequence[Any]) -> tuple[Any, list[Any]]:
+        with self._function.left_as_it_is():
+            *found, expected = (as_numpy(self._run(batch)) for batch in (*pieces, together))
+        return expected, found
+
+
+class GradientProbe(KerasProbe):
+    """For a step whose parts are known to add up, metrics included."""
+
+    has_gradients, has_outputs = True, False
+
+    def _pass(self, batch: Any) -> tuple[list[Any], list[Any]]:
+        """The gradients, and the state of the metrics. Their counts show padding before their values do."""
+        function = self._function
+        with function.left_as_it_is(), probing.for_a_probe(function.model), function.compiled_apart():
+            function.reset_metrics()
+            gradients = function.without_update(batch, [1.0], counts=False).gradients
+            metrics = as_numpy(function.values_of(function.model.metrics_variables))
+        return [np.asarray(as_numpy(one), "float64") for one in gradients if one is not None], metrics
+
+    def require_same_gradient(self, padded: Any, trimmed: Sequence[Any]) -> None:
+        *others, (own, own_metrics) = map(self._pass, (*trimmed, padded))
+        if not 0 < (typical := np.mean(list(map(np.linalg.norm, own)))) < math.inf:
+            raise CannotTellError("the rows gave no gradient")
+        for gradients, metrics in others:
+            for expected, found in zip(own, gradients, strict=True):
+                if not np.linalg.norm(expected - found) <= self.tolerance * (np.linalg.norm(expected) + typical):
+                    raise DoesNotAddUpError("the gradient depends on the padding")
+            if not all(np.allclose(*pair, self.tolerance**1.5, 0) for pair in zip(own_metrics, metrics, strict=True)):
+                raise DoesNotAddUpError("a metric depends on the padding")

@@ -1,0 +1,1 @@
+"""Runs a padded batch in sorted, trimmed parts, where that is seen to be exact and predicted to be faster."""

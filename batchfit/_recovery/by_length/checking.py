@@ -1,0 +1,147 @@
+"""Whether a step gives the same on sorted, trimmed parts as on padded rows. A near miss is a miss."""
+
+import math
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from batchfit._data.nodes import node_of, shape_of
+from batchfit._recovery.by_length.parts import Padded, Trimmed
+from batchfit._recovery.merging import Rules, numbers_in
+from batchfit._recovery.probe import CannotTellError, Probe
+from batchfit._recovery.way import Way
+from batchfit._recovery.work import CannotRecoverError, DoesNotAddUpError
+from batchfit._trial.oom import Verdict, classify, drop_tracebacks, poisons_the_device
+
+Value = TypeVar("Value")
+_MOST_COMPARED_ROWS = 8
+#: A mean rounds less than a gradient does. With this power of the tolerance it may be off by 1e-5 in float32.
+_OF_ONE_NUMBER = 1.8
+
+
+class NoRoomError(CannotTellError):
+    """The rows that were to be compared do not fit."""
+
+
+def looked_at(look: Callable[[], Value]) -> Value:
+    """Any error of the step becomes `DoesNotAddUpError` or `CannotTellError`, and lets go of its memory."""
+    callers_error = sys.exception()
+    try:
+        return look()
+    except Exception as error:
+        if poisons_the_device(error):
+            raise
+        drop_tracebacks(error, ignoring=callers_error)
+        kind: type[Exception] = DoesNotAddUpError
+        if classify(error, ignoring=callers_error) is not Verdict.UNRELATED:
+            kind = NoRoomError
+        elif isinstance(error, CannotTellError | CannotRecoverError):
+            kind = CannotTellError
+        reason = str(error)
+    raise kind(reason)
+
+
+def rows_that_fit(batch: Padded, widths: Any, way: Way, most: int) -> int:
+    rows = min(most, batch.rows)
+    return max(1, rows // way.parts_for(batch.part(range(rows), widths)))
+
+
+def _at_a_width_that_fits(compare: Callable[[Any], None], tight: Any, widths: Any) -> None:
+    while (widths > tight).any():
+        try:
+            return looked_at(lambda: compare(widths))  # noqa: B023 - it is called at once
+        except NoRoomError:
+            widths = np.maximum(tight, widths // 2)
+    raise CannotTellError("the rows have no padding, or do not fit with any")
+
+
+def require_same_gradient(batch: Padded, places: Sequence[int], probe: Probe) -> Any:
+    """With all of the padding and with none, since a step may need a little. Returns the widths without any."""
+    tight = batch.lengths[list(places)].max(0)
+
+    def compare(widths: Any) -> None:
+        narrower = {tuple(tight), tuple(np.minimum(widths, batch.widths_for(tight)))} - {tuple(widths)}
+        trimmed = [batch.part(places, np.array(one)).batch for one in sorted(narrower)]
+        probe.require_same_gradient(batch.part(places, widths).batch, trimmed)
+
+    _at_a_width_that_fits(compare, tight, batch.widths)
+    return tight
+
+
+def narrowest_seen(batch: Padded, way: Way, probe: Probe, rules: Rules) -> Any:
+    """The widths down to which padding makes no difference. Raises as `looked_at` does."""
+    order = batch.shortest_first
+    narrowest = batch.lengths[order[0]]
+    if probe.has_gradients:
+        rows = rows_that_fit(batch, batch.widths, way, min(2, batch.rows - 1))
+        try:
+            narrowest = require_same_gradient(batch, order[:rows], probe)
+        except CannotTellError:  # short rows may have no labels, and two rows no room
+            narrowest = require_same_gradient(batch, [order[(batch.rows - 1) // 2]], probe)
+    if probe.has_outputs:
+        rows = max(2, rows_that_fit(batch, batch.widths, way, _MOST_COMPARED_ROWS))
+        # Without the longest row, which may have no padding, and no room beside another.
+        places = order[np.linspace(0, max(rows - 1, batch.rows * 3 // 4), rows).astype(int).clip(max=batch.rows - 1)]
+        pieces = [batch.part(some, batch.lengths[some].max(0)) for some in _unevenly(places)]
+
+        def compare(widths: Any) -> None:
+            _require_same_outputs(batch.part(places, widths), pieces, probe, rules)
+
+        _at_a_width_that_fits(compare, pieces[0].widths, batch.widths)
+    return narrowest
+
+
+def _unevenly(places: Any) -> Iterator[Any]:
+    """The first is a single row, whose axis a step may squeeze away."""
+    return (some for some in np.split(places, [1, 1 + len(places) // 3]) if len(some))
+
+
+def _leaves(value: Any) -> list[Any]:
+    node = None if shape_of(value) is not None else node_of(value)
+    return [leaf for child in node.children for leaf in _leaves(child)] if node else [value]
+
+
+def _require_same_outputs(together: Trimmed, pieces: Sequence[Trimmed], probe: Probe, rules: Rules) -> None:
+    together = Trimmed(together.source, together.places, np.max([p.widths for p in (together, *pieces)], 0))
+    expected, found = probe.outputs(together.batch, [piece.batch for piece in pieces])
+    measured = [(piece, dict(numbers_in(output))) for piece, output in zip(pieces, found, strict=True)]
+    rules.learn(dict(numbers_in(expected)), measured)
+    for own, merged in zip(_leaves(expected), _leaves(rules.merged(pieces, found)), strict=True):
+        if not _is_same(own, merged, probe.tolerance):
+            raise DoesNotAddUpError("an output or a log depends on the padding, or on which rows share a pass")
+    for values in zip(*(_numbers(output) for output in (expected, *found)), strict=True):
+        _require_telling(values, probe.tolerance**_OF_ONE_NUMBER)
+
+
+def _numbers(output: Any) -> list[Any]:
+    """Those that are not in a list, which may have an entry for each row."""
+    if (shape := shape_of(output)) is not None or isinstance(output, int | float):
+        return [] if shape else [output]
+    node = None if isinstance(output, list) else node_of(output)
+    return [number for child in node.children for number in _numbers(child)] if node else []
+
+
+def _require_telling(values: Sequence[Any], rounding: float) -> None:
+    """Any function looks linear over a short stretch, and an accuracy that is still 0 shows nothing."""
+    least, most = min(map(float, values)), max(map(float, values))
+    if least == most and most in (0, 1):
+        raise CannotTellError("a log is 0 or 1 for all rows")
+    if _is_float(values[0]) and 0 < most - least < math.sqrt(10 * rounding) * max(most, -least):
+        raise CannotTellError("a log is nearly the same for all rows")
+
+
+def _is_float(value: Any) -> bool:
+    return "float" in str(getattr(value, "dtype", type(value).__name__))
+
+
+def _is_same(own: Any, merged: Any, tolerance: float) -> bool:
+    if (shape_of(own) or ()) != (shape_of(merged) or ()):
+        return False
+    if not _is_float(own):
+        is_equal = own == merged
+        return bool(is_equal.all() if shape_of(own) else is_equal)
+    if not shape_of(own):
+        return abs(float(own) - float(merged)) <= tolerance**_OF_ONE_NUMBER * abs(float(own))
+    return float(abs(own - merged).max()) <= tolerance * float(abs(own).max())

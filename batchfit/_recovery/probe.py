@@ -1,0 +1,51 @@
+"""What cutting by length has to see of a step."""
+
+import abc
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from batchfit._core.errors import BatchFitError
+from batchfit._recovery.way import Way
+
+#: Gradients in half precision differ by about 1% with the shape of their batch.
+_WIDEST_TOLERANCE = 0.03
+#: One ReLU in a million that rounds to the other side moves a gradient by about 0.1%, so float32 needs this much.
+_POWER_OF_EPSILON = 0.4
+
+
+def tolerance_for(epsilon: float) -> float:
+    """How far two results that should be equal may differ, relative to their size."""
+    return min(_WIDEST_TOLERANCE, epsilon**_POWER_OF_EPSILON)
+
+
+class CannotTellError(BatchFitError):
+    """These rows show nothing either way, and later ones may."""
+
+
+class Probe(abc.ABC):
+    """Runs a step in passes that leave no trace. It raises `DoesNotAddUpError` for a difference."""
+
+    has_gradients = False
+    #: The step gives or changes more than a loss and its gradients.
+    has_outputs = True
+    #: Each new shape costs a compilation.
+    is_compiled = False
+    #: For the precision of the latest passes.
+    tolerance = 0.0
+
+    def require_same_gradient(self, padded: Any, trimmed: Sequence[Any]) -> None:
+        """The batches hold the same rows."""
+        raise NotImplementedError("only a probe that has gradients is asked for this")
+
+    def outputs(self, together: Any, pieces: Sequence[Any]) -> tuple[Any, list[Any]]:
+        """Those of a batch, and of each of its pieces. Both must leave the same state behind."""
+        raise NotImplementedError("only a probe that has outputs is asked for this")
+
+    @abc.abstractmethod
+    def timing(self, way: Way) -> contextlib.AbstractContextManager[Callable[[Any], None]]:
+        """Gives a function that runs a part as the executor would, and waits for the device."""
+
+    @abc.abstractmethod
+    def bytes_of(self, batch: Any) -> float:
+        """Any measure that follows a pass's memory."""
