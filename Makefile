@@ -22,6 +22,7 @@ FASHION_MNIST ?= /usr/share/datasets/fashion-mnist
 .PHONY: demo test test-end-to-end test-oldest test-oldest-torch test-libraries test-gpu
 .PHONY: notebooks notebook-outputs lint stubs release
 .PHONY: bench bench-card bench-gpu bench-survival bench-ways bench-quality bench-explain bench-trainer bench-ranks
+.PHONY: bench-lengths
 
 # The variable makes glibc give freed tensors back, so that the cap on a CPU acts as a card does.
 demo: $(VENV)/demo-installed
@@ -101,6 +102,9 @@ bench-quality: $(VENV)/dev-installed | $(FASHION_MNIST)
 
 bench-trainer: $(VENV)/dev-installed
 	$(BIN)/python -m benchmarks.trainer
+
+bench-lengths: $(VENV)/dev-installed
+	$(BIN)/python -m benchmarks.lengths $(ARGS)
 
 bench-ranks: $(VENV)/dev-installed
 	$(BIN)/python -m benchmarks.ranks

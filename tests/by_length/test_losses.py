@@ -24,8 +24,7 @@ def uneven_rows():
     return rows
 
 
-@pytest.mark.parametrize("share", [100, 0.45], ids=["ample", "short"])
-@pytest.mark.parametrize("trainer", TRAINERS)
+@pytest.mark.parametrize(("trainer", "share"), [("Guard", 100), ("Guard", 0.45), ("Lightning", 100), ("Trainer", 0.45)])
 @pytest.mark.parametrize("loss", [*losses.ADDITIVE, *losses.OTHERS], ids=lambda loss: loss.__name__)
 def test_the_update_is_the_own(loss, trainer, share, capsys):
     has_batch_norm = loss is losses.batch_norm

@@ -115,7 +115,6 @@ def test_room_for_1024_tokens_is_filled_with_short_rows(size, accumulation, cost
     assert (ours.finder.result.batch_size, ours.finder.result.accumulation_steps) == (2, 16)
     assert not ours.finder.recoveries
     filled = filled_to(1024, drawn)
-    print(len(filled), sum(filled), len(ours.passes.shapes), ours.passes.positions, own.passes.positions)
     passes = len(ours.passes.shapes)
     assert passes * cost_of_a_pass + ours.passes.positions <= len(filled) * cost_of_a_pass + sum(filled)
     assert passes <= 46 or cost_of_a_pass < 1000

@@ -30,7 +30,9 @@ def net(tags=False, mask_zero=True, is_flat=False, has_metric=True, dropout=0.0)
     keras.utils.set_random_seed(0)
     hidden = [keras.layers.Embedding(20, 8, mask_zero=mask_zero), keras.layers.Dropout(dropout)]
     hidden += [] if tags else [keras.layers.Flatten() if is_flat else keras.layers.GlobalAveragePooling1D()]
-    model = keras.Sequential([keras.Input((WIDTH if is_flat else None,), dtype="int32"), *hidden, keras.layers.Dense(3, "softmax")])
+    model = keras.Sequential(
+        [keras.Input((WIDTH if is_flat else None,), dtype="int32"), *hidden, keras.layers.Dense(3, "softmax")]
+    )
     model.compile(keras.optimizers.SGD(0.5), "sparse_categorical_crossentropy", metrics=["accuracy"] * has_metric)
     return model
 

@@ -49,12 +49,14 @@ def rows_that_fit(batch: Padded, widths: Any, way: Way, most: int) -> int:
 
 
 def _at_a_width_that_fits(compare: Callable[[Any], None], tight: Any, widths: Any) -> None:
-    while (widths > tight).any():
+    if not (widths > tight).any():
+        raise CannotTellError("the rows have no padding")
+    while True:
         try:
-            return looked_at(lambda: compare(widths))  # noqa: B023 - it is called at once
+            return looked_at(lambda: compare(widths))
         except NoRoomError:
-            widths = np.maximum(tight, widths // 2)
-    raise CannotTellError("the rows have no padding, or do not fit with any")
+            if not ((widths := np.maximum(tight, widths // 2)) > tight).any():
+                raise
 
 
 def require_same_gradient(batch: Padded, places: Sequence[int], probe: Probe) -> Any:
@@ -81,16 +83,22 @@ def narrowest_seen(batch: Padded, way: Way, probe: Probe, rules: Rules) -> Any:
         except CannotTellError:  # short rows may have no labels, and two rows no room
             narrowest = require_same_gradient(batch, [order[(batch.rows - 1) // 2]], probe)
     if probe.has_outputs:
-        rows = max(2, rows_that_fit(batch, batch.widths, way, _MOST_COMPARED_ROWS))
-        # Without the longest row, which may have no padding, and no room beside another.
-        places = order[np.linspace(0, max(rows - 1, batch.rows * 3 // 4), rows).astype(int).clip(max=batch.rows - 1)]
-        pieces = [batch.part(some, batch.lengths[some].max(0)) for some in _unevenly(places)]
-
-        def compare(widths: Any) -> None:
-            _require_same_outputs(batch.part(places, widths), pieces, probe, rules)
-
-        _at_a_width_that_fits(compare, pieces[0].widths, batch.widths)
+        try:
+            _on_some_rows(batch, max(2, rows_that_fit(batch, batch.widths, way, _MOST_COMPARED_ROWS)), probe, rules)
+        except NoRoomError:
+            _on_some_rows(batch, 2, probe, rules)
     return narrowest
+
+
+def _on_some_rows(batch: Padded, rows: int, probe: Probe, rules: Rules) -> None:
+    """Without the longest, which may have no padding, and no room beside another."""
+    places = batch.shortest_first[np.linspace(0, max(rows - 1, (batch.rows - 1) * 3 // 4), rows).astype(int)]
+    pieces = [batch.part(some, batch.lengths[some].max(0)) for some in _unevenly(places)]
+
+    def compare(widths: Any) -> None:
+        _require_same_outputs(batch.part(places, widths), pieces, probe, rules)
+
+    _at_a_width_that_fits(compare, pieces[0].widths, batch.widths)
 
 
 def _unevenly(places: Any) -> Iterator[Any]:

@@ -1,0 +1,1 @@
+"""Text of uneven length under Hugging Face's Trainer."""
