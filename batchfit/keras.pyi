@@ -47,6 +47,7 @@ class BatchFit(keras.callbacks.Callback):
         warmup_steps: int | Literal["auto"] = "auto",
         recover: bool = True,
         loss_reduction: LossReduction = "auto",
+        by_length: bool = True,
         split_batch: Callable[[Any, int], Iterable[Any]] | None = None,
         state: Any = (),
         verbose: bool = True,
@@ -78,6 +79,8 @@ class BatchFit(keras.callbacks.Callback):
             loss_reduction: "auto" uses parts only where they are seen to give the whole batch's gradient. "mean", "sum"
                 or a function that gives a batch's count is your word that the loss adds up so, and parts are then used
                 with no check.
+            by_length: Run padded rows of uneven length in sorted, trimmed parts, where that is faster and seen to give
+                the same update. False runs a batch that fits whole.
             split_batch: split_batch(batch, rows) returns parts of at most that many rows, where batchfit cannot split a
                 batch.
             state: Objects that a step changes, and that the model does not hold, to be put back.

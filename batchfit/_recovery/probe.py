@@ -34,6 +34,10 @@ class Probe(abc.ABC):
     #: For the precision of the latest passes.
     tolerance = 0.0
 
+    def looking(self) -> contextlib.AbstractContextManager[object]:
+        """Surrounds several of the calls below, which may then share some of their work."""
+        return contextlib.nullcontext()
+
     def require_same_gradient(self, padded: Any, trimmed: Sequence[Any]) -> None:
         """The batches hold the same rows."""
         raise NotImplementedError("only a probe that has gradients is asked for this")

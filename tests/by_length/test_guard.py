@@ -126,6 +126,6 @@ def test_a_compiler_gets_a_few_shapes():
     model = torch.compile(make_model().double(), backend=counting, dynamic=False)
     ours = gradients(model, losses.masked_mean, batches, batchfit.Guard(model, losses.masked_mean))
     torch.testing.assert_close(ours, own)
-    assert 1 < len(compiled) <= 7
+    assert 1 < len(compiled) <= 6
     assert len({rows for rows, width in compiled if (rows, width) != (16, 128)}) == 1
-    assert {width for _, width in compiled} <= {2, 4, 8, 16, 32, 64, 128}
+    assert {width for _, width in compiled} <= {8, 16, 32, 64, 128}

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, default_collate
 
 import batchfit
+from batchfit._backends.torch import branches
 from batchfit.lightning import BatchFit
 from tests.exact.runs import TRAINERS, Job, assert_own_update, distance, is_recomputed, run
 from tests.lightning.modules import trainer as lightning_trainer
@@ -49,6 +50,24 @@ def test_a_settled_step_runs_each_row_once_copies_nothing_and_reads_no_number(lo
         parts * own.counts[name] for name in ("addmm", "clone")
     ]
     assert not ours.counts["_local_scalar_dense"]
+
+
+def test_a_finaliser_is_no_branch_of_the_step():
+    class Cycle:
+        def __del__(self):
+            finalised.append(True)
+
+    def lines(with_garbage):
+        if with_garbage:
+            (cycle := Cycle()).itself = cycle
+            del cycle
+        with branches.lines_run() as seen:
+            gc.collect()
+        return seen
+
+    finalised = []
+    assert lines(False) == lines(True)
+    assert finalised
 
 
 @pytest.mark.parametrize("trainer", TRAINERS)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import re
 import sys
 from collections.abc import Iterator
@@ -24,10 +25,16 @@ def _is_traced(filename: str) -> bool:
 class _Lines:
     def __init__(self) -> None:
         self.seen: set[tuple[str, int]] = set()
+        self._is_collecting = False
+
+    def on_collection(self, phase: str, _: object) -> None:
+        """The garbage collector may run any object's finaliser in the middle of a pass."""
+        self._is_collecting = phase == "start"
 
     def on_call(self, frame: FrameType, *_: object) -> Any:
         code = frame.f_code
-        return self.on_line if _is_traced(code.co_filename) and code.co_name != "__torch_dispatch__" else None
+        is_the_steps = not self._is_collecting and code.co_name != "__torch_dispatch__"
+        return self.on_line if is_the_steps and _is_traced(code.co_filename) else None
 
     def on_line(self, frame: FrameType, *_: object) -> Any:
         self.seen.add((frame.f_code.co_filename, frame.f_lineno))
@@ -37,7 +44,8 @@ class _Lines:
 @functools.cache
 def _hide_from_dynamo(dynamo: Any) -> None:
     """It would compile the tracer. Each graph that it makes has a file of its own, so a new one is a new path."""
-    for function in (_Lines.on_call, _Lines.on_line, _is_traced.__wrapped__, is_users_file.__wrapped__):
+    hooks = _Lines.on_call, _Lines.on_line, _Lines.on_collection
+    for function in (*hooks, _is_traced.__wrapped__, is_users_file.__wrapped__):
         dynamo.eval_frame.skip_code(function.__code__)
 
 
@@ -51,8 +59,10 @@ def lines_run() -> Iterator[set[tuple[str, int]]]:
     if dynamo := sys.modules.get("torch._dynamo"):
         _hide_from_dynamo(dynamo)
     lines, earlier = _Lines(), sys.gettrace()
+    gc.callbacks.append(lines.on_collection)
     sys.settrace(earlier or lines.on_call)
     try:
         yield lines.seen
     finally:
         sys.settrace(earlier)
+        gc.callbacks.remove(lines.on_collection)

@@ -68,6 +68,9 @@ class StepProbe(Probe):
         self._work, self._quiet = work, WithoutDropout()
         self.is_compiled = compiling.tunes_each_shape(work.tracked.model, functions)
 
+    def looking(self) -> Any:
+        return self._work.left_as_it_is()
+
     @contextlib.contextmanager
     def _rehearsal(self, is_timed: bool = False) -> Iterator[None]:
         with self._work.tracked.peers.kept_out(), self._work.left_as_it_is():

@@ -80,6 +80,7 @@ class TorchWork(Work):
     start: RestorePoint | None = None
     #: The trainer averages whatever numbers its passes have logged, however many passes there were.
     logs_each_pass = False
+    _is_saved = False
 
     def __init__(self, tracked: Tracked, holder: Any = None, functions: Sequence[Any] = ()) -> None:
         """Beside the model, the step may change `holder`, such as a trainer, and the variables of `functions`."""
@@ -119,16 +120,18 @@ class TorchWork(Work):
 
     @contextlib.contextmanager
     def left_as_it_is(self) -> Iterator[None]:
-        """But for weights and their gradients."""
+        """But for weights and their gradients. Where these nest, only the outermost takes the slow snapshot."""
         tracked, snapshot, start = self.tracked, Snapshot([TorchSaver()]), self.restore_point()
         for skipped in (*tracked.model.parameters(), *tracked.gradients.weights, *tracked.unchanging):
             snapshot.skip(skipped)
         with tracked.peers.uncounted(), snapshot, compiling.compiled_apart(eagerly=True), without_cached_casts():
-            for root in self.roots:
-                snapshot.add(root, is_root=True)
+            was_saved, self._is_saved = self._is_saved, True
             try:
+                for root in () if was_saved else self.roots:
+                    snapshot.add(root, is_root=True)
                 yield
             finally:
+                self._is_saved = was_saved
                 start.rewind()
 
     @contextlib.contextmanager

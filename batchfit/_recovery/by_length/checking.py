@@ -59,9 +59,9 @@ def _at_a_width_that_fits(compare: Callable[[Any], None], tight: Any, widths: An
                 raise
 
 
-def require_same_gradient(batch: Padded, places: Sequence[int], probe: Probe) -> Any:
-    """With all of the padding and with none, since a step may need a little. Returns the widths without any."""
-    tight = batch.lengths[list(places)].max(0)
+def require_same_gradient(batch: Padded, place: int, probe: Probe) -> Any:
+    """Of one row, with all of its padding and with none, since a step may need a little. Returns its lengths."""
+    tight, places = batch.lengths[place], [place]
 
     def compare(widths: Any) -> None:
         narrower = {tuple(tight), tuple(np.minimum(widths, batch.widths_for(tight)))} - {tuple(widths)}
@@ -77,11 +77,10 @@ def narrowest_seen(batch: Padded, way: Way, probe: Probe, rules: Rules) -> Any:
     order = batch.shortest_first
     narrowest = batch.lengths[order[0]]
     if probe.has_gradients:
-        rows = rows_that_fit(batch, batch.widths, way, min(2, batch.rows - 1))
         try:
-            narrowest = require_same_gradient(batch, order[:rows], probe)
-        except CannotTellError:  # short rows may have no labels, and two rows no room
-            narrowest = require_same_gradient(batch, [order[(batch.rows - 1) // 2]], probe)
+            narrowest = require_same_gradient(batch, order[0], probe)
+        except CannotTellError:  # a short row may have no labels
+            narrowest = require_same_gradient(batch, order[(batch.rows - 1) // 2], probe)
     if probe.has_outputs:
         try:
             _on_some_rows(batch, max(2, rows_that_fit(batch, batch.widths, way, _MOST_COMPARED_ROWS)), probe, rules)
@@ -98,7 +97,9 @@ def _on_some_rows(batch: Padded, rows: int, probe: Probe, rules: Rules) -> None:
     def compare(widths: Any) -> None:
         _require_same_outputs(batch.part(places, widths), pieces, probe, rules)
 
-    _at_a_width_that_fits(compare, pieces[0].widths, batch.widths)
+    # Where the gradient has been seen at the full width, any padding will do.
+    widths = np.minimum(batch.widths, 2 * batch.lengths[places].max(0)) if probe.has_gradients else batch.widths
+    _at_a_width_that_fits(compare, pieces[0].widths, widths)
 
 
 def _unevenly(places: Any) -> Iterator[Any]:

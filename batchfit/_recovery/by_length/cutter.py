@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,6 +43,19 @@ def cutter_for(options: Options, stage: str, longest: Shapes | None = None) -> "
 def _paddings_of(batch: Part) -> list[Padding]:
     """A single row may end in a repeated token."""
     return checking.looked_at(lambda: paddings.candidates(batch.batch, batch.rows)) if batch.rows > 1 else []
+
+
+@contextlib.contextmanager
+def _looking(probe: Probe) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        checking.looked_at(lambda: stack.enter_context(probe.looking()))  # there may be no room for what it saves
+        yield
+
+
+def _checked(batch: Padded, probe: Probe, work: Work, way: Way, rules: Rules) -> Trimming:
+    with work.recomputing(way):
+        narrowest = checking.narrowest_seen(batch, way, probe, rules)
+    return dataclasses.replace(batch.trimming, narrowest=narrowest, widest=batch.widths)
 
 
 class Cut(NamedTuple):
@@ -134,8 +147,14 @@ class Cutter:
             self._wait()
         if is_due or is_wider:
             self._spent_checks += not is_due
-            with contextlib.suppress(*([] if is_wider else [CannotTellError])):
-                self._check(self._widened(whole, longest, self._trimming), self._probe(work), work, way, rules)
+            earlier, probe = self._trimming, self._probe(work)
+            with contextlib.suppress(*([] if is_wider else [CannotTellError])), _looking(probe):
+                seen = _checked(self._widened(whole, longest, earlier), probe, work, way, rules)
+                narrowest, widest = (
+                    np.minimum(seen.narrowest, earlier.narrowest),
+                    np.maximum(seen.widest, earlier.widest),
+                )
+                self._trimming = dataclasses.replace(earlier, narrowest=narrowest, widest=widest)
 
     def _probe(self, work: Work) -> Probe:
         if (probe := work.probe()) is None:
@@ -164,24 +183,17 @@ class Cutter:
             self._next_look = _SHORT_COMPILED_EVALUATION + 1
             raise CannotTellError("the evaluation may be short")
         reasons = []
-        for padding in found:
-            try:
-                batch = self._widened(whole, longest, Trimming(padding, rounds=probe.is_compiled))
-                self._check(batch, probe, work, way, rules)
-            except DoesNotAddUpError as reason:
-                reasons.append(str(reason))
-                continue
-            batch.trimming, self._trimming = self._trimming or batch.trimming, None
-            self._costs, self._trimming = measuring.costs_of(batch, way, probe), batch.trimming
-            return
+        with _looking(probe):
+            for padding in found:
+                try:
+                    batch = self._widened(whole, longest, Trimming(padding, rounds=probe.is_compiled))
+                    batch.trimming = _checked(batch, probe, work, way, rules)
+                except DoesNotAddUpError as reason:
+                    reasons.append(str(reason))
+                    continue
+                self._costs, self._trimming = measuring.costs_of(batch, way, probe), batch.trimming
+                return
         raise (DoesNotAddUpError if is_drawn else CannotTellError)(reasons[0])
-
-    def _check(self, batch: Padded, probe: Probe, work: Work, way: Way, rules: Rules) -> None:
-        with work.recomputing(way):
-            narrowest, widest = checking.narrowest_seen(batch, way, probe, rules), batch.widths
-        if earlier := self._trimming:
-            narrowest, widest = np.minimum(narrowest, earlier.narrowest), np.maximum(widest, earlier.widest)
-        self._trimming = dataclasses.replace(batch.trimming, narrowest=narrowest, widest=widest)
 
     def _parts_that_gain(self, whole: Part, longest: Shapes, work: Work, way: Way) -> list[Trimmed] | None:
         trimming, costs = self._trimming, self._costs
@@ -195,7 +207,8 @@ class Cutter:
         if costs.of_a_pass > most or trimming.padding.widths(longest) is None:  # without waiting for the device
             return None
         if way.rows < float("inf") and trimming.memory is None:
-            memory = measuring.row_memory_of(self._widened(whole, longest, trimming), self._probe(work))
+            with _looking(probe := self._probe(work)):
+                memory = measuring.row_memory_of(self._widened(whole, longest, trimming), probe)
             self._trimming = trimming = dataclasses.replace(trimming, memory=memory)
         batch = checking.looked_at(lambda: Padded(whole, trimming, longest))
         if not trimming.rounds:
@@ -237,7 +250,7 @@ class Cutter:
         for place in (own[0], batch.shortest_first[0], batch.shortest_first[batch.rows // 2]):
             try:
                 with work.recomputing(way):
-                    checking.require_same_gradient(batch, [place], self._probe(work))
+                    checking.require_same_gradient(batch, place, self._probe(work))
             except CannotTellError:
                 continue
             except DoesNotAddUpError:

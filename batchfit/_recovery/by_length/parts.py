@@ -15,6 +15,9 @@ from batchfit._data.padding import Padding, Shapes, shapes_of, widened
 from batchfit._recovery.merging import joined
 from batchfit._recovery.parts import Part, Slice
 
+#: Under a compiler no part is more times narrower than the longest rows. That leaves five widths.
+_MOST_ROUNDED_OFF = 16
+
 
 @dataclasses.dataclass(frozen=True)
 class RowMemory:
@@ -60,7 +63,9 @@ class Padded:
 
     def widths_for(self, lengths: Any) -> Any:
         widths = np.maximum(lengths, self.trimming.narrowest)
-        return np.minimum(2 ** np.ceil(np.log2(widths)).astype(int) if self.trimming.rounds else widths, self.widths)
+        if self.trimming.rounds:
+            widths = 2 ** np.ceil(np.log2(np.maximum(widths, self._longest / _MOST_ROUNDED_OFF))).astype(int)
+        return np.minimum(widths, self.widths)
 
     def load_of_a_row(self, widths: Any) -> Any:
         """Its memory as a share of the longest row's. Any one length may be what sets the peak."""
