@@ -10,6 +10,7 @@ import torch
 import transformers
 from torch.nn.utils.rnn import pad_sequence
 
+from batchfit._data.nodes import arrays_in
 from batchfit.transformers import attach
 
 VOCABULARY, PAD = 50, 1
@@ -83,6 +84,13 @@ def t5():
     sizes = {"d_model": 16, "d_ff": 32, "d_kv": 8, "num_heads": 2, "num_layers": 1}
     config = transformers.T5Config(vocab_size=VOCABULARY, dropout_rate=0, decoder_start_token_id=0, **sizes)
     return _built(transformers.T5ForConditionalGeneration, config)
+
+
+def simulated_seconds(cost_of_a_pass, run, batch):
+    """The pass still runs. It takes a fixed time, and a unit for each position of its sequences."""
+    run(batch)
+    sequences = {array.shape[:2] for array in arrays_in(batch) if len(array.shape) > 1}
+    return cost_of_a_pass + sum(rows * width for rows, width in sequences)
 
 
 def is_a_rehearsal():

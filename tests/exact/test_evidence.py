@@ -54,13 +54,15 @@ def test_a_settled_step_runs_each_row_once_copies_nothing_and_reads_no_number(lo
 
 def test_a_finaliser_is_no_branch_of_the_step():
     class Cycle:
+        def __init__(self):
+            self.itself = self
+
         def __del__(self):
             finalised.append(True)
 
     def lines(with_garbage):
         if with_garbage:
-            (cycle := Cycle()).itself = cycle
-            del cycle
+            Cycle()
         with branches.lines_run() as seen:
             gc.collect()
         return seen

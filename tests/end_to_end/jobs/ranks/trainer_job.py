@@ -1,5 +1,9 @@
 """Hugging Face's Trainer on two ranks: sharded as it loads, sharded by accelerate, and under DDP's options."""
 
+import copy
+import functools
+from unittest import mock
+
 import pytest
 import torch
 import transformers
@@ -8,7 +12,10 @@ from accelerate.state import AcceleratorState, PartialState
 from transformers.distributed import DistributedConfig
 
 import batchfit
+from batchfit._recovery.by_length import measuring
+from batchfit._recovery.by_length.cutter import Cutter
 from batchfit.transformers import attach
+from tests.by_length import texts as uneven
 from tests.end_to_end.jobs.ranks import common
 from tests.end_to_end.jobs.ranks.common import RANK, assert_one_answer, assert_same_run, scenario
 from tests.trainer.models import Gate, arguments, causal, logged, texts, trainer
@@ -41,9 +48,32 @@ def a_second_call_finds_the_model_wrapped():
     assert_same_run(ours.model, plain.model, tolerance=1e-6)
 
 
-def loaded(**layout):
+def cut_by_length(make_model, costs_of_a_pass, collate=uneven.for_a_language_model, **settings):
+    """The share of its own positions that this rank computes."""
+    clock = functools.partial(uneven.simulated_seconds, costs_of_a_pass[RANK])
+    job = uneven.tokens(uneven.lengths(184)), collate, 4, 6
+    own = uneven.train(make_model(), *job, ddp_backend="gloo", **copy.deepcopy(settings))
+    with mock.patch.object(measuring, "seconds_of", clock):
+        options = {"verbose": False, "max_batch_size": 4}
+        ours = uneven.train(make_model(), *job, options=options, ddp_backend="gloo", **copy.deepcopy(settings))
+    assert_same_run(ours.trainer.model, own.trainer.model, tolerance=1e-5)
+    assert logged(ours.trainer, "loss") == pytest.approx(logged(own.trainer, "loss"), rel=1e-4)
+    return ours.passes.positions / own.passes.positions
+
+
+@scenario
+def each_rank_cuts_by_length_or_not_as_it_finds_best():
+    each_batch = {"accelerator_config": {"gradient_accumulation_kwargs": {"sync_each_batch": True}}}
+    for settings in ({"ddp_find_unused_parameters": False}, {"ddp_find_unused_parameters": True}, each_batch):
+        assert cut_by_length(uneven.llama, (12, 40), **settings) < 0.8
+        assert cut_by_length(uneven.bert, (12, 12), uneven.for_a_classifier, **settings) < 0.8
+        with mock.patch.object(Cutter, "cut", Cutter.cut if RANK else lambda *_: None):
+            assert (cut_by_length(uneven.llama, (12, 12), **settings) < 0.8) == bool(RANK)
+
+
+def loaded(make_model=causal, **layout):
     if RANK == 0:
-        causal().save_pretrained("model")
+        make_model().save_pretrained("model")
     torch.distributed.barrier()
     return transformers.AutoModelForCausalLM.from_pretrained("model", distributed_config=DistributedConfig(**layout))
 
@@ -52,6 +82,11 @@ def loaded(**layout):
 def sharded_as_it_loads():
     keeps_the_recipe(lambda: trainer(loaded(fsdp_size=2), recipe(), texts(96), eval_dataset=texts(16)))
     keeps_the_recipe(lambda: trainer(loaded(fsdp_size=2), recipe(1, 24), texts(96), eval_dataset=texts(16)))
+
+
+@scenario
+def a_sharded_model_keeps_its_padding():
+    assert cut_by_length(lambda: loaded(uneven.llama, fsdp_size=2), (12, 12)) == 1
 
 
 @scenario
