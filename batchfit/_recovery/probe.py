@@ -2,10 +2,12 @@
 
 import abc
 import contextlib
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from batchfit._core.errors import BatchFitError
+from batchfit._recovery.parts import Part
 from batchfit._recovery.way import Way
 
 #: Gradients in half precision differ by about 1% with the shape of their batch.
@@ -23,6 +25,20 @@ class CannotTellError(BatchFitError):
     """These rows show nothing either way, and later ones may."""
 
 
+@dataclasses.dataclass
+class Seen:
+    """What a step did in the checks that it has passed. A part that does anything else is taken back."""
+
+    lines: set[Hashable] = dataclasses.field(default_factory=set)
+    effects: set[Hashable] = dataclasses.field(default_factory=set)
+    outlines: set[Hashable] = dataclasses.field(default_factory=set)
+
+    def add(self, other: "Seen") -> None:
+        self.lines |= other.lines
+        self.effects |= other.effects
+        self.outlines |= other.outlines
+
+
 class Probe(abc.ABC):
     """Runs a step in passes that leave no trace. It raises `DoesNotAddUpError` for a difference."""
 
@@ -34,6 +50,9 @@ class Probe(abc.ABC):
     #: For the precision of the latest passes.
     tolerance = 0.0
 
+    def __init__(self) -> None:
+        self.seen = Seen()
+
     def looking(self) -> contextlib.AbstractContextManager[object]:
         """Surrounds several of the calls below, which may then share some of their work."""
         return contextlib.nullcontext()
@@ -42,7 +61,7 @@ class Probe(abc.ABC):
         """The batches hold the same rows."""
         raise NotImplementedError("only a probe that has gradients is asked for this")
 
-    def outputs(self, together: Any, pieces: Sequence[Any]) -> tuple[Any, list[Any]]:
+    def outputs(self, together: Part, pieces: Sequence[Part]) -> tuple[Any, list[Any]]:
         """Those of a batch, and of each of its pieces. Both must leave the same state behind."""
         raise NotImplementedError("only a probe that has outputs is asked for this")
 

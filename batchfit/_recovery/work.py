@@ -8,7 +8,7 @@ from typing import Any
 from batchfit._core.errors import BatchFitError
 from batchfit._recovery.merging import Path, Rules
 from batchfit._recovery.parts import Part, Slice
-from batchfit._recovery.probe import Probe
+from batchfit._recovery.probe import Probe, Seen
 from batchfit._recovery.way import Evidence, Recomputed, Way
 
 Context = contextlib.AbstractContextManager[object]
@@ -105,7 +105,7 @@ class Work(abc.ABC):
         """None if its batches cannot be cut by length."""
         return None
 
-    def adding_up_a_cut(self, batch: Part) -> Context:
+    def adding_up_a_cut(self, batch: Part, seen: Seen) -> Context:
         """As `adding_up`, for parts that are cut by length. Their failure says nothing against other parts."""
         raise NotImplementedError("only work that has a probe is asked for this")
 

@@ -2,6 +2,7 @@
 
 import functools
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -129,3 +130,14 @@ def test_a_compiler_gets_a_few_shapes():
     assert 1 < len(compiled) <= 6
     assert len({rows for rows, width in compiled if (rows, width) != (16, 128)}) == 1
     assert {width for _, width in compiled} <= {8, 16, 32, 64, 128}
+
+
+@pytest.mark.parametrize("zeros", [torch.zeros, np.zeros])
+def test_the_checks_leave_a_large_table_alone(zeros):
+    def counting(model, batch):
+        table[batch["input_ids"][:, 0].tolist()] += 1
+        return model(**batch).loss
+
+    table, batch = zeros(5000), text_batches(1)[0]
+    batchfit.Guard(texts.llama(), counting).backward(batch)
+    assert table.max() == 1

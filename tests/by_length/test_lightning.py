@@ -15,6 +15,8 @@ ROWS = texts.tokens(texts.lengths(384))
 
 
 class Classifier(pl.LightningModule):
+    kept = None
+
     def __init__(self):
         super().__init__()
         self.model = texts.bert()
@@ -60,8 +62,6 @@ class LogsPadding(Classifier):
 
 
 class KeepsRows(Classifier):
-    kept = None
-
     def setup(self, stage):
         self.kept = self.kept or []
 
@@ -74,6 +74,68 @@ class WritesRows(Classifier):
         if self.trainer.predicting:
             with open(self.path, "a") as file:
                 print(*batch["attention_mask"].sum(1).tolist(), file=file)
+
+
+class KeepsSomeBatches(KeepsRows):
+    def more(self, batch, output):
+        if self.global_step % 7 == 6:
+            self.kept.append(batch["attention_mask"].sum(1).tolist())
+
+
+class KeepsRareRows(KeepsRows):
+    def more(self, batch, output):
+        self.kept.extend(length for length in batch["attention_mask"].sum(1).tolist() if length in range(40, 50))
+
+
+class KeepsALongList(KeepsRows):
+    def setup(self, stage):
+        self.kept = self.kept or [0] * 5000
+
+    def more(self, batch, output):
+        self.kept.extend(batch["attention_mask"].sum(1).tolist())
+
+
+class KeepsInAGlobal(Classifier):
+    def on_predict_start(self):
+        KEPT.clear()
+
+    def predict_step(self, batch):
+        KEPT.extend(batch["attention_mask"].sum(1).tolist())
+        return self.model(**batch).logits
+
+    def on_predict_end(self):
+        self.kept = list(KEPT)
+
+
+class LogsSomeBatches(Classifier):
+    def more(self, batch, output):
+        filled = {"filled": batch["attention_mask"].float().mean()} if self.global_step % 7 == 6 else {}
+        _ = self.trainer.predicting or self.log_dict(filled, batch_size=16)
+
+
+class AddsToItsBatch(Classifier):
+    def validation_step(self, batch):
+        super().validation_step(batch)
+        batch["seen"] = True
+
+    def on_validation_batch_end(self, outputs, batch, *_):
+        assert batch["seen"]
+
+
+class PredictsRareRows(Classifier):
+    def predict_step(self, batch):
+        lengths = batch["attention_mask"].sum(1).tolist()
+        return self.model(**batch).logits, [length for length in lengths if length > 50]
+
+
+class PredictsClassesThatSeePadding(Classifier):
+    def predict_step(self, batch):
+        return (self.model(**batch).logits[:, 0] + 0.3 / batch["input_ids"].shape[1]).gt(0)
+
+
+KEPT = []
+KINDS = [Classifier, LogsPerplexity, LogsPadding, LogsSomeBatches, WritesRows, AddsToItsBatch, PredictsRareRows]
+KINDS += [PredictsClassesThatSeePadding, KeepsRows, KeepsSomeBatches, KeepsRareRows, KeepsALongList, KeepsInAGlobal]
 
 
 def run(kind, has_batchfit):
@@ -94,14 +156,13 @@ def run(kind, has_batchfit):
     return module, seen, [*positions, passes.positions - positions[0]]
 
 
-@pytest.mark.parametrize("kind", [Classifier, LogsPerplexity, LogsPadding, KeepsRows, WritesRows])
+@pytest.mark.parametrize("kind", KINDS)
 def test_logs_outputs_and_notes_are_those_of_the_whole_batch(kind, tmp_path):
     (own, expected, own_positions), (ours, seen, positions) = (run(kind, on) for on in (False, True))
     torch.testing.assert_close(seen, expected, rtol=1e-4, atol=1e-6)
     torch.testing.assert_close(texts.weights_of(ours), texts.weights_of(own))
     if kind is Classifier:
         assert all(now < 0.7 * before for now, before in zip(positions, own_positions, strict=True))
-    if kind is KeepsRows:
-        assert ours.kept == own.kept
+    assert ours.kept == own.kept
     if kind is WritesRows:
         assert (tmp_path / ours.path).read_text() == (tmp_path / own.path).read_text()

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.by_length import texts
-from tests.exact.runs import ROWS, TRAINERS, UPDATES, Job, distance, run
+from tests.exact.runs import ROWS, UPDATES, Job, distance, run
 from tests.rig import losses
 
 pytestmark = [pytest.mark.filterwarnings("ignore::batchfit.BatchFitWarning"), pytest.mark.usefixtures("clock")]
@@ -56,13 +56,17 @@ def a_neighbour_in_the_padding(model, batch):
     return torch.nn.functional.cross_entropy(scores.transpose(1, 2), batch["pixels"], ignore_index=255)
 
 
+def padding_that_counts_in_some_rows(model, batch):
+    errors, mask = losses.errors(model, batch), batch["tags"] >= 0
+    return ((errors * mask).sum(1) + errors.sum(1) * (batch["y"] == losses.CLASSES - 1)).sum() / mask.sum()
+
+
 def fails_on_some_widths(model, batch):
     assert batch["x"].shape[1] not in range(14, 30)
     return losses.token_mean(model, batch)
 
 
-@pytest.mark.parametrize("accumulation", [1, 2])
-@pytest.mark.parametrize("trainer", TRAINERS)
+@pytest.mark.parametrize(("trainer", "accumulation"), [("Guard", 1), ("Guard", 2), ("Lightning", 1), ("Trainer", 2)])
 @pytest.mark.parametrize(
     "loss",
     [
@@ -71,6 +75,7 @@ def fails_on_some_widths(model, batch):
         padding_that_counts_later,
         a_coefficient_for_padding,
         a_neighbour_in_the_padding,
+        padding_that_counts_in_some_rows,
         fails_on_some_widths,
     ],
     ids=lambda loss: loss.__name__,

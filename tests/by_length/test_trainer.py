@@ -184,3 +184,47 @@ def test_a_trainer_that_notes_each_row_keeps_their_order():
 
     own, ours, _ = both(*JOBS["causal"], kind=Noting)
     assert ours.trainer.seen == own.trainer.seen
+
+
+def test_a_step_that_logs_does_so_as_often_as_before():
+    class Logging(transformers.Trainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            _ = self.state.global_step % 3 or self.log({"width": inputs["input_ids"].shape[1]})
+            return super().compute_loss(model, inputs, *args, **kwargs)
+
+    own, ours, _ = both(*JOBS["causal"], 16, kind=Logging)
+    widths = [[entry["width"] for entry in run.trainer.state.log_history if "width" in entry] for run in (own, ours)]
+    assert widths[0] == widths[1]
+
+
+def test_the_logs_of_supervised_fine_tuning_are_those_of_the_batch(capsys):
+    import datasets
+    import tokenizers
+    import trl
+
+    def history(has_batchfit):
+        words = tokenizers.models.WordLevel({str(token): token for token in range(texts.VOCABULARY)}, "0")
+        tokenizer = transformers.PreTrainedTokenizerFast(
+            tokenizer_object=tokenizers.Tokenizer(words), pad_token="1", eos_token="0"
+        )
+        args = trl.SFTConfig(
+            "run",
+            per_device_train_batch_size=32,
+            optim="sgd",
+            learning_rate=0.5,
+            num_train_epochs=3,
+            logging_steps=1,
+            bf16=False,
+            use_cpu=True,
+        )
+        args.report_to, args.save_strategy = [], "no"
+        rows = datasets.Dataset.from_dict({"input_ids": [(row % 4 + 2).tolist() for row in ROWS]})
+        trainer = trl.SFTTrainer(texts.llama(), args, train_dataset=rows, processing_class=tokenizer)
+        if has_batchfit:
+            attach(trainer)
+        trainer.train()
+        names = ("loss", "entropy", "mean_token_accuracy", "num_tokens")
+        return [[entry[name] for name in names] for entry in trainer.state.log_history[:-1]]
+
+    np.testing.assert_allclose(history(True), history(False), 1e-3)
+    assert "sorted by length" in capsys.readouterr().out

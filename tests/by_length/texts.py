@@ -1,7 +1,9 @@
 """Rows of uneven length, small Hugging Face models for them, and a record of what goes through a model."""
 
 import dataclasses
+import functools
 import os
+import queue
 import traceback
 from unittest import mock
 
@@ -98,22 +100,27 @@ def is_a_rehearsal():
     return not names.isdisjoint({"looked_at", "evidence_of", "rehearse", "numbers"})
 
 
+def _note_pass(passes, module, inputs, output):
+    """In training at its backward pass, since a pass that takes a new path is checked and run again."""
+    entry = tuple(inputs[0].shape[:2]), not is_a_rehearsal()
+    _ = output.register_hook(lambda _: passes.put(entry)) if output.requires_grad else passes.put(entry)
+
+
 class Passes:
     """The shape of the tokens or frames in each pass that counts."""
 
     def __init__(self, model):
-        self.shapes = []
+        # A list would be an effect of the step, and a branch a line that no check has run.
+        self._queue, self._shapes = queue.SimpleQueue(), []
         first = getattr(model, "encoder", model).get_input_embeddings() if hasattr(model, "config") else model.first
-        first.register_forward_hook(self._note)
+        first.register_forward_hook(functools.partial(_note_pass, self._queue))
 
-    def _note(self, module, inputs, output):
-        shape = tuple(inputs[0].shape[:2])
-        if is_a_rehearsal():
-            return
-        if output.requires_grad:  # a pass that takes a new path is checked, and run again
-            output.register_hook(lambda _: self.shapes.append(shape))
-        else:
-            self.shapes.append(shape)
+    @property
+    def shapes(self):
+        while not self._queue.empty():
+            shape, counts = self._queue.get()
+            self._shapes += [shape] * counts
+        return self._shapes
 
     @property
     def positions(self):

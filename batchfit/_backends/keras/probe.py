@@ -10,6 +10,7 @@ import numpy as np
 
 from batchfit._backends.keras import internals, probing
 from batchfit._backends.keras.step_functions.base import StepFunction
+from batchfit._recovery.parts import Part
 from batchfit._recovery.probe import CannotTellError, Probe, tolerance_for
 from batchfit._recovery.way import Way
 from batchfit._recovery.work import DoesNotAddUpError
@@ -25,6 +26,7 @@ class KerasProbe(Probe):
     """`run` is the step on a part, and `kept` the bytes that it keeps of one."""
 
     def __init__(self, function: StepFunction, run: Callable[[Any], Any], kept: Callable[[Any], float]) -> None:
+        super().__init__()
         self._function, self._run, self._kept = function, run, kept
         model = function.model
         self.is_compiled = bool(model.jit_compile or keras.backend.backend() == "tensorflow") and not model.run_eagerly
@@ -40,9 +42,9 @@ class KerasProbe(Probe):
 
 
 class OutputProbe(KerasProbe):
-    def outputs(self, together: Any, pieces: Sequence[Any]) -> tuple[Any, list[Any]]:
+    def outputs(self, together: Part, pieces: Sequence[Part]) -> tuple[Any, list[Any]]:
         with self._function.left_as_it_is():
-            *found, expected = (as_numpy(self._run(batch)) for batch in (*pieces, together))
+            *found, expected = (as_numpy(self._run(part.batch)) for part in (*pieces, together))
         return expected, found
 
 
@@ -62,8 +64,9 @@ class GradientProbe(KerasProbe):
 
     def require_same_gradient(self, padded: Any, trimmed: Sequence[Any]) -> None:
         *others, (own, own_metrics) = map(self._pass, (*trimmed, padded))
-        if not 0 < (typical := np.mean(list(map(np.linalg.norm, own)))) < math.inf:
-            raise CannotTellError("the rows gave no gradient")
+        # An output whose sample weight is 0 here may count the padding of other rows.
+        if not (all(map(np.any, own)) and (typical := np.mean(list(map(np.linalg.norm, own)))) < math.inf):
+            raise CannotTellError("the row gave some weights no gradient")
         for gradients, metrics in others:
             for expected, found in zip(own, gradients, strict=True):
                 if not np.linalg.norm(expected - found) <= self.tolerance * (np.linalg.norm(expected) + typical):

@@ -22,7 +22,7 @@ from batchfit._recovery import activations
 from batchfit._recovery.intact import fresh
 from batchfit._recovery.merging import Rules
 from batchfit._recovery.parts import Part, Slice, Uncut
-from batchfit._recovery.probe import Probe
+from batchfit._recovery.probe import Probe, Seen
 from batchfit._recovery.way import Evidence, Recomputed, Way
 from batchfit._recovery.work import Context, DoesNotAddUpError, Work
 from batchfit._trial.oom import drop_tracebacks, poisons_the_device
@@ -73,7 +73,7 @@ class TrainStep(Work):
         return GradientProbe(self._function, run, lambda batch: self._activations(Slice.of(batch)).kept)
 
     @contextlib.contextmanager
-    def adding_up_a_cut(self, batch: Part) -> Iterator[None]:
+    def adding_up_a_cut(self, batch: Part, seen: Seen) -> Iterator[None]:
         try:
             with self._function.undoing_failed_parts():
                 yield

@@ -5,16 +5,18 @@ import functools
 import gc
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Container, Hashable, Iterator
 from types import FrameType
 from typing import Any
 
+from batchfit._recovery.work import DoesNotAddUpError
 from batchfit._trial.frames import is_users_file
 
 #: Most lines of a pass are theirs, and they have no schedule of their own. A recipe may be installed as a package too.
 _FRAMEWORKS = re.compile(
     r"-packages.(batchfit|torch|numpy|transformers|accelerate|(pytorch_)?lightning\w*|torchmetrics)\b"
 )
+_GENERATED = re.compile(r"^<(eval_with_key|string)|torchinductor")
 
 
 @functools.cache
@@ -22,9 +24,24 @@ def _is_traced(filename: str) -> bool:
     return is_users_file(filename) or ("-packages" in filename and not _FRAMEWORKS.search(filename))
 
 
+def _is_in_the_users_step(frame: FrameType) -> bool:
+    """Not in what a compiler has generated, or calls as it compiles."""
+    if not is_users_file(frame.f_code.co_filename) or _GENERATED.search(frame.f_code.co_filename):
+        return False
+    caller = frame.f_back
+    while caller and caller.f_globals.get("__name__") != "torch._dynamo.convert_frame":
+        caller = caller.f_back
+    return caller is None
+
+
+class _NewLineError(BaseException):
+    """No handler of the step's is to catch it."""
+
+
 class _Lines:
-    def __init__(self) -> None:
+    def __init__(self, allowed: Container[Hashable] | None) -> None:
         self.seen: set[tuple[str, int]] = set()
+        self._allowed = allowed
         self._is_collecting = False
 
     def on_collection(self, phase: str, _: object) -> None:
@@ -37,7 +54,10 @@ class _Lines:
         return self.on_line if is_the_steps and _is_traced(code.co_filename) else None
 
     def on_line(self, frame: FrameType, *_: object) -> Any:
-        self.seen.add((frame.f_code.co_filename, frame.f_lineno))
+        line = frame.f_code.co_filename, frame.f_lineno
+        if self._allowed is not None and line not in self._allowed and _is_in_the_users_step(frame):
+            raise _NewLineError(f"{line[0]}:{line[1]}")
+        self.seen.add(line)
         return self.on_line
 
 
@@ -45,7 +65,7 @@ class _Lines:
 def _hide_from_dynamo(dynamo: Any) -> None:
     """It would compile the tracer. Each graph that it makes has a file of its own, so a new one is a new path."""
     hooks = _Lines.on_call, _Lines.on_line, _Lines.on_collection
-    for function in (*hooks, _is_traced.__wrapped__, is_users_file.__wrapped__):
+    for function in (*hooks, _is_traced.__wrapped__, _is_in_the_users_step, is_users_file.__wrapped__):
         dynamo.eval_frame.skip_code(function.__code__)
 
 
@@ -55,14 +75,17 @@ def can_be_seen() -> bool:
 
 
 @contextlib.contextmanager
-def lines_run() -> Iterator[set[tuple[str, int]]]:
+def lines_run(allowed: Container[Hashable] | None = None) -> Iterator[set[tuple[str, int]]]:
+    """Raises `DoesNotAddUpError` before any of the user's lines runs that is not `allowed`."""
     if dynamo := sys.modules.get("torch._dynamo"):
         _hide_from_dynamo(dynamo)
-    lines, earlier = _Lines(), sys.gettrace()
+    lines, earlier = _Lines(allowed), sys.gettrace()
     gc.callbacks.append(lines.on_collection)
     sys.settrace(earlier or lines.on_call)
     try:
         yield lines.seen
+    except _NewLineError as line:
+        raise DoesNotAddUpError(f"the step reaches {line}, which was not checked") from None
     finally:
         sys.settrace(earlier)
         gc.callbacks.remove(lines.on_collection)

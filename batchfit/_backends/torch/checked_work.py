@@ -38,8 +38,9 @@ class CheckedWork(TrainingWork):
     def loss_of(self, batch: Any) -> Any:
         return loss_in(self.forward(batch))
 
-    def outputs_of(self, batch: Any) -> Any:
-        self.forward(batch)
+    def outputs_in(self, results: dict[str, Any]) -> Any:
+        """Without the loss, whose shares are known."""
+        return {name: value for name, value in results.items() if name != "output"}
 
     @property
     def goes_by_trust(self) -> bool:
@@ -47,7 +48,7 @@ class CheckedWork(TrainingWork):
 
     def probe(self) -> Probe | None:
         is_ruled_out = self._obstacle() or self.has_batch_norm() or self.tracked.step_writes_weights
-        return None if is_ruled_out else GradientProbe(self, self._functions)
+        return None if is_ruled_out else GradientProbe(self)
 
     def is_promised(self, loss: Any) -> bool:
         """Whether the trainer has had the loss divided by a count over the whole update."""
@@ -61,7 +62,9 @@ class CheckedWork(TrainingWork):
     @contextlib.contextmanager
     def noting_lines(self) -> Iterator[None]:
         """Surrounds a forward pass whose path will be asked for."""
-        lines: Any = contextlib.nullcontext(set()) if self._checks.is_trusted else branches.lines_run()
+        is_unasked = self._checks.is_trusted and not self._watch
+        allowed = self._watch.seen.lines if self._watch else None
+        lines: Any = contextlib.nullcontext(set()) if is_unasked else branches.lines_run(allowed)
         with lines as self._lines:
             yield
 

@@ -82,7 +82,7 @@ class GradientWork(CheckedWork):
         return reduction.regrouped_share(loss, batch, rows, self.recipe_rows)
 
     @contextlib.contextmanager
-    def adding_up(self, batch: Part, is_cut: bool = False) -> Iterator[None]:
+    def adding_up(self, batch: Part) -> Iterator[None]:
         self._done: list[_Done] = []
         self._shares: Shares | None = None
         self._counted: list[Any] = []
@@ -101,13 +101,13 @@ class GradientWork(CheckedWork):
                 drop_tracebacks(error)
                 self._take_back(had_gradient)
                 self.reached = reached
-                if not is_cut or isinstance(error, CountsVaryError):
+                if not self.is_cut or isinstance(error, CountsVaryError):
                     self._before_restart(error)
                 raise
             self._add_up()
 
-    def adding_up_a_cut(self, batch: Part) -> Context:
-        return self.adding_up(batch, is_cut=True)
+    def _taking_parts_back(self, batch: Part) -> Context:
+        return self.adding_up(batch)
 
     def _before_restart(self, error: DoesNotAddUpError) -> None:
         checks, self._restarts = self._checks, self._restarts + 1
@@ -146,8 +146,8 @@ class GradientWork(CheckedWork):
         self.begin()
         self._is_in_backward = False
         self.tracked.peers.begin_part()
-        with self._moving_state_once(is_first=not self._done or part is batch), self.noting_lines():
-            results = self.forward(part.batch)
+        with self._moving_state_once(is_first=not self._done or part is batch):
+            results = self._results_of(part)
         if (loss := loss_in(results)) is not None and loss.requires_grad:
             share = self._share(loss, part, batch)
             self._is_in_backward = True

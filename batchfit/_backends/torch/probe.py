@@ -4,51 +4,24 @@ import contextlib
 import functools
 import math
 import re
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from types import FrameType
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from batchfit._backends.torch import collectives, compiling, tensors
+from batchfit._backends.torch import branches, collectives, compiling, effects, loss_graph, tensors
 from batchfit._backends.torch.comparison import HALF_PRECISION_SCALE, add_up
 from batchfit._backends.torch.observing import folded
 from batchfit._backends.torch.rehearsal import EagerMode, WithoutDropout, tensors_in
+from batchfit._backends.torch.restore_point import RestorePoint
 from batchfit._backends.torch.state import started_accelerators
-from batchfit._backends.torch.structure import Node, copy_of_graph
+from batchfit._recovery.parts import Part
 from batchfit._recovery.probe import CannotTellError, Probe
 from batchfit._recovery.way import Way
 from batchfit._recovery.work import DoesNotAddUpError
 
-_WRITES_FOR_ITSELF = re.compile(r"importlib|logging|warnings")
-
-
-class _WritesError(BaseException):
-    """No handler of the step's is to catch it."""
-
-
-def _stop_writes(frame: FrameType, event: str, function: Any) -> None:
-    if event == "c_call" and function.__name__.startswith(("write", "print", "tofile")):
-        callers: Any = frame
-        while callers and not _WRITES_FOR_ITSELF.search(callers.f_globals.get("__name__") or ""):
-            callers = callers.f_back
-        if callers is None:
-            raise _WritesError
-
-
-@contextlib.contextmanager
-def _without_writes() -> Iterator[None]:
-    """Lines in a file could not be taken back, and parts would write them in another order."""
-    if sys.getprofile():
-        raise CannotTellError("a profiler is running")
-    sys.setprofile(_stop_writes)
-    try:
-        yield
-    except _WritesError:
-        raise DoesNotAddUpError("the step writes to a file") from None
-    finally:
-        sys.setprofile(None)
+#: These pass no gradient on while their weight is zero, as a new LoRA adapter's is.
+_WITH_A_WEIGHT = re.compile("(Mm|Addmm|Bmm|Convolution)Backward")
 
 
 class _BytesMade(EagerMode):
@@ -64,9 +37,10 @@ class _BytesMade(EagerMode):
 class StepProbe(Probe):
     """For a `TorchWork`, which has no backward pass."""
 
-    def __init__(self, work: Any, functions: Sequence[Any]) -> None:
+    def __init__(self, work: Any) -> None:
+        super().__init__()
         self._work, self._quiet = work, WithoutDropout()
-        self.is_compiled = compiling.tunes_each_shape(work.tracked.model, functions)
+        self.is_compiled = compiling.tunes_each_shape(work.tracked.model, work.code_of_the_step())
 
     def looking(self) -> Any:
         return self._work.left_as_it_is()
@@ -77,29 +51,52 @@ class StepProbe(Probe):
             yield
 
     @contextlib.contextmanager
-    def _comparing(self) -> Iterator[None]:
-        with collectives.refused(), self._rehearsal(), _without_writes():
-            yield
+    def _as_a_cut(self, is_timed: bool = False) -> Iterator[RestorePoint]:
+        work = self._work
+        start, was_cut, work.is_cut = work.wider_restore_point(), work.is_cut, True
+        try:
+            with self._rehearsal(is_timed):
+                yield start
+        finally:
+            work.is_cut = was_cut
+            start.rewind()
+
+    @contextlib.contextmanager
+    def _comparing(self) -> Iterator[RestorePoint]:
+        if not branches.can_be_seen():
+            raise CannotTellError("a debugger is running")
+        with collectives.refused(), self._as_a_cut() as start:
+            yield start
         self.tolerance = self._quiet.tolerance
         if self._quiet.most_drawn > 1:  # one number may only decide whether to drop a layer
             raise DoesNotAddUpError("the step draws random numbers for each position")
 
-    def outputs(self, together: Any, pieces: Sequence[Any]) -> tuple[Any, list[Any]]:
-        work = self._work
+    def _forward(self, batch: Any, start: RestorePoint) -> dict[str, Any]:
+        names = set(batch) if isinstance(batch, Mapping) else None
+        with self._quiet, effects.without_lasting_writes(start), branches.lines_run() as lines:
+            results = self._work.forward(batch)
+        if names is not None and not names.issuperset(batch):
+            raise DoesNotAddUpError("the step adds to its batch")
+        self.seen.lines |= lines
+        return results
 
-        def outputs_of(batch: Any) -> Any:
-            with self._quiet, torch.no_grad():
-                return tensors.detached(work.outputs_of(batch))
+    def outputs(self, together: Part, pieces: Sequence[Part]) -> tuple[Any, list[Any]]:
+        def outputs_of(part: Part) -> Any:
+            with torch.no_grad():
+                results = self._forward(part.batch, start)
+            self.seen.outlines.add(effects.outline_of(results, part.rows))
+            return tensors.detached(self._work.outputs_in(results))
 
-        with self._comparing():
-            start, found = work.restore_point(), list(map(outputs_of, pieces))
+        with self._comparing() as start:
+            found = list(map(outputs_of, pieces))
             if len({tuple(one.shape[1:] for one in tensors_in(output) if one.ndim > 1) for output in found[1:]}) > 1:
                 raise DoesNotAddUpError("an output has an entry for each position")
-            after_pieces = work.restore_point()
+            of_pieces = start.effects(waits=True)
             start.rewind()
             expected = outputs_of(together)
-            if not work.restore_point().is_like(after_pieces, self._quiet.tolerance, work.logs_each_pass):
-                raise DoesNotAddUpError("the step keeps something of each pass")
+            if not effects.are_same_totals(start.effects(waits=True), of_pieces, self._quiet.tolerance):
+                raise CannotTellError("the step keeps something of each pass")  # maybe only at its first call
+        self.seen.effects |= of_pieces.keys()
         return expected, found
 
     @contextlib.contextmanager
@@ -110,14 +107,15 @@ class StepProbe(Probe):
             for accelerator in started_accelerators():
                 accelerator.synchronize()
 
-        with self._work.recomputing(way), self._rehearsal(is_timed=True):
+        with self._work.recomputing(way), self._as_a_cut(is_timed=True):
             yield run
 
     def _pass(self, batch: Any) -> None:
-        self._work.forward(batch)
+        with branches.lines_run():
+            self._work.forward(batch)
 
     def bytes_of(self, batch: Any) -> float:
-        with self._rehearsal(), torch.no_grad(), _BytesMade() as made:
+        with self._as_a_cut(), torch.no_grad(), _BytesMade() as made:
             self._work.forward(batch)
         return made.nbytes
 
@@ -128,12 +126,26 @@ class _Pass(NamedTuple):
     divisors: set[float]
 
 
-def _divisors_in(graph: Node) -> set[float]:
-    seen, pending = {graph}, [graph]
+def _nodes_of(loss: Any) -> set[Any]:
+    seen, pending = {loss.grad_fn}, [loss.grad_fn]
     while pending:
-        pending += (children := {child for child in pending.pop().children if child} - seen)
+        pending += (children := {child for child, _ in pending.pop().next_functions if child} - seen)
         seen |= children
-    return {float(f"{node.divisor:.4g}") for node in seen if node.divisor and math.isfinite(node.divisor)}
+    return seen
+
+
+def _divisors_in(nodes: set[Any]) -> set[float]:
+    divisors = (float(divisor) for divisor in map(loss_graph.divisor_of, nodes) if divisor is not None)
+    return {float(f"{divisor:.4g}") for divisor in divisors if math.isfinite(divisor)}
+
+
+def _note_dead_ends(dead_ends: list[Any], passed_on: Sequence[Any], received: Sequence[Any]) -> None:
+    """A node's hook. A term that this row's content turns off ends at a node that passes on only zeros."""
+    received, passed_on = (
+        [one for one in side if one is not None and not one.is_sparse] for side in (received, passed_on)
+    )
+    if received and passed_on:
+        dead_ends.append(received[0].any() & ~torch.stack([one.any() for one in passed_on]).any())
 
 
 class GradientProbe(StepProbe):
@@ -145,26 +157,33 @@ class GradientProbe(StepProbe):
         return self._work.rehearsal(watches_weights=not is_timed)
 
     def _pass(self, batch: Any) -> None:
-        with self._work.noting_lines():
+        with branches.lines_run():
             loss = self._work.loss_of(batch)
         loss.backward()
 
-    def _gradients(self, batch: Any) -> _Pass:
+    def _gradients(self, batch: Any, start: RestorePoint) -> _Pass:
+        output = self._forward(batch, start)["output"]
+        if (loss := output and output["loss"]) is None or loss.grad_fn is None:
+            raise CannotTellError("the row gave no loss")
+        nodes, dead_ends = _nodes_of(loss), list[Any]()
+        divisors = _divisors_in(nodes)
+        for node in nodes:
+            if not (_WITH_A_WEIGHT.match(node.name()) or hasattr(node, "variable")):
+                node.register_hook(functools.partial(_note_dead_ends, dead_ends))
         with self._quiet:
-            if (loss := self._work.loss_of(batch)) is None or loss.grad_fn is None:
-                raise CannotTellError("the rows gave no loss")
-            divisors = _divisors_in(copy_of_graph(loss))
             (loss * HALF_PRECISION_SCALE if self._quiet.has_float16 else loss).backward()
+        if any(dead_ends):
+            raise CannotTellError("a term of the loss is 0 for this row, and may count the padding of others")
         gradients = {one: folded(one.grad) for one in self._work.tracked.gradients.weights if one.grad is not None}
         for weight in gradients:
             weight.grad = None
         return _Pass(float(loss.detach()), gradients, divisors)
 
     def require_same_gradient(self, padded: Any, trimmed: Sequence[Any]) -> None:
-        with self._comparing():
-            start, passes = self._work.restore_point(), []
+        with self._comparing() as start:
+            passes = []
             for batch in (*trimmed, padded):
-                passes.append(self._gradients(batch))
+                passes.append(self._gradients(batch, start))
                 start.rewind()
         *others, own = passes
         if not 0 < sum(float(gradient.norm()) for gradient in own.gradients.values()) < math.inf:

@@ -6,7 +6,6 @@ Trials use a `Snapshot`, which goes further and costs far more.
 import collections
 import contextlib
 import functools
-import math
 import operator
 import random
 from collections.abc import Hashable, Iterable, Iterator
@@ -83,6 +82,10 @@ class RestorePoint:
         self._variables: list[tuple[Any, Any]] = []
         self._small: dict[Hashable, list[Any]] = collections.defaultdict(list)
         self._large: list[tuple[Any, int]] = []
+        self._lengths: list[tuple[Any, int]] = []
+        self._users_functions: list[Any] = []
+        #: NumPy's, which are not saved.
+        self.arrays: list[Any] = []
         self._undo = _generators()
         for root in roots:
             self._visit(root if isinstance(root, torch.nn.Module) else vars(root), 0, is_argument=False)
@@ -107,6 +110,8 @@ class RestorePoint:
             self._visit_module(value)
         elif isinstance(value, (*CONTAINERS, tuple)):
             self._visit_container(value, depth, is_argument)
+        elif isinstance(value, np.ndarray):
+            self.arrays.append(value)
         elif isinstance(value, torch.Generator):
             self._undo.append(functools.partial(value.set_state, value.get_state()))
         elif undo := objects.generator_restorer(value):
@@ -146,6 +151,7 @@ class RestorePoint:
 
     def _visit_container(self, container: Any, depth: int, is_argument: bool) -> None:
         if len(container) > _MOST_ITEMS:
+            self._lengths.append((container, len(container)))
             if isinstance(container, list):
                 self._undo.append(functools.partial(container.__delitem__, slice(len(container), None)))
             return
@@ -163,8 +169,12 @@ class RestorePoint:
         self._visit(getattr(function, "__self__", function), 1, is_argument=False)
         self._seen.add(id(function))
         code = getattr(getattr(function, "func", function), "__code__", None)
-        for value, rebind in outer_variables(function) if code and is_users_file(code.co_filename) else ():
-            self._variables.append((value, rebind))
+        if not (code and is_users_file(code.co_filename)):
+            return
+        variables = list(outer_variables(function))
+        self._users_functions.append(function)
+        self._variables += variables
+        for value, _ in variables:
             if hasattr(value, "__code__") and depth < 2:
                 self._visit_function(value, depth + 1)
             else:
@@ -205,6 +215,11 @@ class RestorePoint:
             if is_outside and isinstance(items, dict):
                 yield from (((id(container), key), value) for key, value in items.items())
 
+    def _saved_tensors(self) -> Iterator[tuple[Any, Any]]:
+        for kind, shapes, values in zip(self._small.values(), self._shapes, self._values, strict=True):
+            saved = values.split([shape.numel() for shape in shapes])
+            yield from ((tensor, one.view(shape)) for tensor, shape, one in zip(kind, shapes, saved, strict=True))
+
     def rewind(self, keeps_notes: bool = False, keeps_wrappers: bool = False) -> None:
         """With `keeps_notes`, plain values outside the model stay as they are: they may be a log of what happened.
 
@@ -217,44 +232,40 @@ class RestorePoint:
         for value, rebind in self._variables:
             if not keeps_notes or value is None or _has_tensor_itself(value) or type(value) in (int, float):
                 rebind(value)
-        for kind, shapes, values in zip(self._small.values(), self._shapes, self._values, strict=True):
-            for tensor, shape, saved in zip(
-                kind, shapes, values.split([shape.numel() for shape in shapes]), strict=True
-            ):
-                if tensor.shape == shape:
-                    tensor.data.copy_(saved.view(shape))  # through `data`, or autograd would refuse what it has saved
-                else:
-                    tensor.data = saved.view(shape).clone()
+        for tensor, saved in self._saved_tensors():
+            if tensor.shape == saved.shape:
+                tensor.data.copy_(saved)  # through `data`, or autograd would refuse what it has saved
+            else:
+                tensor.data = saved.clone()
         for undo in self._undo:
             undo()
 
-    def is_like(self, other: "RestorePoint", tolerance: float, but_for_logs: bool) -> bool:
-        """Whether both hold the same, to rounding. A log is a list of plain numbers."""
+    @property
+    def small_tensors(self) -> list[Any]:
+        return [tensor for kind in self._small.values() for tensor in kind]
 
-        def are_alike(own: Any, others: Any) -> bool:
-            if own is others:  # a container that was changed in place has an entry of its own
-                return True
-            if torch.is_tensor(own) and torch.is_tensor(others):
-                if own.shape != others.shape or not own.is_floating_point():
-                    return torch.equal(own, others)
-                return bool(((own - others).abs().nan_to_num() <= tolerance * own.abs().nan_to_num()).all())
-            if isinstance(own, dict) and isinstance(others, dict):
-                names = (own.keys() | others.keys()) - _OF_THE_LATEST_CALL
-                return all(are_alike(own.get(name), others.get(name)) for name in names)
-            if isinstance(own, list | tuple) and isinstance(others, list | tuple):
-                is_log = but_for_logs and all(isinstance(item, int | float) for item in (*own, *others))
-                return all(map(are_alike, own, others)) if len(own) == len(others) else is_log
-            if isinstance(own, np.ndarray):
-                return np.array_equal(own, others)
-            if isinstance(own, float) and isinstance(others, float):
-                return math.isclose(own, others, rel_tol=tolerance)
-            return own == others if isinstance(own, int | str) else type(own) is type(others)
+    def effects(self, waits: bool) -> dict[Hashable, Any]:
+        """The new value of all that has changed since, by its place. None for a container with other entries.
 
-        def contents(point: RestorePoint) -> list[Any]:
-            variables = [value for value, _ in point._variables]
-            return [[items for _, items, _ in point._containers], variables, point._values]
-
-        return other.is_complete and are_alike(contents(self), contents(other))
+        Only if it `waits` for the device does it see a write under inference mode.
+        """
+        found: dict[Hashable, Any] = {("long", id(one)): None for one, length in self._lengths if len(one) != length}
+        for place, (container, items, _) in enumerate(self._containers):
+            if _holds(container, items):
+                continue
+            if isinstance(items, dict) and items.keys() == container.keys():
+                changed = (name for name, value in items.items() if container[name] is not value)
+                found |= {(place, name): container[name] for name in changed if name not in _OF_THE_LATEST_CALL}
+            else:
+                found[place, None] = None
+        now = (value for function in self._users_functions for value, _ in outer_variables(function))
+        pairs = enumerate(zip(now, self._variables, strict=False))
+        found |= {("variable", place): value for place, (value, (earlier, _)) in pairs if value is not earlier}
+        for place, (tensor, saved) in enumerate(self._saved_tensors()):
+            was_written = not tensor.is_inference() and tensor._version != self._versions[place]
+            if was_written or (waits and not torch.equal(tensor, saved)):
+                found["tensor", place] = tensor.clone()
+        return found if self.is_complete else {**found, "large": None}
 
     def has_changed(self) -> bool:
         """Whether an attribute, a buffer or an argument has. It waits for the device."""

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from batchfit._backends.torch import compiling, sharding
+from batchfit._backends.torch import branches, compiling, sharding
 from batchfit._backends.torch.anatomy import batch_norms_of, has_batch_norm
 from batchfit._backends.torch.checking import Checks
+from batchfit._backends.torch.effects import Watch
 from batchfit._backends.torch.gradients import Gradients, drop_failed_graph
 from batchfit._backends.torch.peers import peers_of
 from batchfit._backends.torch.probe import StepProbe
@@ -27,7 +28,7 @@ from batchfit._recovery import activations
 from batchfit._recovery.intact import fresh
 from batchfit._recovery.merging import Path, Rules, numbers_in
 from batchfit._recovery.parts import Part
-from batchfit._recovery.probe import Probe
+from batchfit._recovery.probe import Probe, Seen
 from batchfit._recovery.way import Recomputed, Way
 from batchfit._recovery.work import CannotRecoverError, Context, DoesNotAddUpError, Work
 from batchfit._trial.oom import Verdict, classify, drop_tracebacks, poisons_the_device
@@ -35,15 +36,6 @@ from batchfit._trial.snapshot import Snapshot
 
 _IS_LAZY = "A lazy module has no weights yet. Call the model once on a small batch first."
 _WROTE_STATE = "The step changes weights or large buffers in its forward pass, and the attempt that failed may have."
-
-
-@contextlib.contextmanager
-def _rewinding_on_failure(start: RestorePoint) -> Iterator[None]:
-    try:
-        yield
-    except DoesNotAddUpError:
-        start.rewind(keeps_notes=True)
-        raise
 
 
 class Tracked:
@@ -78,8 +70,9 @@ class TorchWork(Work):
 
     #: Where the latest pass began.
     start: RestorePoint | None = None
-    #: The trainer averages whatever numbers its passes have logged, however many passes there were.
-    logs_each_pass = False
+    #: Set while the parts of a cut are run or checked.
+    is_cut = False
+    _watch: Watch | None = None
     _is_saved = False
 
     def __init__(self, tracked: Tracked, holder: Any = None, functions: Sequence[Any] = ()) -> None:
@@ -92,15 +85,48 @@ class TorchWork(Work):
     def forward(self, batch: Any) -> dict[str, Any]:
         """All that the step gives for a part. What it returns is under "output"."""
 
-    def outputs_of(self, batch: Any) -> Any:
-        """What `Rules` will have to merge of `forward`."""
-        return self.forward(batch)
+    def outputs_in(self, results: dict[str, Any]) -> Any:
+        """What `Rules` will have to merge of the results of `forward`."""
+        return results
+
+    def code_of_the_step(self) -> list[Any]:
+        """The functions whose variables it may change."""
+        return [*self._functions, type(self.tracked.named).forward]
+
+    def wider_restore_point(self) -> RestorePoint:
+        return RestorePoint(self.roots, self.code_of_the_step(), skipped=self.tracked.unchanging)
 
     def probe(self) -> Probe | None:
-        return StepProbe(self, self._functions)
+        return StepProbe(self)
 
-    def adding_up_a_cut(self, batch: Part) -> Context:
-        return _rewinding_on_failure(self.restore_point())
+    @contextlib.contextmanager
+    def adding_up_a_cut(self, batch: Part, seen: Seen) -> Iterator[None]:
+        watch = Watch(seen, self.wider_restore_point())
+        self._watch, self.is_cut = watch, True
+        try:
+            with self._taking_parts_back(batch):
+                yield
+                watch.require_known_effects()
+        except DoesNotAddUpError:
+            watch.start.rewind()
+            raise
+        finally:
+            self._watch, self.is_cut = None, False
+
+    def _taking_parts_back(self, batch: Part) -> Context:
+        """What a restore point does not undo."""
+        return contextlib.nullcontext()
+
+    def noting_lines(self) -> Context:
+        """Surrounds a part's forward pass."""
+        return branches.lines_run(self._watch.seen.lines) if self._watch else contextlib.nullcontext()
+
+    def _results_of(self, part: Part) -> dict[str, Any]:
+        with self.noting_lines():
+            results = self.forward(part.batch)
+        if self._watch:
+            self._watch.require_known_outputs(results, part.rows)
+        return results
 
     def has_batch_norm(self) -> bool:
         return has_batch_norm(self.tracked.model)
@@ -161,7 +187,7 @@ class TorchWork(Work):
     def run(self, part: Part, batch: Part, rules: Rules) -> Any:
         self.begin()
         self.tracked.peers.begin_part()
-        return self.forward(part.batch)
+        return self._results_of(part)
 
     def after_error(self, error: Exception) -> Context:
         if self.start:

@@ -13,7 +13,7 @@ from batchfit._hosts.keras import internals
 from batchfit._recovery.intact import fresh
 from batchfit._recovery.merging import Path, Rules, numbers_in
 from batchfit._recovery.parts import Part
-from batchfit._recovery.probe import Probe
+from batchfit._recovery.probe import Probe, Seen
 from batchfit._recovery.work import Context, Work
 
 #: The loss, whatever the logs call it.
@@ -48,7 +48,7 @@ class EvaluationStep(Work):
     def probe(self) -> Probe:
         return OutputProbe(self._function, self._alone, kept=lambda _: 0)
 
-    def adding_up_a_cut(self, batch: Part) -> Context:
+    def adding_up_a_cut(self, batch: Part, seen: Seen) -> Context:
         return self._function.undoing_failed_parts()
 
     def numbers(self, part: Part) -> Mapping[Path, float]:

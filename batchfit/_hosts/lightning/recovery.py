@@ -117,7 +117,9 @@ class Net:
         if isinstance(batch, Iterator):  # the step draws its own batches
             return step(batch, *arguments)
         loader = arguments[-1] if step_internals.evaluates_several_loaders(self.trainer) else 0
-        return self._run(_STAGES[name], batch, _Evaluation(self, step, batch, arguments), loader)
+        work = _Evaluation(self, step, batch, arguments)
+        work.method = getattr(self.trainer.lightning_module, name)
+        return self._run(_STAGES[name], batch, work, loader)
 
 
 class _Logging(TorchWork):
@@ -172,12 +174,10 @@ class _Update(_Logging, GradientWork):
             output = self._closure.forward(batch)
         return {"output": {"loss": output} if isinstance(output, torch.Tensor) else output, "logs": logged}
 
-    def outputs_of(self, batch: Any) -> Any:
-        """Without the loss, whose shares are known."""
-        result = self.forward(batch)
-        names = _names_of_the_loss(result)
-        output = {name: value for name, value in (result["output"] or {}).items() if name != "loss"}
-        return {"output": output, "logs": {name: one for name, one in result["logs"].items() if name not in names}}
+    def outputs_in(self, results: dict[str, Any]) -> Any:
+        names = _names_of_the_loss(results)
+        output = {name: value for name, value in (results["output"] or {}).items() if name != "loss"}
+        return {"output": output, "logs": {name: one for name, one in results["logs"].items() if name not in names}}
 
     def finish(self, parts: list[Part], results: list[Any], rules: Rules) -> Any:
         if self.total_loss is None:
@@ -199,9 +199,15 @@ def _names_of_the_loss(result: dict[str, Any]) -> set[str]:
 
 
 class _Evaluation(_Logging):
+    #: The module's own, which `step` calls.
+    method: Any = None
+
     def __init__(self, net: Net, step: Callable[..., Any], batch: Any, arguments: tuple[Any, ...]) -> None:
         super().__init__(net.tracked)
         self.net, self._step, self._batch, self._arguments = net, step, batch, arguments
+
+    def code_of_the_step(self) -> list[Any]:
+        return [*super().code_of_the_step(), self.method]
 
     def whole(self) -> Any:
         self.begin()

@@ -17,7 +17,7 @@ from batchfit._core.options import Options
 from batchfit._core.recovery import Recovery
 from batchfit._data.splitting import SEVERAL_ROWS_FOR_EACH, CannotSplitError, rows_of
 from batchfit._hosts.overrides import Override
-from batchfit._hosts.transformers import internals
+from batchfit._hosts.transformers import internals, logs
 from batchfit._recovery.attempt import Policy
 from batchfit._recovery.by_length.cutter import cutter_for
 from batchfit._recovery.executor import Executor
@@ -115,7 +115,7 @@ class Net:
         drawn, self._drawn = self._drawn, []
         if drawn and drawn[0] is inputs:
             together = update()
-            together.recipe_rows = work.recipe_rows or rows_of(inputs)
+            together.recipe_rows, together.batches = work.recipe_rows or rows_of(inputs), len(drawn)
             if (loss := self._executor.run_together(drawn, trainer.state.global_step, together)) is not None:
                 self._steps_done_ahead, self._reached = len(drawn) - 1, together.reached
                 return loss
@@ -142,7 +142,8 @@ def _examples_of(batch: Any, most_rows: float) -> Part:
 
 
 class _Update(GradientWork):
-    logs_each_pass = True
+    #: The trainer's batches that it stands for.
+    batches = 1
 
     def __init__(self, trainer: Any, tracked: Tracked, step: Callable[[Any], Any], batch: Any, items: Any) -> None:
         scaled = wrappers.of_accelerator(trainer.accelerator).scaled
@@ -178,11 +179,18 @@ class _Update(GradientWork):
             self.forward(batch)
 
     def forward(self, batch: Any) -> dict[str, Any]:
-        if (loss := internals.loss_without_backward(self._trainer, functools.partial(self._step, batch))) is None:
+        with logs.held_back(self._trainer) if self.is_cut else contextlib.nullcontext() as noted:
+            loss = internals.loss_without_backward(self._trainer, functools.partial(self._step, batch))
+        if loss is None:
             raise DoesNotAddUpError("training_step does not call accelerator.backward() exactly once")
-        return {"output": {"loss": loss}}
+        return {"output": {"loss": loss}, "logs": noted}
+
+    def code_of_the_step(self) -> list[Any]:
+        return [*super().code_of_the_step(), type(self._trainer).compute_loss, type(self._trainer).training_step]
 
     def finish(self, parts: list[Part], results: list[Any], rules: Rules) -> Any:
+        if parts and parts[0].places:
+            logs.write(self._trainer, rules.merged(parts, [one["logs"] for one in results], ("logs",)), self.batches)
         self.stand_in().backward()
         return self.total_loss
 
@@ -197,10 +205,13 @@ class _Update(GradientWork):
 class _Evaluation(TorchWork):
     def __init__(self, trainer: Any, tracked: Tracked, step: Callable[[Any], Any], batch: Any) -> None:
         super().__init__(tracked, trainer)
-        self._step, self._batch, self._most_rows = step, batch, trainer.args.eval_batch_size
+        self._trainer, self._step, self._batch, self._most_rows = trainer, step, batch, trainer.args.eval_batch_size
 
     def as_part(self, batch: Any) -> Part:
         return _examples_of(batch, self._most_rows)
+
+    def code_of_the_step(self) -> list[Any]:
+        return [*super().code_of_the_step(), type(self._trainer).compute_loss, type(self._trainer).prediction_step]
 
     def whole(self) -> Any:
         self.begin()

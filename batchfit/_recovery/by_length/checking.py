@@ -1,5 +1,6 @@
 """Whether a step gives the same on sorted, trimmed parts as on padded rows. A near miss is a miss."""
 
+import contextlib
 import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +17,7 @@ from batchfit._recovery.work import CannotRecoverError, DoesNotAddUpError
 from batchfit._trial.oom import Verdict, classify, drop_tracebacks, poisons_the_device
 
 Value = TypeVar("Value")
-_MOST_COMPARED_ROWS = 8
+_MOST_COMPARED_ROWS, _MOST_TRIED_ROWS = 8, 4
 #: A mean rounds less than a gradient does. With this power of the tolerance it may be off by 1e-5 in float32.
 _OF_ONE_NUMBER = 1.8
 
@@ -59,7 +60,7 @@ def _at_a_width_that_fits(compare: Callable[[Any], None], tight: Any, widths: An
                 raise
 
 
-def require_same_gradient(batch: Padded, place: int, probe: Probe) -> Any:
+def _require_same_gradient(batch: Padded, place: int, probe: Probe) -> Any:
     """Of one row, with all of its padding and with none, since a step may need a little. Returns its lengths."""
     tight, places = batch.lengths[place], [place]
 
@@ -72,15 +73,20 @@ def require_same_gradient(batch: Padded, place: int, probe: Probe) -> Any:
     return tight
 
 
+def on_a_telling_row(batch: Padded, first: int, probe: Probe) -> Any:
+    """Compares the gradient of `first`, or of other rows if that cannot tell. Returns the row's lengths."""
+    others = batch.shortest_first[np.linspace(0, batch.rows - 1, _MOST_TRIED_ROWS, endpoint=False).astype(int)]
+    *places, last = list(dict.fromkeys([first, *others]))[: 2 if probe.is_compiled else None]
+    for place in places:
+        with contextlib.suppress(CannotTellError):
+            return _require_same_gradient(batch, place, probe)
+    return _require_same_gradient(batch, last, probe)
+
+
 def narrowest_seen(batch: Padded, way: Way, probe: Probe, rules: Rules) -> Any:
     """The widths down to which padding makes no difference. Raises as `looked_at` does."""
     order = batch.shortest_first
-    narrowest = batch.lengths[order[0]]
-    if probe.has_gradients:
-        try:
-            narrowest = require_same_gradient(batch, order[0], probe)
-        except CannotTellError:  # a short row may have no labels
-            narrowest = require_same_gradient(batch, order[(batch.rows - 1) // 2], probe)
+    narrowest = on_a_telling_row(batch, order[0], probe) if probe.has_gradients else batch.lengths[order[0]]
     if probe.has_outputs:
         try:
             _on_some_rows(batch, max(2, rows_that_fit(batch, batch.widths, way, _MOST_COMPARED_ROWS)), probe, rules)
@@ -114,12 +120,14 @@ def _leaves(value: Any) -> list[Any]:
 
 def _require_same_outputs(together: Trimmed, pieces: Sequence[Trimmed], probe: Probe, rules: Rules) -> None:
     together = Trimmed(together.source, together.places, np.max([p.widths for p in (together, *pieces)], 0))
-    expected, found = probe.outputs(together.batch, [piece.batch for piece in pieces])
+    expected, found = probe.outputs(together, pieces)
     measured = [(piece, dict(numbers_in(output))) for piece, output in zip(pieces, found, strict=True)]
     rules.learn(dict(numbers_in(expected)), measured)
     for own, merged in zip(_leaves(expected), _leaves(rules.merged(pieces, found)), strict=True):
         if not _is_same(own, merged, probe.tolerance):
             raise DoesNotAddUpError("an output or a log depends on the padding, or on which rows share a pass")
+    if not (probe.has_gradients or any(map(_is_float, _leaves(expected)))):
+        raise DoesNotAddUpError("the step gives only classes or tokens, which hide a small effect of the padding")
     for values in zip(*(_numbers(output) for output in (expected, *found)), strict=True):
         _require_telling(values, probe.tolerance**_OF_ONE_NUMBER)
 

@@ -19,7 +19,7 @@ from batchfit._recovery.by_length.costs import Costs
 from batchfit._recovery.by_length.parts import Joined, Padded, Trimmed, Trimming
 from batchfit._recovery.merging import Rules
 from batchfit._recovery.parts import Part, Slice
-from batchfit._recovery.probe import CannotTellError, Probe
+from batchfit._recovery.probe import CannotTellError, Probe, Seen
 from batchfit._recovery.way import Way
 from batchfit._recovery.work import DoesNotAddUpError, Work
 
@@ -52,12 +52,6 @@ def _looking(probe: Probe) -> Iterator[None]:
         yield
 
 
-def _checked(batch: Padded, probe: Probe, work: Work, way: Way, rules: Rules) -> Trimming:
-    with work.recomputing(way):
-        narrowest = checking.narrowest_seen(batch, way, probe, rules)
-    return dataclasses.replace(batch.trimming, narrowest=narrowest, widest=batch.widths)
-
-
 class Cut(NamedTuple):
     whole: Part
     parts: list[Trimmed]
@@ -77,7 +71,7 @@ class Cutter:
         self._most_values = 0 if trains else float("inf")
         self._trimming: Trimming | None = None
         self._costs: Costs | None = None
-        self._may_regroup = True
+        self.seen, self._may_regroup = Seen(), True
         self._paths: set[Hashable] = set()
         #: Under a compiler: the rows of a batch, and those of each of its parts.
         self._equal_parts: tuple[int, int] | None = None
@@ -149,12 +143,19 @@ class Cutter:
             self._spent_checks += not is_due
             earlier, probe = self._trimming, self._probe(work)
             with contextlib.suppress(*([] if is_wider else [CannotTellError])), _looking(probe):
-                seen = _checked(self._widened(whole, longest, earlier), probe, work, way, rules)
+                seen = self._checked(self._widened(whole, longest, earlier), probe, work, way, rules)
                 narrowest, widest = (
                     np.minimum(seen.narrowest, earlier.narrowest),
                     np.maximum(seen.widest, earlier.widest),
                 )
                 self._trimming = dataclasses.replace(earlier, narrowest=narrowest, widest=widest)
+
+    def _checked(self, batch: Padded, probe: Probe, work: Work, way: Way, rules: Rules) -> Trimming:
+        probe.seen = Seen()
+        with work.recomputing(way):
+            narrowest = checking.narrowest_seen(batch, way, probe, rules)
+        self.seen.add(probe.seen)
+        return dataclasses.replace(batch.trimming, narrowest=narrowest, widest=batch.widths)
 
     def _probe(self, work: Work) -> Probe:
         if (probe := work.probe()) is None:
@@ -187,7 +188,7 @@ class Cutter:
             for padding in found:
                 try:
                     batch = self._widened(whole, longest, Trimming(padding, rounds=probe.is_compiled))
-                    batch.trimming = _checked(batch, probe, work, way, rules)
+                    batch.trimming = self._checked(batch, probe, work, way, rules)
                 except DoesNotAddUpError as reason:
                     reasons.append(str(reason))
                     continue
@@ -246,20 +247,18 @@ class Cutter:
         if path in self._paths:
             return
         batch = part.source
-        own = [place for place in batch.shortest_first if place in part.places]
-        for place in (own[0], batch.shortest_first[0], batch.shortest_first[batch.rows // 2]):
-            try:
-                with work.recomputing(way):
-                    checking.require_same_gradient(batch, place, self._probe(work))
-            except CannotTellError:
-                continue
-            except DoesNotAddUpError:
-                self._is_refused = True
-                raise
+        shortest = next(place for place in batch.shortest_first if place in part.places)
+        try:
+            with work.recomputing(way):
+                checking.on_a_telling_row(batch, shortest, self._probe(work))
+        except CannotTellError as reason:
+            if (part.widths < batch.widths).any():
+                raise DoesNotAddUpError(str(reason)) from None
+        except DoesNotAddUpError:
+            self._is_refused = True
+            raise
+        else:
             self._paths.add(path)
-            return
-        if (part.widths < batch.widths).any():
-            raise DoesNotAddUpError("no row can show whether the new path goes by the padding")
 
     def note_failure(self, reason: Exception) -> None:
         """A cut has been taken back, which has cost as much as several checks."""
