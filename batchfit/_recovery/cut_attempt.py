@@ -43,7 +43,7 @@ class CutAttempt(Attempt):
 
     def _has_run(self, cut: Cut) -> bool:
         try:
-            with self._work.adding_up_a_cut(cut.whole, self._cutter.seen):
+            with self._work.adding_up_a_cut(cut.whole, cut.seen):
                 self._run_parts(cut)
         except DoesNotAddUpError as reason:
             self._cutter.note_failure(reason)
