@@ -1,4 +1,4 @@
-"""Runs each batch in the first way that is exact and fits: whole, in parts, or with modules recomputed."""
+"""Runs each batch in the first way that is exact and fits: cut by length, whole, in parts, or recomputed."""
 
 import dataclasses
 import functools

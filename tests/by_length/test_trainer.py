@@ -46,10 +46,20 @@ def test_the_update_is_the_own_in_fewer_positions(job, size, accumulation):
 @pytest.mark.parametrize("job", ["causal", "encoder"])
 def test_the_accumulation_steps_of_an_update_are_cut_as_one(job, size, clock):
     clock(200)
-    own, ours, distance = both(*JOBS[job], size, 32 // size, options={"max_batch_size": size})
+    make_model, *data = JOBS[job]
+    own, ours, distance = both(lambda: texts.with_room_for(96 * size, make_model()), *data, size, 32 // size)
+    assert not ours.finder.recoveries
     assert distance < 1e-4
     assert losses(ours) == pytest.approx(losses(own), rel=1e-4)
     assert len(ours.passes.shapes) < len(own.passes.shapes) / 2
+
+
+def test_no_part_has_more_rows_than_max_batch_size(clock):
+    clock(200)
+    own, ours, distance = both(*JOBS["causal"], options={"max_batch_size": 4})
+    assert distance < 1e-4
+    assert max(rows for rows, _ in ours.passes.shapes) == 4
+    assert ours.passes.positions < 0.6 * own.passes.positions
 
 
 def test_absolute_positions_keep_their_left_padding():

@@ -88,6 +88,15 @@ def t5():
     return _built(transformers.T5ForConditionalGeneration, config)
 
 
+def with_room_for(positions, model):
+    def require_room(module, inputs):
+        if inputs[0].numel() > positions:
+            raise torch.OutOfMemoryError
+
+    model.get_input_embeddings().register_forward_pre_hook(require_room)
+    return model
+
+
 def simulated_seconds(cost_of_a_pass, run, batch):
     """The pass still runs. It takes a fixed time, and a unit for each position of its sequences."""
     run(batch)

@@ -116,3 +116,7 @@ def test_mirrored_strategy_searches_per_replica():
         "18",
         "36",
     ]
+
+
+def test_a_batch_that_is_cut_by_length_outlives_an_error():
+    assert "sorted by length" in run_module("tests.end_to_end.jobs.lengths_job", "cpu", **CAPS).stdout

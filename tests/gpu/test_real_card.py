@@ -7,6 +7,7 @@ from tests.end_to_end.test_real_errors import run
 from tests.end_to_end.test_recovery import LIGHTNING_JOBS, assert_every_loss_is_exact, assert_survives
 from tests.end_to_end.test_trainer import JOBS as TRAINER_JOBS
 from tests.end_to_end.test_trainer import assert_one_line_saves_the_run
+from tests.processes import run_module
 from tests.rig import real_card
 
 
@@ -42,6 +43,11 @@ def test_the_trainer(job):
 @pytest.mark.parametrize("trainer", ["Guard", "Lightning", "Trainer"])
 def test_every_loss_makes_its_own_update(trainer):
     assert_every_loss_is_exact(trainer, "cuda")
+
+
+@pytest.mark.gpu
+def test_a_batch_that_is_cut_by_length_outlives_an_error():
+    assert "sorted by length" in run_module("tests.end_to_end.jobs.lengths_job", "cuda").stdout
 
 
 def test_the_same_code_runs_on_the_simulated_card():

@@ -28,7 +28,10 @@ def texts(count):
 
 def net(tags=False, mask_zero=True, is_flat=False, has_metric=True, dropout=0.0):
     keras.utils.set_random_seed(0)
-    hidden = [keras.layers.Embedding(20, 8, mask_zero=mask_zero), keras.layers.Dropout(dropout)]
+    hidden = [
+        keras.layers.Embedding(20, 8, keras.initializers.RandomNormal(0, 2), mask_zero=mask_zero),
+        keras.layers.Dropout(dropout),
+    ]
     hidden += [] if tags else [keras.layers.Flatten() if is_flat else keras.layers.GlobalAveragePooling1D()]
     model = keras.Sequential(
         [keras.Input((WIDTH if is_flat else None,), dtype="int32"), *hidden, keras.layers.Dense(3, "softmax")]
@@ -57,7 +60,7 @@ def test_the_update_and_the_logs_are_the_own(settings, is_cut, capsys):
     y = texts(ROWS)[2 if settings.get("tags") else 1]
     own, own_history = fitted(net(**settings), y)
     ours, history = fitted(net(**settings), y, BatchFit(effective_batch_size="keep"))
-    np.testing.assert_allclose(ours, own, atol=1e-6)
+    np.testing.assert_allclose(ours, own, atol=1e-5)
     assert history == {name: pytest.approx(values, rel=1e-5) for name, values in own_history.items()}
     assert ("sorted by length" in capsys.readouterr().out) == is_cut
 

@@ -3,13 +3,14 @@
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
 from batchfit._backends.keras import internals, probing
 from batchfit._backends.keras.step_functions.base import StepFunction
+from batchfit._data.padding import shapes_of
 from batchfit._recovery.parts import Part
 from batchfit._recovery.probe import CannotTellError, Probe, tolerance_for
 from batchfit._recovery.way import Way
@@ -48,28 +49,40 @@ class OutputProbe(KerasProbe):
         return expected, found
 
 
+class _Pass(NamedTuple):
+    gradients: list[Any]
+    #: Their variables, whose counts may show padding before their values do.
+    metrics: list[Any]
+    logs: list[Any]
+
+
 class GradientProbe(KerasProbe):
     """For a step whose parts are known to add up, metrics included."""
 
     has_gradients, has_outputs = True, False
 
-    def _pass(self, batch: Any) -> tuple[list[Any], list[Any]]:
-        """The gradients, and the state of the metrics. Their counts show padding before their values do."""
+    def _pass(self, batch: Any) -> _Pass:
         function = self._function
         with function.left_as_it_is(), probing.for_a_probe(function.model), function.compiled_apart():
             function.reset_metrics()
-            gradients = function.without_update(batch, [1.0], counts=False).gradients
+            logs, gradients, _ = function.without_update(batch, [1.0], counts=False)
             metrics = as_numpy(function.values_of(function.model.metrics_variables))
-        return [np.asarray(as_numpy(one), "float64") for one in gradients if one is not None], metrics
+        gradients = [np.asarray(as_numpy(one), "float64") for one in gradients if one is not None]
+        return _Pass(gradients, metrics, keras.tree.flatten(as_numpy(logs)))
 
     def require_same_gradient(self, padded: Any, trimmed: Sequence[Any]) -> None:
-        *others, (own, own_metrics) = map(self._pass, (*trimmed, padded))
+        *others, (own, own_metrics, logs) = map(self._pass, (*trimmed, padded))
         # An output whose sample weight is 0 here may count the padding of other rows.
         if not (all(map(np.any, own)) and (typical := np.mean(list(map(np.linalg.norm, own)))) < math.inf):
             raise CannotTellError("the row gave some weights no gradient")
-        for gradients, metrics in others:
+        for gradients, metrics, _ in others:
             for expected, found in zip(own, gradients, strict=True):
                 if not np.linalg.norm(expected - found) <= self.tolerance * (np.linalg.norm(expected) + typical):
                     raise DoesNotAddUpError("the gradient depends on the padding")
             if not all(np.allclose(*pair, self.tolerance**1.5, 0) for pair in zip(own_metrics, metrics, strict=True)):
                 raise DoesNotAddUpError("a metric depends on the padding")
+        has_padded_targets = (
+            shapes_of(padded[1:]) != shapes_of(trimmed[0][1:]) if isinstance(padded, tuple | list) else True
+        )
+        if has_padded_targets and any(np.isin(value, (0, 1)).all() for value in logs):
+            raise CannotTellError("a metric is 0 or 1 for this row, with its padding or without")

@@ -35,8 +35,9 @@ _ANNOUNCEMENT = "batchfit: each batch is sorted by length, and runs in trimmed p
 
 
 def cutter_for(options: Options, stage: str, longest: Shapes | None = None) -> "Cutter | None":
-    trains = stage == "training"
-    return Cutter(trains, longest if trains else None, options.verbose) if options.by_length else None
+    if not options.by_length:
+        return None
+    return Cutter(True, longest, options.max_batch_size, options.verbose) if stage == "training" else Cutter(False)
 
 
 def _paddings_of(batch: Part) -> list[Padding]:
@@ -55,8 +56,11 @@ class Cut(NamedTuple):
 class Cutter:
     """For the batches of one step. `longest` has the shapes of the rows that a search has sized."""
 
-    def __init__(self, trains: bool, longest: Shapes | None = None, verbose: bool = False) -> None:
-        self._longest, self._announces = longest, verbose and trains and os.environ.get("RANK", "0") == "0"
+    def __init__(
+        self, trains: bool, longest: Shapes | None = None, most_rows: int | None = None, verbose: bool = False
+    ) -> None:
+        self._longest, self._most_rows = longest, most_rows
+        self._announces = verbose and os.environ.get("RANK", "0") == "0"
         self._batches, self._interval, self._next_look = 0, _GROWTH, 1 if trains else _SHORT_EVALUATION + 1
         self._trains, self._is_refused, self._spent_checks, self._may_regroup = trains, False, 0, True
         self._known: Knowledge | None = None
@@ -159,7 +163,8 @@ class Cutter:
             return []
         if way.rows < math.inf:
             known.measure_memory(whole, step)
-        batch = checking.looked_at(lambda: Padded(whole, known.trimming, step.longest))
+        least_load = way.rows / self._most_rows if self._most_rows and way.rows < math.inf else 0
+        batch = checking.looked_at(lambda: Padded(whole, known.trimming, step.longest, least_load))
         if not known.trimming.rounds:
             cost, parts = costs.cheapest(batch, way)
             return parts if cost <= most else []

@@ -49,9 +49,13 @@ class Trimming:
 
 
 class Padded:
-    """A batch whose rows' lengths have been read. A way's limits are for rows with the shapes `longest`."""
+    """A batch whose rows' lengths have been read. A way's limits are for rows with the shapes `longest`.
 
-    def __init__(self, whole: Part, trimming: Trimming, longest: Shapes) -> None:
+    No row counts for less than `least_load` of such a row.
+    """
+
+    def __init__(self, whole: Part, trimming: Trimming, longest: Shapes, least_load: float = 0) -> None:
+        self._least_load = least_load
         self.batch, self.rows, self.trimming = whole.batch, whole.rows, trimming
         self.widths, self._longest = (trimming.padding.widths(shapes) for shapes in (shapes_of(self.batch), longest))
         self.lengths = trimming.padding.of_rows(self.batch)
@@ -69,7 +73,7 @@ class Padded:
 
     def load_of_a_row(self, widths: Any) -> Any:
         """Its memory as a share of the longest row's. Any one length may be what sets the peak."""
-        by_width, memory = (widths / self._longest).max(-1), self.trimming.memory
+        by_width, memory = np.maximum((widths / self._longest).max(-1), self._least_load), self.trimming.memory
         return np.maximum(by_width, memory.at(widths) / memory.at(self._longest)) if memory else by_width
 
     def part(self, places: Sequence[int], widths: Any = None) -> Trimmed:

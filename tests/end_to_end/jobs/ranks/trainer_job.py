@@ -54,8 +54,8 @@ def cut_by_length(make_model, costs_of_a_pass, collate=uneven.for_a_language_mod
     job = uneven.tokens(uneven.lengths(184)), collate, 4, 6
     own = uneven.train(make_model(), *job, ddp_backend="gloo", **copy.deepcopy(settings))
     with mock.patch.object(measuring, "seconds_of", clock):
-        options = {"verbose": False, "max_batch_size": 4}
-        ours = uneven.train(make_model(), *job, options=options, ddp_backend="gloo", **copy.deepcopy(settings))
+        model = uneven.with_room_for(4 * 96, make_model())
+        ours = uneven.train(model, *job, options={"verbose": False}, ddp_backend="gloo", **copy.deepcopy(settings))
     assert_same_run(ours.trainer.model, own.trainer.model, tolerance=1e-5)
     assert logged(ours.trainer, "loss") == pytest.approx(logged(own.trainer, "loss"), rel=1e-4)
     return ours.passes.positions / own.passes.positions
