@@ -14,7 +14,8 @@ JOBS = "tests.end_to_end.jobs.ranks"
 
 
 @pytest.mark.parametrize(
-    ("job", "ranks"), [("call_job", 2), ("lightning_job", 2), ("trainer_job", 2), ("exact_job", 2), ("mesh_job", 4)]
+    ("job", "ranks"),
+    [("call_job", 2), ("lightning_job", 2), ("trainer_job", 2), ("exact_job", 2), ("lengths_job", 2), ("mesh_job", 4)],
 )
 def test_every_scenario_passes_on_every_rank(job, ranks):
     source = Path(__file__).with_name("jobs").joinpath("ranks", f"{job}.py").read_text()

@@ -35,7 +35,7 @@ _ANNOUNCEMENT = "batchfit: each batch is sorted by length, and runs in trimmed p
 
 
 def cutter_for(options: Options, stage: str, longest: Shapes | None = None) -> "Cutter | None":
-    if not options.by_length:
+    if options.split_batch or not options.by_length:
         return None
     return Cutter(True, longest, options.max_batch_size, options.verbose) if stage == "training" else Cutter(False)
 
