@@ -52,7 +52,7 @@ def test_a_settled_step_runs_each_row_once_copies_nothing_and_reads_no_number(lo
     assert not ours.counts["_local_scalar_dense"]
 
 
-def test_a_finaliser_is_no_branch_of_the_step():
+def test_what_the_garbage_collector_runs_is_no_branch_of_the_step():
     class Cycle:
         def __init__(self):
             self.itself = self
@@ -60,16 +60,20 @@ def test_a_finaliser_is_no_branch_of_the_step():
         def __del__(self):
             finalised.append(True)
 
-    def lines(with_garbage):
-        if with_garbage:
-            Cycle()
+    def lines(collect):
+        Cycle()
         with branches.lines_run() as seen:
-            gc.collect()
+            collect()
         return seen
 
-    finalised = []
-    assert lines(False) == lines(True)
+    finalised, phases = [], []
+    gc.callbacks.append(callback := lambda phase, _: phases.append(phase))  # as JAX has one
+    try:
+        assert lines(gc.collect) == lines(int)
+    finally:
+        gc.callbacks.remove(callback)
     assert finalised
+    assert phases
 
 
 @pytest.mark.parametrize("trainer", TRAINERS)

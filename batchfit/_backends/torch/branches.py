@@ -44,8 +44,11 @@ class _Lines:
         self._allowed = allowed
         self._is_collecting = False
 
-    def on_collection(self, phase: str, _: object) -> None:
-        """The garbage collector may run any object's finaliser in the middle of a pass."""
+    def before_collection(self, *_: object) -> None:
+        """The garbage collector may run finalisers and other libraries' callbacks in the middle of a pass."""
+        self._is_collecting = True
+
+    def after_collection(self, phase: str, _: object) -> None:
         self._is_collecting = phase == "start"
 
     def on_call(self, frame: FrameType, *_: object) -> Any:
@@ -64,7 +67,7 @@ class _Lines:
 @functools.cache
 def _hide_from_dynamo(dynamo: Any) -> None:
     """It would compile the tracer. Each graph that it makes has a file of its own, so a new one is a new path."""
-    hooks = _Lines.on_call, _Lines.on_line, _Lines.on_collection
+    hooks = _Lines.on_call, _Lines.on_line, _Lines.before_collection, _Lines.after_collection
     for function in (*hooks, _is_traced.__wrapped__, _is_in_the_users_step, is_users_file.__wrapped__):
         dynamo.eval_frame.skip_code(function.__code__)
 
@@ -80,7 +83,7 @@ def lines_run(allowed: Container[Hashable] | None = None) -> Iterator[set[tuple[
     if dynamo := sys.modules.get("torch._dynamo"):
         _hide_from_dynamo(dynamo)
     lines, earlier = _Lines(allowed), sys.gettrace()
-    gc.callbacks.append(lines.on_collection)
+    gc.callbacks[:] = lines.before_collection, *gc.callbacks, lines.after_collection
     sys.settrace(earlier or lines.on_call)
     try:
         yield lines.seen
@@ -88,4 +91,5 @@ def lines_run(allowed: Container[Hashable] | None = None) -> Iterator[set[tuple[
         raise DoesNotAddUpError(f"the step reaches {line}, which was not checked") from None
     finally:
         sys.settrace(earlier)
-        gc.callbacks.remove(lines.on_collection)
+        gc.callbacks.remove(lines.before_collection)
+        gc.callbacks.remove(lines.after_collection)
