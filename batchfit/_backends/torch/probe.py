@@ -53,13 +53,13 @@ class StepProbe(Probe):
     @contextlib.contextmanager
     def _as_a_cut(self, is_timed: bool = False) -> Iterator[RestorePoint]:
         work = self._work
-        start, was_cut, work.is_cut = work.wider_restore_point(), work.is_cut, True
-        try:
-            with self._rehearsal(is_timed):
+        with self._rehearsal(is_timed):
+            start, was_cut, work.is_cut = work.wider_restore_point(), work.is_cut, True
+            try:
                 yield start
-        finally:
-            work.is_cut = was_cut
-            start.rewind()
+            finally:
+                work.is_cut = was_cut
+                start.rewind()
 
     @contextlib.contextmanager
     def _comparing(self) -> Iterator[RestorePoint]:
