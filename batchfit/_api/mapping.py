@@ -9,11 +9,14 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from batchfit._api.windows import Call, Row, in_sorted_windows
 from batchfit._backends import registry
 from batchfit._core.errors import InputError, warn
 from batchfit._core.options import Options
 from batchfit._data import splitting
+from batchfit._data.batches import take
 from batchfit._data.nodes import arrays_in, node_of, shape_of
 from batchfit._recovery.gauge import Gauge, MemoryLimit
 from batchfit._recovery.intact import fresh
@@ -140,7 +143,7 @@ def _holds_objects(column: Any) -> bool:
 def _taken(column: Any, places: list[int]) -> Any:
     if places == list(range(places[0], places[0] + len(places))):
         return splitting.sliced(column, places[0], places[-1] + 1)
-    return type(column)(column[place] for place in places) if _is_column(column) else splitting.gathered(column, places)
+    return type(column)(column[place] for place in places) if _is_column(column) else take(column, np.array(places))
 
 
 class _Calls:

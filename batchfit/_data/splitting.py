@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from batchfit._core.errors import BatchFitError
+from batchfit._data.batches import take
 from batchfit._data.nodes import Node, arrays_in, map_arrays, node_of, shape_of
 
 #: A list this short is taken for columns, as in `[inputs, targets]`, and an axis this short for an image's channels.
@@ -31,12 +32,6 @@ class CannotSplitError(BatchFitError):
 def sliced(array: Any, start: int, stop: int) -> Any:
     """Frameworks that slice another way register their types."""
     return array[start:stop]
-
-
-@functools.singledispatch
-def gathered(array: Any, places: Sequence[int]) -> Any:
-    """The same for rows that are not neighbours."""
-    return array[np.array(places)]
 
 
 @functools.singledispatch
@@ -121,7 +116,7 @@ def picked(batch: Any, rows: int, places: Sequence[int], trim: Callable[[Any], A
     """A copy of the rows at `places`, of dense arrays that are trimmed first."""
 
     def of_array(array: Any, has_rows: bool) -> Any:
-        return gathered(trim(array), places) if has_rows else trim(array)
+        return take(trim(array), np.array(places)) if has_rows else trim(array)
 
     return _with_some_rows(batch, rows, of_array, lambda items: [items[place] for place in places])
 

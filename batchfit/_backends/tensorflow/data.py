@@ -29,9 +29,6 @@ def _sliced_sparse(array: Any, start: int, stop: int) -> Any:
     return tf.sparse.slice(array, [start] + [0] * (array.shape.rank - 1), [stop - start, *array.shape[1:]])
 
 
-splitting.gathered.register(tf.Tensor, tf.gather)
-
-
 @splitting.values_in.register(tf.RaggedTensor)
 def _values_in_ragged(array: Any) -> int:
     return array.flat_values.shape.num_elements()

@@ -23,7 +23,7 @@ from batchfit._recovery.way import BATCH_NORM_ROWS, Evidence
 from batchfit._recovery.work import DoesNotAddUpError
 
 #: Without a loss scale, small gradients vanish in float16.
-HALF_PRECISION_SCALE = 256
+_HALF_PRECISION_SCALE = 256
 NO_GRADIENT = Evidence("the rows that were compared gave no gradient to go by", is_final=False)
 PROMISED = Evidence(may_regroup=True, is_promised=True, reduction=Reduction(is_sum=True))
 #: A module and the name of one of its attributes.
@@ -86,6 +86,16 @@ def _is_same(one: Any, other: Any, tolerance: float) -> bool:
     return type(one) is type(other) and (one == other or one != one)
 
 
+def gradients_of(loss: Any, weights: Sequence[Any], quiet: WithoutDropout) -> Gradients:
+    """It leaves the weights without any."""
+    with quiet:
+        (loss * _HALF_PRECISION_SCALE if quiet.has_float16 else loss).backward()
+    gradients = {weight: folded(weight.grad) for weight in weights if weight.grad is not None}
+    for weight in gradients:
+        weight.grad = None
+    return gradients
+
+
 def add_up(together: Gradients, apart: Sequence[Gradients], shares: Sequence[float], tolerance: float) -> bool:
     # Some gradients are 0 but for rounding, so each weight's is judged beside a typical one.
     typical = torch.stack([gradient.norm() for gradient in together.values()]).mean()
@@ -133,10 +143,7 @@ class Comparison:
                 return None
             graph, labels = copy_of_graph(loss), _labels_in(loss, arrays, versions)
             is_promised = self._step.is_promised(loss)
-            (loss * HALF_PRECISION_SCALE if self._quiet.has_float16 else loss).backward()
-        gradients = {weight: folded(weight.grad) for weight in self._weights if weight.grad is not None}
-        for weight in gradients:
-            weight.grad = None
+        gradients = gradients_of(loss, self._weights, self._quiet)
         return _Pass(graph, gradients, statistics, is_promised, *labels)
 
     def evidence(self, batch: Any, pieces: Sequence[Any], rows: Sequence[int]) -> Evidence:

@@ -157,14 +157,18 @@ def requiring_gradients(weights: Iterable[Any], are_required: bool) -> Iterator[
             weight.requires_grad_(not are_required)
 
 
-def leaves_of(loss: Any) -> list[Any]:
-    """Every tensor that `loss.backward()` gives a gradient, whether it is in the model or not."""
+def nodes_of(loss: Any) -> set[Any]:
     seen, pending = set(), [loss.grad_fn]
     while pending:
         if (node := pending.pop()) is not None and node not in seen:
             seen.add(node)
             pending += [earlier for earlier, _ in node.next_functions]
-    return [node.variable for node in seen if hasattr(node, "variable")]
+    return seen
+
+
+def leaves_of(loss: Any) -> list[Any]:
+    """Every tensor that `loss.backward()` gives a gradient, whether it is in the model or not."""
+    return [node.variable for node in nodes_of(loss) if hasattr(node, "variable")]
 
 
 def drop_failed_graph() -> None:

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 
 from batchfit._backends.torch import branches, collectives, compiling, effects, loss_graph, tensors
-from batchfit._backends.torch.comparison import HALF_PRECISION_SCALE, add_up
-from batchfit._backends.torch.observing import folded
+from batchfit._backends.torch.comparison import add_up, gradients_of
+from batchfit._backends.torch.gradients import nodes_of
 from batchfit._backends.torch.rehearsal import EagerMode, WithoutDropout, tensors_in
 from batchfit._backends.torch.restore_point import RestorePoint
 from batchfit._backends.torch.state import started_accelerators
@@ -126,14 +126,6 @@ class _Pass(NamedTuple):
     divisors: set[float]
 
 
-def _nodes_of(loss: Any) -> set[Any]:
-    seen, pending = {loss.grad_fn}, [loss.grad_fn]
-    while pending:
-        pending += (children := {child for child, _ in pending.pop().next_functions if child} - seen)
-        seen |= children
-    return seen
-
-
 def _divisors_in(nodes: set[Any]) -> set[float]:
     divisors = (float(divisor) for divisor in map(loss_graph.divisor_of, nodes) if divisor is not None)
     return {float(f"{divisor:.4g}") for divisor in divisors if math.isfinite(divisor)}
@@ -165,18 +157,14 @@ class GradientProbe(StepProbe):
         output = self._forward(batch, start)["output"]
         if (loss := output and output["loss"]) is None or loss.grad_fn is None:
             raise CannotTellError("the row gave no loss")
-        nodes, dead_ends = _nodes_of(loss), list[Any]()
+        nodes, dead_ends = nodes_of(loss), list[Any]()
         divisors = _divisors_in(nodes)
         for node in nodes:
             if not (_WITH_A_WEIGHT.match(node.name()) or hasattr(node, "variable")):
                 node.register_hook(functools.partial(_note_dead_ends, dead_ends))
-        with self._quiet:
-            (loss * HALF_PRECISION_SCALE if self._quiet.has_float16 else loss).backward()
+        gradients = gradients_of(loss, self._work.tracked.gradients.weights, self._quiet)
         if any(dead_ends):
             raise CannotTellError("a term of the loss is 0 for this row, and may count the padding of others")
-        gradients = {one: folded(one.grad) for one in self._work.tracked.gradients.weights if one.grad is not None}
-        for weight in gradients:
-            weight.grad = None
         return _Pass(float(loss.detach()), gradients, divisors)
 
     def require_same_gradient(self, padded: Any, trimmed: Sequence[Any]) -> None:

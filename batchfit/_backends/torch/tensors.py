@@ -28,11 +28,6 @@ def _sliced(tensor: Any, start: int, stop: int) -> Any:
     return tensor[start:stop]
 
 
-@splitting.gathered.register(torch.Tensor)
-def _gathered(tensor: Any, places: Sequence[int]) -> Any:
-    return tensor[list(places)]
-
-
 @padding.is_dense.register(torch.Tensor)
 def _is_dense(tensor: Any) -> bool:
     is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided

@@ -83,7 +83,6 @@ class Padded:
 
 
 class Trimmed(Part):
-    advice = "Pass by_length=False to keep their padding."
     places: list[int]
 
     def __init__(self, source: Padded, places: list[int], widths: Any) -> None:
