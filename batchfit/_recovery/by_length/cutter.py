@@ -87,7 +87,10 @@ class Cutter:
             return self._cut(drawn, work, way, rules, is_due)
         except (CannotTellError, DoesNotAddUpError) as reason:
             self._is_refused = isinstance(reason, DoesNotAddUpError)
-            _LOG.info("%s not cut by length, since %s", "Batches are" if self._is_refused else "A batch is", reason)
+            # As text, since a handler that keeps its records would keep the batch through the error's traceback.
+            _LOG.info(
+                "%s not cut by length, since %s", "Batches are" if self._is_refused else "A batch is", str(reason)
+            )
             return None
 
     def _wait(self) -> None:
@@ -206,5 +209,5 @@ class Cutter:
 
     def note_failure(self, reason: Exception) -> None:
         """A cut has been taken back, which has cost as much as several checks."""
-        _LOG.info("A batch is run again without a cut, since %s", reason)
+        _LOG.info("A batch is run again without a cut, since %s", str(reason))
         self._spent_checks += _BATCHES_PER_CHECK
