@@ -1,6 +1,7 @@
 """In a loop that is written by hand: audio frames, compilers, and errors."""
 
 import functools
+import queue
 
 import numpy as np
 import pytest
@@ -102,7 +103,7 @@ def test_an_error_lowers_the_limit_and_loses_nothing(clock):
 def test_a_row_that_fits_in_no_way_is_named_with_the_length_that_would():
     rows = texts.tokens([16] * 5 + [512] + [16] * 2)
     with Budget() as short:
-        language_loss(texts.llama(32, 2), texts.for_a_language_model([rows[5][:96]])).backward()
+        language_loss(texts.llama(32, 2), texts.for_a_language_model([rows[5][:64]])).backward()
     with Budget(short.peak), pytest.raises(torch.OutOfMemoryError) as raised:
         batchfit.Guard(texts.llama(32, 2), language_loss).backward(texts.for_a_language_model(rows))
     before, _, after = raised.value.__notes__[-1].partition(" A length of ")
@@ -141,3 +142,14 @@ def test_the_checks_leave_a_large_table_alone(zeros):
     table, batch = zeros(5000), text_batches(1)[0]
     batchfit.Guard(texts.llama(), counting).backward(batch)
     assert table.max() == 1
+
+
+@pytest.mark.parametrize("kind", [queue.Queue, queue.SimpleQueue])
+def test_a_step_that_reports_to_a_tracker_does_so_once_for_each_batch(kind):
+    def reporting(model, batch):
+        reports.put(len(batch["input_ids"]))
+        return model(**batch).loss
+
+    reports = kind()
+    batchfit.Guard(texts.llama(), reporting).backward(text_batches(1)[0])
+    assert [reports.get() for _ in range(reports.qsize())] == [16]

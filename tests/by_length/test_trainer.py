@@ -207,7 +207,8 @@ def test_a_step_that_logs_does_so_as_often_as_before():
     assert widths[0] == widths[1]
 
 
-def test_the_logs_of_supervised_fine_tuning_are_those_of_the_batch(capsys):
+@pytest.mark.parametrize("size", [32, 16])
+def test_the_logs_of_supervised_fine_tuning_are_those_of_the_batch(size, capsys):
     import datasets
     import tokenizers
     import trl
@@ -219,7 +220,8 @@ def test_the_logs_of_supervised_fine_tuning_are_those_of_the_batch(capsys):
         )
         args = trl.SFTConfig(
             "run",
-            per_device_train_batch_size=32,
+            per_device_train_batch_size=size,
+            gradient_accumulation_steps=32 // size,
             optim="sgd",
             learning_rate=0.5,
             num_train_epochs=3,
@@ -231,7 +233,7 @@ def test_the_logs_of_supervised_fine_tuning_are_those_of_the_batch(capsys):
         rows = datasets.Dataset.from_dict({"input_ids": [(row % 4 + 2).tolist() for row in ROWS]})
         trainer = trl.SFTTrainer(texts.llama(), args, train_dataset=rows, processing_class=tokenizer)
         if has_batchfit:
-            attach(trainer)
+            attach(trainer, max_batch_size=size if size < 32 else None)  # so that its steps are not merged
         trainer.train()
         names = ("loss", "entropy", "mean_token_accuracy", "num_tokens")
         return [[entry[name] for name in names] for entry in trainer.state.log_history[:-1]]

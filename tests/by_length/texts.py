@@ -111,8 +111,8 @@ def is_a_rehearsal():
 
 def _note_pass(passes, module, inputs, output):
     """In training at its backward pass, since a pass that takes a new path is checked and run again."""
-    entry = tuple(inputs[0].shape[:2]), not is_a_rehearsal()
-    _ = output.register_hook(lambda _: passes.put(entry)) if output.requires_grad else passes.put(entry)
+    note = functools.partial(tuple if is_a_rehearsal() else passes.put, tuple(inputs[0].shape[:2]))
+    _ = output.register_hook(lambda _: note() and None) if output.requires_grad else note()
 
 
 class Passes:
@@ -127,8 +127,7 @@ class Passes:
     @property
     def shapes(self):
         while not self._queue.empty():
-            shape, counts = self._queue.get()
-            self._shapes += [shape] * counts
+            self._shapes.append(self._queue.get())
         return self._shapes
 
     @property

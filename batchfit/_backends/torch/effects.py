@@ -2,7 +2,9 @@
 
 import contextlib
 import math
+import queue
 import re
+import socket
 import sys
 from collections.abc import Hashable, Iterator, Mapping
 from types import FrameType
@@ -18,19 +20,30 @@ from batchfit._recovery.probe import CannotTellError, Seen
 from batchfit._recovery.work import DoesNotAddUpError
 
 _WRITES_FOR_ITSELF = re.compile(r"importlib|logging|warnings")
+#: Experiment trackers hand their numbers to a thread or a process through one of these.
+_QUEUES = ("queue", "multiprocessing.queues")
 
 
 class _WritesError(BaseException):
     """No handler of the step's is to catch it."""
 
 
+def _writes_or_sends(frame: FrameType, event: str, function: Any) -> bool:
+    if event == "call":
+        return frame.f_code.co_name == "put" and frame.f_globals.get("__name__") in _QUEUES
+    if event != "c_call":
+        return False
+    is_a_channel = isinstance(function.__self__, socket.socket | queue.SimpleQueue)
+    return is_a_channel or function.__name__.startswith(("write", "print", "tofile"))
+
+
 def _stop_writes(frame: FrameType, event: str, function: Any) -> None:
-    if event == "c_call" and function.__name__.startswith(("write", "print", "tofile")):
+    if _writes_or_sends(frame, event, function):
         callers: Any = frame
         while callers and not _WRITES_FOR_ITSELF.search(callers.f_globals.get("__name__") or ""):
             callers = callers.f_back
         if callers is None:
-            raise _WritesError("a file")
+            raise _WritesError("a file, a queue or a socket")
 
 
 class _OnlyItsOwnTensors(EagerMode):

@@ -25,12 +25,16 @@ def _refuse(original: Callable[..., None], *_: object, **__: object) -> None:
     raise DoesNotAddUpError("the step calls log()")
 
 
+def are_noted_by(trainer: Any) -> bool:
+    by_mode = vars(trainer).get("_metrics")
+    return isinstance(by_mode, dict) and isinstance(by_mode.get("train"), collections.defaultdict)
+
+
 @contextlib.contextmanager
 def held_back(trainer: Any) -> Iterator[dict[str, Any]]:
     """Yields what the pass has noted, once it has ended."""
-    by_mode, noted, logs = vars(trainer).get("_metrics"), _Noted(), dict[str, Any]()
-    if not (isinstance(by_mode, dict) and isinstance(by_mode.get("train"), collections.defaultdict)):
-        by_mode = {"train": None}
+    by_mode = trainer._metrics if are_noted_by(trainer) else {"train": None}
+    noted, logs = _Noted(), dict[str, Any]()
     own, by_mode["train"] = by_mode["train"], noted
     try:
         with Override(trainer, "log", _refuse):
@@ -43,9 +47,8 @@ def held_back(trainer: Any) -> Iterator[dict[str, Any]]:
     logs["totals"] = {name: values[0] for name, values in noted.items() if name not in noted.averaged}
 
 
-def write(trainer: Any, logs: Mapping[str, Mapping[str, Any]], batches: int) -> None:
-    """For so many of the trainer's batches, which were cut as one."""
+def write(trainer: Any, logs: Mapping[str, Mapping[str, Any]]) -> None:
     for name, mean in logs["means"].items():
-        trainer._metrics["train"][name] += [mean] * batches
+        trainer._metrics["train"][name].append(mean)
     for name, total in logs["totals"].items():
         trainer._metrics["train"][name] = [total]

@@ -63,7 +63,9 @@ class Net:
         is_alike = all(isinstance(batch, Mapping) and batch.keys() == batches[0].keys() for batch in batches)
         are_tensors = is_alike and all(torch.is_tensor(one) and one.ndim for batch in batches for one in batch.values())
         has_rows = are_tensors and all(len({len(one) for one in batch.values()}) == 1 for batch in batches)
-        self._drawn = list(batches) if len(batches) > 1 and has_rows and not self._generates else []
+        # TRL logs the mean of its batches' means, which parts that mix those batches cannot give.
+        may_join = has_rows and not (self._generates or logs.are_noted_by(self._trainer))
+        self._drawn = list(batches) if len(batches) > 1 and may_join else []
         self._steps_done_ahead = 0
 
     def regrouping(self, recipe_rows: int) -> Context:
@@ -115,7 +117,7 @@ class Net:
         drawn, self._drawn = self._drawn, []
         if drawn and drawn[0] is inputs:
             together = update()
-            together.recipe_rows, together.batches = work.recipe_rows or rows_of(inputs), len(drawn)
+            together.recipe_rows = work.recipe_rows or rows_of(inputs)
             if (loss := self._executor.run_together(drawn, trainer.state.global_step, together)) is not None:
                 self._steps_done_ahead, self._reached = len(drawn) - 1, together.reached
                 return loss
@@ -142,9 +144,6 @@ def _examples_of(batch: Any, most_rows: float) -> Part:
 
 
 class _Update(GradientWork):
-    #: The trainer's batches that it stands for.
-    batches = 1
-
     def __init__(self, trainer: Any, tracked: Tracked, step: Callable[[Any], Any], batch: Any, items: Any) -> None:
         scaled = wrappers.of_accelerator(trainer.accelerator).scaled
         super().__init__(tracked, torch.Tensor.backward, scaled, trainer, [trainer.compute_loss_func])
@@ -190,7 +189,7 @@ class _Update(GradientWork):
 
     def finish(self, parts: list[Part], results: list[Any], rules: Rules) -> Any:
         if parts and parts[0].places:
-            logs.write(self._trainer, rules.merged(parts, [one["logs"] for one in results], ("logs",)), self.batches)
+            logs.write(self._trainer, rules.merged(parts, [one["logs"] for one in results], ("logs",)))
         self.stand_in().backward()
         return self.total_loss
 
