@@ -67,7 +67,7 @@ notebooks: $(VENV)/dev-installed
 	for notebook in notebooks/*.ipynb; do PATH="$(abspath $(BIN)):$$PATH" jupyter-execute --timeout 120 $$notebook || exit 1; done
 
 notebook-outputs: $(VENV)/dev-installed
-	PATH="$(abspath $(BIN)):$$PATH" python -m tests.notebook_outputs
+	PATH="$(abspath $(BIN)):$$PATH" python -m tools.notebook_outputs
 
 lint: $(VENV)/dev-installed
 	$(BIN)/ruff check .
@@ -76,10 +76,10 @@ lint: $(VENV)/dev-installed
 	$(BIN)/lint-imports
 
 stubs: $(VENV)/dev-installed
-	$(BIN)/python -m tests.editor_stubs
+	$(BIN)/python -m tools.editor_stubs
 
 release: $(VENV)/dev-installed
-	$(BIN)/python -m tests.release
+	$(BIN)/python -m tools.release
 
 bench: $(VENV)/dev-installed
 	$(BIN)/python -m benchmarks.speed
@@ -122,13 +122,13 @@ $(VENV)/demo-installed: setup.cfg constraints.txt | $(BIN)/pip
 	$(INSTALL) --editable ".[torch]"
 	touch $@
 
-# The tests use only timm's schedulers. It is kept apart, since the rest of it needs a matching torchvision.
+# tools/vision.py says why timm and torchvision are kept apart.
 $(VENV)/dev-installed: setup.cfg constraints.txt | $(BIN)/pip
 	$(INSTALL) --editable ".[torch,tensorflow,jax,keras-tuner,lightning,pytorch-lightning,plot,dev]"
-	$(INSTALL) --upgrade --no-deps --target $(VENV)/timm-alone timm
+	$(INSTALL) --upgrade --no-deps --target $(VENV)/vision timm torchvision
 	touch $@
 
-FOR_CUDA_torch := torch lightning transformers accelerate peft datasets sentence-transformers
+FOR_CUDA_torch := torch lightning transformers accelerate peft datasets sentence-transformers torchvision timm
 FOR_CUDA_jax := "jax[cuda12]"
 FOR_CUDA_tensorflow := "tensorflow[and-cuda]"
 $(VENV)-gpu-%/installed: setup.cfg constraints.txt
@@ -147,5 +147,5 @@ $(OLDEST_TORCH)/installed: TORCH := torch==2.6.0
 $(OLDEST)/installed $(OLDEST_TORCH)/installed: setup.cfg
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --editable ".[plot,dev]" $(TORCH) $(OLDEST_RELEASES)
-	$(@D)/bin/pip install --quiet --constraint constraints.txt --upgrade --no-deps --target $(@D)/timm-alone timm
+	$(@D)/bin/pip install --quiet --constraint constraints.txt --upgrade --no-deps --target $(@D)/vision timm torchvision
 	touch $@

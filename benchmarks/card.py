@@ -8,10 +8,10 @@ import statistics
 import sys
 
 from benchmarks import harness
-from tests.rig import loops
-from tests.rig.card import meta_as_card
-from tests.rig.jobs import FAMILIES, family_of, seeded_job
-from tests.rig.under_lightning import lightnings_answer
+from tools.rig import loops
+from tools.rig.card import meta_as_card
+from tools.rig.jobs import FAMILIES, family_of, seeded_job
+from tools.rig.under_lightning import lightnings_answer
 
 LEAST_SHARE, LEAST_WITHOUT_ERROR = 0.8, 0.9
 LIGHTNING_MODES = ("power", "binsearch")

@@ -5,7 +5,7 @@ import sys
 
 import torch
 
-from tests.rig import real_card
+from tools.rig import real_card
 
 
 def main():

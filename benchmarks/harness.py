@@ -11,7 +11,7 @@ import warnings
 
 import psutil
 
-from tests.rig import tensorflow_pool
+from tools.rig import tensorflow_pool
 
 # Without it glibc keeps freed tensors, and a limit moves with the sizes that were tried before.
 os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"

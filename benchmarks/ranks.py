@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import batchfit
 from benchmarks import harness
-from tests.processes import let_gloo_finish_at_exit, torchrun
+from tools.processes import let_gloo_finish_at_exit, torchrun
 
 WIDTH, TOKENS = 512, 16
 #: Blocks, and the MiB that each rank may take. The large model has 96 MiB of weights, and four times that in training.

@@ -10,7 +10,7 @@ def run(way):
     import transformers
 
     from batchfit.transformers import attach
-    from tests.rig import fine_tuning
+    from tools.rig import fine_tuning
 
     torch.set_num_threads(1)
     fine_tuning.warm_up("cpu")

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tests.processes import freeze_imports
+from tools.processes import freeze_imports
 
 pytest.register_assert_rewrite("tests.exact.runs")
 
@@ -30,14 +30,23 @@ def pytest_runtest_setup(item):
 
 def pytest_ignore_collect(collection_path, config):
     # A machine with a card need not have every framework that the other tests import.
-    if config.option.markexpr == "gpu" and collection_path.is_file():
+    if config.option.markexpr.startswith("gpu") and collection_path.is_file():
         return collection_path.parent.name != "gpu" or None
+
+
+def pytest_report_teststatus(report):
+    """A GPU is often rented by the minute, so its verdicts are printed as they come."""
+    if report.when != "call" or "gpu" not in report.keywords or report.skipped:
+        return None
+    verdict = report.longreprtext[-2500:] if report.failed else dict(report.user_properties).get("verdict", "")
+    line = f"{report.outcome.upper()} {report.nodeid.rpartition('/')[2]} in {report.duration:.0f} s {verdict}"
+    return report.outcome, f"\n{line}", report.outcome.upper()
 
 
 def pytest_terminal_summary(terminalreporter):
     reports = [report for outcome in ("passed", "failed") for report in terminalreporter.getreports(outcome)]
     rows = dict(row for report in reports for key, row in getattr(report, "user_properties", ()) if key == "card")
     if rows:
-        from tests.rig.real_card import table_of
+        from tools.rig.real_card import table_of
 
         terminalreporter.write_line(f"\n{table_of(rows)}")

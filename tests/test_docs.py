@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from tests.pages import examples_in
-from tests.processes import ROOT
+from tools.pages import examples_in
+from tools.processes import ROOT
 
 PAGES = ["README.md", *sorted(f"docs/{each.name}" for each in (ROOT / "docs").glob("*.md"))]
 

@@ -6,7 +6,7 @@ import types
 from pathlib import Path
 
 sys.modules["timm"] = types.ModuleType("timm")
-sys.modules["timm"].__path__ = [str(Path(sys.prefix, "timm-alone", "timm"))]
+sys.modules["timm"].__path__ = [str(Path(sys.prefix, "vision", "timm"))]
 try:
     CosineLRScheduler = importlib.import_module("timm.scheduler").CosineLRScheduler
 finally:

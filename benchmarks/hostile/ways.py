@@ -10,9 +10,9 @@ from torch.utils.data import default_collate
 
 import batchfit
 from benchmarks import harness
-from tests.end_to_end.jobs.capping import lift_cap
-from tests.rig import fine_tuning, losses
-from tests.rig.failing import Budget
+from tools.rig import fine_tuning, losses
+from tools.rig.capping import lift_cap
+from tools.rig.failing import Budget
 
 TARGETS = {"parts": 1.1, "recomputed": 1.5, "cached": 1.15}
 ROWS, TOKENS, UPDATES, SHARE = 32, 96, 12, 0.45

@@ -46,7 +46,7 @@ def run(task, rows, device, is_capped, way, size):
     import transformers
 
     from batchfit.transformers import attach
-    from tests.end_to_end.jobs.capping import cap_torch
+    from tools.rig.capping import cap_torch
 
     torch.set_num_threads(1)
     _trainer(task, rows[:2], device, 2).train()  # loads what is lazy

@@ -11,8 +11,8 @@ from torch import nn
 
 import batchfit
 from tests.by_length import texts
-from tests.rig import losses
-from tests.rig.failing import Budget
+from tools.rig import losses
+from tools.rig.failing import Budget
 
 pytestmark = pytest.mark.usefixtures("clock")
 

@@ -7,7 +7,7 @@ import torch
 
 from tests.by_length import texts
 from tests.exact.runs import ROWS, UPDATES, Job, distance, run
-from tests.rig import losses
+from tools.rig import losses
 
 pytestmark = [pytest.mark.filterwarnings("ignore::batchfit.BatchFitWarning"), pytest.mark.usefixtures("clock")]
 FILLERS = {"x": 0, "tags": -100, "pixels": 255, "mask": 0, "late_mask": 0}

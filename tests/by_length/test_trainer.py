@@ -9,7 +9,7 @@ import transformers
 import batchfit
 from batchfit.transformers import attach
 from tests.by_length import texts
-from tests.rig.failing import Budget
+from tools.rig.failing import Budget
 
 pytestmark = pytest.mark.usefixtures("clock")
 ROWS = texts.tokens(texts.lengths(128))

@@ -9,12 +9,12 @@ import torch
 import batchfit
 from batchfit._trial import host_memory
 from batchfit.lightning import BatchFit
-from tests.rig import loops
-from tests.rig.card import meta_as_card
-from tests.rig.cuda_allocator import MIB, CudaAllocator
-from tests.rig.jobs import CONTEXT, GIB, PINNING_JOBS, SMALL_JOB, Job
-from tests.rig.networks import UNet
-from tests.rig.under_lightning import JobModule, trainer_on
+from tools.rig import loops
+from tools.rig.card import meta_as_card
+from tools.rig.cuda_allocator import MIB, CudaAllocator
+from tools.rig.jobs import CONTEXT, GIB, PINNING_JOBS, SMALL_JOB, Job
+from tools.rig.networks import UNet
+from tools.rig.under_lightning import JobModule, trainer_on
 
 
 def search_on(card, job=SMALL_JOB, **options):

@@ -9,7 +9,7 @@ from torch.nn.attention.flex_attention import flex_attention
 
 import batchfit
 from batchfit._backends.torch import devices
-from tests.rig.cuda_allocator import CudaAllocator
+from tools.rig.cuda_allocator import CudaAllocator
 
 
 @pytest.fixture(autouse=True)

@@ -5,11 +5,11 @@ import torch
 
 import batchfit
 from batchfit._trial import host_memory
-from tests.rig import loops
-from tests.rig.card import meta_as_card
-from tests.rig.jobs import GIB, Job, text_job
-from tests.rig.mps_allocator import MpsAllocator
-from tests.rig.networks import bert, resnet50
+from tools.rig import loops
+from tools.rig.card import meta_as_card
+from tools.rig.jobs import GIB, Job, text_job
+from tools.rig.mps_allocator import MpsAllocator
+from tools.rig.networks import bert, resnet50
 
 RECOMMENDED = int(10.6 * GIB)  # of a Mac with 16 GiB
 JOBS = [Job("ResNet-50", resnet50, (3, side, side), (), uses_sgd=True) for side in (64, 224)]

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import batchfit
-from tests.rig import loops
-from tests.rig.card import meta_as_card
-from tests.rig.jobs import SMALL_JOB, loss_of
+from tools.rig import loops
+from tools.rig.card import meta_as_card
+from tools.rig.jobs import SMALL_JOB, loss_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::batchfit.BatchFitWarning")
 

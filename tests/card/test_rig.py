@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from tests.rig.card import meta_as_card
-from tests.rig.cuda_allocator import CUBLAS_WORKSPACE, MIB, CudaAllocator
-from tests.rig.mps_allocator import MpsAllocator
+from tools.rig.card import meta_as_card
+from tools.rig.cuda_allocator import CUBLAS_WORKSPACE, MIB, CudaAllocator
+from tools.rig.mps_allocator import MpsAllocator
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.processes import run_module
+from tools.processes import run_module
 
 
 @pytest.mark.parametrize(("strategy", "failure"), [("ddp", "forward"), ("ddp_spawn", "backward")])

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.processes import run_module, torchrun
+from tools.processes import run_module, torchrun
 
 JOBS = "tests.end_to_end.jobs.ranks"
 

@@ -8,9 +8,9 @@ import json
 
 import pytest
 
-from tests.end_to_end.jobs.capping import CLIFF
-from tests.processes import run_module
-from tests.rig import tensorflow_pool
+from tools.processes import run_module
+from tools.rig import tensorflow_pool
+from tools.rig.capping import CLIFF
 
 CAPS = {"MALLOC_MMAP_THRESHOLD_": "65536", "CUDA_VISIBLE_DEVICES": "", **tensorflow_pool.settings(256)}
 

@@ -5,9 +5,9 @@ import json
 import pytest
 
 from tests.end_to_end.test_real_errors import CAPS
-from tests.pages import examples_in
-from tests.processes import run_module
-from tests.rig import tensorflow_pool
+from tools.pages import examples_in
+from tools.processes import run_module
+from tools.rig import tensorflow_pool
 
 LIGHTNING_JOBS = ["thaw", "penalty", "product", "neighbour", "buckets", "evaluate", "leak"]
 

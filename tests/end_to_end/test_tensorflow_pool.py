@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.end_to_end.test_real_errors import CAPS
-from tests.processes import run_module
+from tools.processes import run_module
 
 
 def test_an_oversized_block_counts_for_what_was_asked_or_the_summary_says_that_it_could_not():

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.end_to_end.test_real_errors import CAPS
-from tests.processes import run_module
+from tools.processes import run_module
 
 JOBS = ["lora", "contrastive", "one_row"]
 

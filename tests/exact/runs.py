@@ -16,8 +16,8 @@ import batchfit
 from batchfit.lightning import BatchFit
 from batchfit.transformers import attach
 from tests.lightning.modules import trainer as lightning_trainer
-from tests.rig import losses
-from tests.rig.failing import Budget
+from tools.rig import losses
+from tools.rig.failing import Budget
 
 ROWS, UPDATES, RATE = 32, 6, 0.05
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.exact.runs import Job, assert_own_update
-from tests.rig import losses
+from tools.rig import losses
 
 pytestmark = pytest.mark.filterwarnings("ignore::batchfit.BatchFitWarning")
 

@@ -18,8 +18,8 @@ from batchfit._backends.torch import branches
 from batchfit.lightning import BatchFit
 from tests.exact.runs import TRAINERS, Job, assert_own_update, distance, is_recomputed, run
 from tests.lightning.modules import trainer as lightning_trainer
-from tests.rig import losses
-from tests.rig.failing import Budget
+from tools.rig import losses
+from tools.rig.failing import Budget
 
 pytestmark = pytest.mark.filterwarnings("ignore::batchfit.BatchFitWarning")
 small_model = functools.partial(losses.Model, depth=2)

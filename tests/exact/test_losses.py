@@ -5,7 +5,7 @@ import functools
 import pytest
 
 from tests.exact.runs import TRAINERS, Job, assert_own_update, is_recomputed
-from tests.rig import losses
+from tools.rig import losses
 
 pytestmark = pytest.mark.filterwarnings("ignore::batchfit.BatchFitWarning")
 #: They add up at first, and so may start in parts.

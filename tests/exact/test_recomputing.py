@@ -17,8 +17,8 @@ from torch.utils.checkpoint import checkpoint
 
 import batchfit
 from tests.exact.runs import TRAINERS, Job, assert_own_update, distance, is_recomputed, run
-from tests.rig import losses
-from tests.rig.failing import Budget
+from tools.rig import losses
+from tools.rig.failing import Budget
 
 pytestmark = pytest.mark.filterwarnings("ignore::batchfit.BatchFitWarning")
 

@@ -7,8 +7,8 @@ from tests.end_to_end.test_real_errors import run
 from tests.end_to_end.test_recovery import LIGHTNING_JOBS, assert_every_loss_is_exact, assert_survives
 from tests.end_to_end.test_trainer import JOBS as TRAINER_JOBS
 from tests.end_to_end.test_trainer import assert_one_line_saves_the_run
-from tests.processes import run_module
-from tests.rig import real_card
+from tools.processes import run_module
+from tools.rig import real_card
 
 
 @pytest.mark.gpu
@@ -22,7 +22,9 @@ def test_an_answer_trains_from_a_cold_start_and_is_near_the_prediction(name, rec
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("job", ["float16", "compiled", "shared", "callback"])
+@pytest.mark.parametrize(
+    "job", ["float16", "compiled", "callback", pytest.param("shared", marks=pytest.mark.whole_gpu)]
+)
 def test_torch(job):
     assert run("torch_job", job, "auto", "cuda")["device"] == torch.cuda.get_device_name()
 
@@ -36,6 +38,8 @@ def test_a_run_outlives_the_cards_own_errors(job):
 @pytest.mark.gpu
 @pytest.mark.parametrize("job", TRAINER_JOBS)
 def test_the_trainer(job):
+    if job == "contrastive":
+        pytest.importorskip("datasets")
     assert_one_line_saves_the_run(job, "cuda")
 
 

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 import batchfit
 from batchfit.lightning import BatchFit
 from tests.lightning.modules import Net, assert_same_weights, loader, trainer
-from tests.rig import losses
+from tools.rig import losses
 
 
 def module_with(loss, optimizer=torch.optim.SGD, **arguments):

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, RandomSampler
 import batchfit
 from batchfit.lightning import BatchFit, Tuner
 from tests.lightning.modules import EXACT, Net, OwnLoaders, assert_same_weights, dataset, loader, sizer, trainer
-from tests.rig import data as rig
+from tools.rig import data as rig
 
 both_ways = pytest.mark.parametrize("way", ["callback", "tuner"])
 

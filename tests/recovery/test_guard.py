@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import batchfit
-from tests.rig.failing import FailingAt, Narrow
+from tools.rig.failing import FailingAt, Narrow
 
 pytestmark = pytest.mark.filterwarnings("ignore::batchfit.BatchFitWarning")
 

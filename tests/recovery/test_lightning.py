@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 import batchfit
 from batchfit.lightning import BatchFit, Tuner
 from tests.lightning.modules import assert_same_weights, dataset, loader, sizer, trainer
-from tests.rig.failing import Narrow
+from tools.rig.failing import Narrow
 
 pytestmark = pytest.mark.filterwarnings("ignore::batchfit.BatchFitWarning")
 

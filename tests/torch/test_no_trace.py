@@ -17,7 +17,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, SubsetRandomSampler
 
 import batchfit
-from tests.rig.failing import FailingAt
+from tools.rig.failing import FailingAt
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*")
 

@@ -7,7 +7,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import batchfit
-from tests.rig import data as rig
+from tools.rig import data as rig
 
 MIB = 1 << 20
 

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import batchfit
-from tests.rig.failing import Narrow
+from tools.rig.failing import Narrow
 
 pytestmark = pytest.mark.filterwarnings("ignore::batchfit.BatchFitWarning")
 both = pytest.mark.parametrize("library", ["accelerate", "fabric"])

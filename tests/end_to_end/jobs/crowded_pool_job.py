@@ -7,7 +7,7 @@ import numpy as np
 
 import batchfit
 from batchfit.keras import BatchFit
-from tests.rig import tensorflow_pool
+from tools.rig import tensorflow_pool
 
 
 def wide_model(inputs, width):

@@ -9,7 +9,7 @@ import batchfit
 from batchfit.keras import BatchFit
 from tests.keras import recipes
 from tests.keras.runs import KEEP, assert_same, run
-from tests.processes import freeze_imports
+from tools.processes import freeze_imports
 
 freeze_imports()
 ONLY_THE_SIZE = {"objective": "memory", "min_steps_per_epoch": 1, "lr_scaling": None}

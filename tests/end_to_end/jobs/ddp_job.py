@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from tests.lightning.modules import OwnLoaders, sizer, trainer
-from tests.processes import freeze_imports, let_gloo_finish_at_exit
+from tools.processes import freeze_imports, let_gloo_finish_at_exit
 
 freeze_imports()
 let_gloo_finish_at_exit()

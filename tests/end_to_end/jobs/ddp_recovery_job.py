@@ -11,8 +11,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import batchfit
-from tests.processes import freeze_imports, let_gloo_finish_at_exit
-from tests.rig.failing import Narrow
+from tools.processes import freeze_imports, let_gloo_finish_at_exit
+from tools.rig.failing import Narrow
 
 freeze_imports()
 let_gloo_finish_at_exit()

@@ -5,7 +5,7 @@ import numpy as np
 import tensorflow as tf
 
 import batchfit
-from tests.rig import tensorflow_pool
+from tools.rig import tensorflow_pool
 
 WORDS, WIDTH = 80_000, 1024
 

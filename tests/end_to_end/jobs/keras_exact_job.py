@@ -12,9 +12,8 @@ from keras import layers
 
 import batchfit
 from batchfit.keras import BatchFit
-from tests.end_to_end.jobs import capping
-from tests.processes import freeze_imports
-from tests.rig import tensorflow_pool
+from tools.processes import freeze_imports
+from tools.rig import capping, tensorflow_pool
 
 BACKEND, USES_XLA, DEVICE = keras.backend.backend(), sys.argv[1] == "xla", sys.argv[2]
 # On a CPU, two of JAX's steps overlap. Its compiler draws on the same cap, and aborts if it finds no room.

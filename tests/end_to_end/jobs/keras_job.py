@@ -8,8 +8,8 @@ import pytest
 
 import batchfit
 from batchfit.keras import BatchFit
-from tests.end_to_end.jobs.capping import CLIFF, cap_card, cap_process, options_for, report, workspace_bytes
-from tests.rig import tensorflow_pool
+from tools.rig import tensorflow_pool
+from tools.rig.capping import CLIFF, cap_card, cap_process, options_for, report, workspace_bytes
 
 job, device, way = sys.argv[1:]
 ON_CARD = device == "cuda"

@@ -7,9 +7,9 @@ import keras
 import numpy as np
 
 from batchfit.keras import BatchFit
-from tests.end_to_end.jobs.capping import cap_process
-from tests.processes import freeze_imports
-from tests.rig import tensorflow_pool
+from tools.processes import freeze_imports
+from tools.rig import tensorflow_pool
+from tools.rig.capping import cap_process
 
 freeze_imports()
 job, uses_xla = sys.argv[1], sys.argv[2] == "xla"

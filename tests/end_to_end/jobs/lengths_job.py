@@ -6,7 +6,7 @@ import torch
 
 import batchfit
 from tests.by_length import texts
-from tests.end_to_end.jobs.capping import cap_torch
+from tools.rig.capping import cap_torch
 
 (device,) = sys.argv[1:]
 torch.set_num_threads(1)

@@ -7,10 +7,10 @@ import sys
 import pytest
 import torch
 
-from tests.end_to_end.jobs.capping import cap_torch, lift_cap
 from tests.exact import runs
-from tests.processes import freeze_imports
-from tests.rig import losses
+from tools.processes import freeze_imports
+from tools.rig import losses
+from tools.rig.capping import cap_torch, lift_cap
 
 freeze_imports()
 trainer, device, *names = sys.argv[1:]

@@ -5,7 +5,7 @@ import sys
 import tensorflow as tf
 
 import batchfit
-from tests.rig import tensorflow_pool
+from tools.rig import tensorflow_pool
 
 
 def step(size):

@@ -11,7 +11,7 @@ import tensorflow as tf
 import batchfit
 from batchfit._backends.tensorflow import allocations
 from batchfit._backends.tensorflow.device import TensorFlowDevice
-from tests.rig import tensorflow_pool
+from tools.rig import tensorflow_pool
 
 
 def peak():

@@ -11,9 +11,9 @@ from torch.utils.data import DataLoader
 
 import batchfit
 from batchfit.lightning import BatchFit
-from tests.end_to_end.jobs.capping import cap_torch
 from tests.lightning.modules import trainer
-from tests.processes import freeze_imports
+from tools.processes import freeze_imports
+from tools.rig.capping import cap_torch
 
 freeze_imports()
 job, device = sys.argv[1:]

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 import batchfit
-from tests.end_to_end.jobs.capping import cap_process
+from tools.rig.capping import cap_process
 
 torch.set_num_threads(1)
 texts = [f"line number {index}" for index in range(2000 if sys.argv[1] == "encode" else 300)]

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 import batchfit
-from tests.end_to_end.jobs.capping import CARD_CAP, cap_card, cap_process, options_for, report, workspace_bytes
+from tools.rig.capping import CARD_CAP, cap_card, cap_process, options_for, report, workspace_bytes
 
 job, device, way = sys.argv[1:]
 ON_CARD = device == "cuda"

@@ -6,9 +6,9 @@ import sys
 import torch
 
 from batchfit.transformers import attach
-from tests.end_to_end.jobs.capping import cap_torch, lift_cap
-from tests.processes import freeze_imports
-from tests.rig import fine_tuning
+from tools.processes import freeze_imports
+from tools.rig import fine_tuning
+from tools.rig.capping import cap_torch, lift_cap
 
 freeze_imports()
 job, way, device, path = sys.argv[1:]

@@ -5,8 +5,8 @@ import os
 import transformers
 
 from batchfit.transformers import attach
-from tests.processes import freeze_imports, let_gloo_finish_at_exit
 from tests.trainer.models import Gate, arguments, assert_same_weights, causal, logged, texts, trainer
+from tools.processes import freeze_imports, let_gloo_finish_at_exit
 
 freeze_imports()
 let_gloo_finish_at_exit()

@@ -14,8 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import batchfit
 from batchfit._trial import host_memory
-from tests.end_to_end.jobs.capping import cap_process, report
 from tests.end_to_end.jobs.ranks import common
+from tools.rig.capping import cap_process, report
 
 
 class Wide(common.Network):

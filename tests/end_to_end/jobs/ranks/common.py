@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-from tests.processes import freeze_imports, let_gloo_finish_at_exit
+from tools.processes import freeze_imports, let_gloo_finish_at_exit
 
 RANK, WORLD = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 _SCENARIOS = []

@@ -19,8 +19,8 @@ from batchfit.lightning import BatchFit
 from tests.end_to_end.jobs.ranks import common
 from tests.end_to_end.jobs.ranks.common import RANK, assert_one_answer, assert_same_run, scenario
 from tests.end_to_end.jobs.ranks.modules import fit
-from tests.rig import losses
-from tests.rig.failing import Budget
+from tools.rig import losses
+from tools.rig.failing import Budget
 
 
 def in_a_loop(loss, limit, first_short_step, has_batch_norm, compile_with=None, **settings):

@@ -1,6 +1,6 @@
 import runpy
 
-from tests.processes import ROOT, let_gloo_finish_at_exit
+from tools.processes import ROOT, let_gloo_finish_at_exit
 
 let_gloo_finish_at_exit()
 runpy.run_path(str(ROOT / "examples" / "distributed.py"), run_name="__main__")

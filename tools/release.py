@@ -6,8 +6,8 @@ import tempfile
 import venv
 from pathlib import Path
 
-from tests.pages import examples_in
-from tests.processes import ROOT
+from tools.pages import examples_in
+from tools.processes import ROOT
 
 #: Extras, a word that picks the example, what must not be installed, and an integration that is therefore missing.
 ENVIRONMENTS = [

@@ -1,6 +1,6 @@
 import re
 
-from tests.processes import ROOT
+from tools.processes import ROOT
 
 
 def examples_in(page):

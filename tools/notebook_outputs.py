@@ -6,7 +6,7 @@ import tempfile
 import nbclient
 import nbformat
 
-from tests.processes import ROOT
+from tools.processes import ROOT
 
 #: Python starts a warning with the path of the code that it blames, and ends it with that code.
 OUR_WARNING = re.compile(r"(?:BatchFit|MemoryLeak)Warning: .*\n")

@@ -8,8 +8,8 @@ from collections.abc import Callable
 import torch
 from torch.nn import functional
 
-from tests.rig import networks
-from tests.rig.cuda_allocator import MIB, CudaAllocator
+from tools.rig import networks
+from tools.rig.cuda_allocator import MIB, CudaAllocator
 
 GIB = 1 << 30
 CARDS = (8, 12, 16, 24, 40, 48, 80)

@@ -6,8 +6,8 @@ import itertools
 import torch
 
 import batchfit
-from tests.rig.card import meta_as_card
-from tests.rig.jobs import loss_of
+from tools.rig.card import meta_as_card
+from tools.rig.jobs import loss_of
 
 STEPS = 20
 

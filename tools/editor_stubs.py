@@ -10,7 +10,7 @@ import subprocess
 import sys
 import textwrap
 
-from tests.processes import ROOT
+from tools.processes import ROOT
 
 MODULES = (
     "batchfit._api.find",

@@ -6,7 +6,7 @@ from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader
 
-from tests.rig.jobs import loss_of
+from tools.rig.jobs import loss_of
 
 ROWS = 1_000_000
 

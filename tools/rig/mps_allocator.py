@@ -5,7 +5,7 @@ Buffers are cut from heaps, and are cached whole. Gaps within a heap, which Meta
 
 import dataclasses
 
-from tests.rig.cuda_allocator import MIB, round_up
+from tools.rig.cuda_allocator import MIB, round_up
 
 LARGE_HEAP, EXTRA_LARGE_HEAP = 32 * MIB, 1024 * MIB
 #: Multiples of the recommended size. Past the first, heaps are cut to measure; past the second, it raises.

@@ -29,7 +29,7 @@ def trainer(device, rows=ROWS, **arguments):
     adapted = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", r=4, fan_in_fan_out=True))
     recipe = {"per_device_train_batch_size": BATCH_SIZE, "learning_rate": 1e-3, "num_train_epochs": 1}
     args = transformers.TrainingArguments(use_cpu=device == "cpu", **_QUIET | recipe | arguments)
-    return transformers.Trainer(adapted, args, _pad, [{"input_ids": row} for row in tokens])
+    return transformers.Trainer(adapted, args, pad, [{"input_ids": row} for row in tokens])
 
 
 def sentence_encoder(device):
@@ -77,11 +77,11 @@ def one_row_trainer(device, rows=3):
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=512, **sizes))
     args = transformers.TrainingArguments(per_device_train_batch_size=1, use_cpu=device == "cpu", **_QUIET, **_SGD)
     return transformers.Trainer(
-        model, args, _pad, [{"input_ids": row} for row in torch.randint(512, (rows, 2560)).tolist()]
+        model, args, pad, [{"input_ids": row} for row in torch.randint(512, (rows, 2560)).tolist()]
     )
 
 
-def _pad(rows):
+def pad(rows):
     labels = torch.nn.utils.rnn.pad_sequence([torch.tensor(row["input_ids"]) for row in rows], True, -100)
     return {"input_ids": labels.clamp(min=0), "attention_mask": labels.ge(0).long(), "labels": labels}
 

@@ -16,11 +16,11 @@ import time
 
 import torch
 
-from tests.processes import run_module
-from tests.rig import loops, networks
-from tests.rig.card import meta_as_card
-from tests.rig.cuda_allocator import CudaAllocator
-from tests.rig.jobs import GIB, Job, text_job
+from tools.processes import run_module
+from tools.rig import loops, networks
+from tools.rig.card import meta_as_card
+from tools.rig.cuda_allocator import CudaAllocator
+from tools.rig.jobs import GIB, Job, text_job
 
 CAP = 8 * GIB
 STEPS = 8
@@ -90,7 +90,7 @@ def largest_that_runs(job, device):
 
 
 def measure(name, device, thorough):
-    from tests.rig.under_lightning import lightnings_answer
+    from tools.rig.under_lightning import lightnings_answer
 
     case = CASES[name]
     job, torch.backends.cudnn.benchmark = case.job, case.tunes_cudnn
@@ -114,7 +114,7 @@ def measure(name, device, thorough):
 def measure_apart(name, device, thorough=False):
     """In a process of its own, since the allocator reads its settings once."""
     settings = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"} if CASES[name].expands_segments else {}
-    printed = run_module("tests.rig.real_card", name, device, int(thorough), **settings).stdout
+    printed = run_module("tools.rig.real_card", name, device, int(thorough), **settings).stdout
     return json.loads(printed.rpartition("RESULT")[2])
 
 

@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from batchfit._backends.torch import devices
-from tests.rig.mps_allocator import MpsAllocator
+from tools.rig.mps_allocator import MpsAllocator
 
 MULTIPLICATIONS = {torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default}
 #: Most of `meta`'s kernels are slow Python, and a job repeats a few signatures. So each is worked out once.
