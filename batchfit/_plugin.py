@@ -1,20 +1,37 @@
-"""The entry point that every Lightning Trainer calls. Without the variable it must import nothing."""
+"""The entry point that every Lightning Trainer calls. Unless it is asked for, it must import no more than this."""
 
 import functools
 import os
 import sys
 from typing import Any
 
+from batchfit._command import running_command
+
+_ON, _OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
+
+
+def _is_switched_on() -> bool:
+    value = os.environ.get("BATCHFIT", "").strip().lower()
+    if value and value not in _ON + _OFF:
+        from batchfit._core.errors import InputError
+
+        raise InputError(
+            f"BATCHFIT={os.environ['BATCHFIT']} means nothing. Use one of {', '.join(_ON)}, or of {', '.join(_OFF)}. "
+            "To give options, use the command: batchfit --effective-batch-size keep train.py"
+        )
+    return value in _ON
+
 
 def callbacks() -> list[object]:
     for namespace in ("lightning.pytorch", "pytorch_lightning"):
         module = sys.modules.get(f"{namespace}.trainer.connectors.checkpoint_connector")
         _guard_resuming(getattr(module, "_CheckpointConnector", object))
-    if os.environ.get("BATCHFIT", "").strip().lower() not in ("1", "true", "yes", "on"):
+    command = running_command()
+    if not (_is_switched_on() or command):
         return []
     from batchfit.lightning import BatchFit
 
-    callback = BatchFit()
+    callback = BatchFit(**(command.options if command else {}))
     callback.gives_way = True
     return [callback]
 

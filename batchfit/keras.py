@@ -99,7 +99,7 @@ class BatchFit(keras.callbacks.Callback):
         self._spread_net("validation", splitting)
         self._has_batch_hooks = fit.has_batch_hooks(but_for=self)
         if self.params:  # one dict, shared by all callbacks; the progress bar alone keeps a copy
-            self.params["steps"] = fit.batches_per_epoch
+            self.params.update(driver.hyperparameters(self.result), steps=fit.batches_per_epoch)
             for callback in fit.callbacks:
                 if isinstance(callback, keras.callbacks.ProgbarLogger):
                     callback.set_params(self.params)

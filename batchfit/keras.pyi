@@ -49,6 +49,7 @@ class BatchFit(keras.callbacks.Callback):
         loss_reduction: LossReduction = "auto",
         by_length: bool = True,
         split_batch: Callable[[Any, int], Iterable[Any]] | None = None,
+        remember: bool = True,
         state: Any = (),
         verbose: bool = True,
     ) -> None:
@@ -83,6 +84,7 @@ class BatchFit(keras.callbacks.Callback):
                 the same update. False runs a batch that fits whole.
             split_batch: split_batch(batch, rows) returns parts of at most that many rows, where batchfit cannot split a
                 batch.
+            remember: Store the answer, so that the same job later needs one trial. See BATCHFIT_CACHE.
             state: Objects that a step changes, and that the model does not hold, to be put back.
             verbose: Show progress and a short summary.
         """

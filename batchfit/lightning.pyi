@@ -50,6 +50,7 @@ class BatchFit(Sizing):
         loss_reduction: LossReduction = "auto",
         by_length: bool = True,
         split_batch: Callable[[Any, int], Iterable[Any]] | None = None,
+        remember: bool = True,
         state: Any = (),
         verbose: bool = True,
     ) -> None:
@@ -85,6 +86,7 @@ class BatchFit(Sizing):
                 the same update. False runs a batch that fits whole.
             split_batch: split_batch(batch, rows) returns parts of at most that many rows, where batchfit cannot split a
                 batch.
+            remember: Store the answer, so that the same job later needs one trial. See BATCHFIT_CACHE.
             state: Objects that a step changes, and that the model does not hold, to be put back.
             verbose: Show progress and a short summary.
         """
@@ -134,6 +136,7 @@ class Tuner:
         loss_reduction: LossReduction = "auto",
         by_length: bool = True,
         split_batch: Callable[[Any, int], Iterable[Any]] | None = None,
+        remember: bool = True,
         state: Any = (),
         verbose: bool = True,
     ) -> int:
@@ -178,6 +181,7 @@ class Tuner:
                 the same update. False runs a batch that fits whole.
             split_batch: split_batch(batch, rows) returns parts of at most that many rows, where batchfit cannot split a
                 batch.
+            remember: Store the answer, so that the same job later needs one trial. See BATCHFIT_CACHE.
             state: Objects that a step changes, and that the model does not hold, to be put back.
             verbose: Show progress and a short summary.
         """

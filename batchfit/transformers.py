@@ -8,8 +8,7 @@ with needs_extra("batchfit.transformers", "transformers", "transformers"):
     import transformers
 
 from batchfit._core.options import TRAINER_OPTIONS
-from batchfit._hosts.overrides import Override
-from batchfit._hosts.transformers.finder import Finder
+from batchfit._hosts.transformers.finder import Finder, is_attached
 
 __all__ = ["Finder", "attach"]
 
@@ -31,7 +30,7 @@ def attach(trainer: Any, *, sample: Any = None, **options: Any) -> Finder:
     """
     if not isinstance(trainer, transformers.Trainer):
         raise InputError(f"trainer={trainer!r:.80} is not a transformers.Trainer. Make the trainer first, and pass it.")
-    if isinstance(trainer.evaluation_loop, Override):
+    if is_attached(trainer):
         raise InputError("batchfit is already attached to this trainer. Call detach() on what attach() returned.")
     if options.get("objective", "auto") != "auto":
         options = {"effective_batch_size": None, **options}

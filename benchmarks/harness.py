@@ -30,6 +30,7 @@ def _quietly(environment, function, *arguments):
         tensorflow_pool.take_in_one_piece()
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
+        os.environ["BATCHFIT_CACHE"] = environment.get("BATCHFIT_CACHE", folder)
         return function(*arguments)
 
 

@@ -17,8 +17,15 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
-def in_an_empty_folder(tmp_path, monkeypatch):
+def in_an_empty_folder(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("BATCHFIT_CACHE", str(tmp_path_factory.mktemp("answers")))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def away_from_the_users_cache(tmp_path_factory):
+    """For fixtures that outlast a test."""
+    os.environ["BATCHFIT_CACHE"] = str(tmp_path_factory.mktemp("answers"))
 
 
 def pytest_runtest_setup(item):

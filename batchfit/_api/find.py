@@ -39,8 +39,8 @@ def find_max_batch(
     `min_batch_size` fits, it raises `NothingFitsError`, whose `report` says why.
 
     Args:
-        target: A function `step(batch_size)`, a `torch.nn.Module`, a compiled `keras.Model` or a
-            `LightningModule`.
+        target: A function `step(batch_size)`, a `torch.nn.Module`, a compiled `keras.Model`, a
+            `LightningModule` or a `transformers.Trainer`.
         data: The training set, in any form that its framework trains on. Its length caps the batch.
         sample: One batch, repeated to any size. Beside `data`, it is taken as the worst case.
         val_data: Validation data, which gets its own trials and size.
@@ -75,7 +75,7 @@ def explain(
     target: Any,
     data: Any = None,
     *,
-    batch_size: int,
+    batch_size: int | None = None,
     sample: Any = None,
     val_data: Any = None,
     optimizer: Any = None,
@@ -93,15 +93,17 @@ def explain(
 
     Args:
         target: What `find_max_batch` takes. So are `data` and the keywords from `sample` to `trainer`.
-        batch_size: The size to report on.
+        batch_size: The size to report on, if not that of the loader or the trainer.
     """
     settings = dataclasses.replace(EXPLAIN_OPTIONS.read(options, explain), state=state)
-    size = as_count("batch_size", batch_size)
+    given = None if batch_size is None else as_count("batch_size", batch_size)
     inputs = Inputs(target, data, sample, val_data, optimizer, loss_fn, compute_loss, autocast, state, trainer)
     ranks = inputs.ranks(Needs.REPORT)
     with Progress(settings.verbose) as progress:
 
         def work(workload: Workload) -> Report:
+            if not (size := given or workload.run.batch_size):
+                raise InputError("The data has no batch size of its own. Pass batch_size=, the size to report on.")
             return workload.with_what_it_needs(functools.partial(report_on, workload, size, settings, progress))
 
         report = with_workload(inputs, ranks, settings, progress, work)

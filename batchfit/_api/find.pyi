@@ -34,6 +34,7 @@ def find_max_batch(
     base_batch_size: int | None = None,
     lr_scaling: Scaling = "auto",
     max_lr_factor: float | None = 16.0,
+    remember: bool = True,
     verbose: bool = True,
 ) -> Result:
     """Find the largest safe batch size by running real train steps, and the learning rate to go with it.
@@ -42,8 +43,8 @@ def find_max_batch(
     `min_batch_size` fits, it raises `NothingFitsError`, whose `report` says why.
 
     Args:
-        target: A function `step(batch_size)`, a `torch.nn.Module`, a compiled `keras.Model` or a
-            `LightningModule`.
+        target: A function `step(batch_size)`, a `torch.nn.Module`, a compiled `keras.Model`, a
+            `LightningModule` or a `transformers.Trainer`.
         data: The training set, in any form that its framework trains on. Its length caps the batch.
         sample: One batch, repeated to any size. Beside `data`, it is taken as the worst case.
         val_data: Validation data, which gets its own trials and size.
@@ -72,6 +73,7 @@ def find_max_batch(
         base_batch_size: The effective batch that the rate was tuned for, if not your run's.
         lr_scaling: "auto" (by optimizer), "linear", "sqrt", None, or a function of the ratio.
         max_lr_factor: A ceiling on the rate's factor, or None.
+        remember: Store the answer, so that the same job later needs one trial. See BATCHFIT_CACHE.
         verbose: Show progress and a short summary.
     """
 
@@ -79,7 +81,7 @@ def explain(
     target: Any,
     data: Any = None,
     *,
-    batch_size: int,
+    batch_size: int | None = None,
     sample: Any = None,
     val_data: Any = None,
     optimizer: Any = None,
@@ -99,7 +101,7 @@ def explain(
 
     Args:
         target: What `find_max_batch` takes. So are `data` and the keywords from `sample` to `trainer`.
-        batch_size: The size to report on.
+        batch_size: The size to report on, if not that of the loader or the trainer.
         memory_limit: What training may use: bytes, "24GiB", "16 gb" or "80%".
         training: False sizes inference.
         verbose: Show progress and a short summary.

@@ -32,6 +32,11 @@ def _framework_of(step: Any, state: State) -> Framework:
     return loaded[0] if len(loaded) == 1 else Framework()
 
 
+def _is_a_size(value: object) -> bool:
+    counts = value if isinstance(value, tuple) else (value,)
+    return isinstance(getattr(value, "shape", None), tuple) or all(type(count) is int for count in counts)
+
+
 class StepWorkload(Workload):
     def __init__(self, step: Any, state: State, optimizer: Any, data: Data, trains: bool, ranks: Ranks) -> None:
         try:
@@ -69,6 +74,12 @@ class StepWorkload(Workload):
 
     def ready(self) -> None:
         self._framework.ready(self._state)
+
+    def memory_settings(self) -> object:
+        """The function builds its own batches, whose shapes are in its code, or in numbers that it refers to."""
+        code = getattr(self._step, "__code__", None)
+        constants = [*(code.co_consts if code else ()), *(value for value, _ in outer_variables(self._step))]
+        return code and code.co_code, [getattr(value, "shape", value) for value in constants if _is_a_size(value)]
 
     def anatomy(self) -> Anatomy:
         return self._framework.anatomy(self._state)

@@ -32,7 +32,15 @@ class Inputs:
     state: Any
     trainer: Any
 
+    @property
+    def is_a_trainer(self) -> bool:
+        return registry.is_instance(self.target, "transformers.trainer", "Trainer")
+
     def ranks(self, needs: Needs) -> Ranks:
+        if self.is_a_trainer:  # its workload has the ranks that meet
+            ranks = Ranks()
+            ranks.is_first = self.target.is_world_process_zero()
+            return ranks
         state = [self.target, self.optimizer, *(() if self.state is None else as_state(self.state))]
         return next(filter(None, (framework.ranks(state, needs) for framework in registry.loaded())), Ranks())
 
@@ -58,6 +66,12 @@ def with_workload(
 
         inputs.allow("a LightningModule", "data", "sample", "val_data", "state", "trainer")
         return with_module(target, inputs.trainer, inputs.data, inputs.val_data, inputs.sample, options, progress, work)
+    if inputs.is_a_trainer:
+        from batchfit._hosts.transformers.workload import for_call as for_trainer
+
+        inputs.allow("a Trainer", "sample", "state")
+        with registry.random_state_kept():
+            return work(for_trainer(target, options, progress, inputs.sample))
     if registry.is_instance(target, "keras", "Model"):
         from batchfit._backends.keras.workload import for_call
 
@@ -75,7 +89,7 @@ def with_workload(
         return work(workload)
     raise InputError(
         f"The target is {target!r:.80}, which cannot be run. Pass a function step(batch_size), a torch.nn.Module, "
-        "a compiled keras.Model or a LightningModule."
+        "a compiled keras.Model, a LightningModule or a transformers.Trainer."
     )
 
 

@@ -68,6 +68,7 @@ class Options:
     split_batch: Callable[[Any, int], Iterable[Any]] | None = _option(
         None, "split_batch(batch, rows) returns parts of at most that many rows, where batchfit cannot split a batch."
     )
+    remember: bool = _option(True, "Store the answer, so that the same job later needs one trial. See BATCHFIT_CACHE.")
     state: Any = _option((), "Objects that a step changes, and that the model does not hold, to be put back.")
     verbose: bool = _option(True, "Show progress and a short summary.")
 
@@ -75,9 +76,8 @@ class Options:
         object.__setattr__(self, "state", as_state(() if self.state is None else self.state))
         self._check_choice("mode", typing.get_args(Mode))
         self._check_choice("objective", typing.get_args(Objective))
-        self._check_choice("training", (True, False))
-        self._check_choice("recover", (True, False))
-        self._check_choice("by_length", (True, False))
+        for name in ("training", "recover", "by_length", "remember"):
+            self._check_choice(name, (True, False))
         if not callable(self.split_batch):
             self._check_choice("split_batch", (None,), " or a function split_batch(batch, rows)")
         if not callable(self.loss_reduction):
@@ -161,6 +161,10 @@ _ELSEWHERE = {
 }
 
 
+def meaning_of(name: str) -> str:
+    return _FIELDS[name].metadata["meaning"]
+
+
 class OptionSet:
     """The options that one way in takes as `**options`, and the defaults that it has of its own."""
 
@@ -190,7 +194,7 @@ class OptionSet:
             keyword = inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
             if name not in signature.parameters:
                 parameters.append(keyword.replace(annotation=annotation | None) if default is None else keyword)
-            meaning = f"{name}: {_FIELDS[name].metadata['meaning']}"
+            meaning = f"{name}: {meaning_of(name)}"
             docstring += "\n" + textwrap.fill(meaning, 112, initial_indent=" " * 4, subsequent_indent=" " * 8)
         vars(function)["__signature__"] = signature.replace(parameters=parameters)
         function.__doc__ = docstring

@@ -12,6 +12,7 @@ import numpy as np
 from batchfit._core.progress import Progress
 from batchfit._data.batches import is_array, leaves
 
+READ_FROM_A_STREAM = "the data did not start over: if it is a stream, the rows read here are gone from it"
 SCAN_SECONDS = 30.0
 #: Data of unknown length may be endless.
 UNKNOWN_LENGTH_ROWS, UNKNOWN_LENGTH_SECONDS = 65_536, 10.0

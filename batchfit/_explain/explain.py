@@ -22,6 +22,7 @@ from batchfit._trial import host_memory, meter
 from batchfit._trial.device import Trace
 from batchfit._trial.forecast import SURVEY_SIZES, Curve, Forecast, curve_of
 from batchfit._trial.frames import place_of_error
+from batchfit._trial.observation import Saving
 from batchfit._trial.oom import Verdict, classify
 from batchfit._trial.reading import DEVICE, MeasuredTrial
 from batchfit._trial.runner import Runner, trials_on
@@ -38,7 +39,10 @@ _LISTED_TENSORS = 20
 _CURVE_SIZES = sorted({math.ceil(1.05**power) for power in range(int(math.log(LARGEST_BATCH, 1.05)))})
 
 
-def report_on(workload: Workload, batch_size: int, options: Options, progress: Progress) -> Report:
+def report_on(
+    workload: Workload, batch_size: int, options: Options, progress: Progress, is_recomputed: bool = False
+) -> Report:
+    """`is_recomputed` means that the run will recompute activations, which the trials here do not."""
     total = workload.device.total()
     limit = None if options.memory_limit is None else parse_bytes(options.memory_limit, total)
     if report := _hopeless(workload, batch_size, limit):
@@ -59,7 +63,9 @@ def report_on(workload: Workload, batch_size: int, options: Options, progress: P
         if workload.run.validation and any(trial.fits for trial in runner.training):
             _survey(runner.validate, runner.validation, workload.run.validation)
         runner.limit = limit
-        report = _with_validation(report_after(runner, batch_size), runner.validation)
+        report = _with_validation(report_after(runner, batch_size, is_recomputed), runner.validation)
+        if is_recomputed:
+            report = _noted(report, "these figures are for the step as you wrote it, without recomputing")
         leak = _leak(runner, report) if workload.device.is_real and report.curve else None
         kept = kept_by_validation(runner, LARGEST_BATCH)
     return dataclasses.replace(
@@ -156,7 +162,7 @@ def _hopeless(workload: Workload, batch_size: int, limit: int | None) -> Report 
     if report.fixed_bytes <= available:
         return None
     report = dataclasses.replace(report, budget_bytes=limit or available)
-    finding = findings.model_too_large(report, workload.anatomy().weights, nothing_ran=False)
+    finding = findings.model_too_large(report, workload.anatomy().weights, _savings_in(workload), nothing_ran=False)
     note = f"no step was run: the host has {format_bytes(available)} for it, so activations are not known"
     return _noted(dataclasses.replace(report, findings=(finding,) if finding else ()), note)
 
@@ -204,18 +210,29 @@ def report_after(runner: Runner, batch_size: int, has_recomputed: bool = False) 
     if traces:
         report = _with_tensors(report, unfused, traces[max(traces)])
     nothing_ran = not any(trial.fits for trial in runner.training) and runner.training[-1].batch_size <= 2
+    in_use = _savings_in(workload).union(*(call.savings for call in runner.first_calls(runner.last_size)))
+    in_use |= {Saving.CHECKPOINTING} if has_recomputed else set()
     found = (
-        findings.model_too_large(report, workload.anatomy().weights, nothing_ran, has_recomputed),
+        findings.model_too_large(report, workload.anatomy().weights, in_use, nothing_ran),
         findings.quadratic(report, made if _bends(curve) else unfused),
     )
     report = dataclasses.replace(report, findings=tuple(filter(None, found)))
     if not report.findings and budget and report.curve and (report.peak_bytes or 0) > budget:
         fits = int(report.max_batch(budget))
         cost = "the activations kept for the backward pass" if workload.trains else "the activations"
-        remedies = findings.remedies(report, workload.anatomy().weights, fits, has_recomputed)
+        remedies = findings.remedies(report, workload.anatomy().weights, in_use, fits)
         note = f"this size does not fit, and about {fits:,} would. The cost is {cost}. To keep the size: {remedies}"
         report = _noted(report, note)
     return report
+
+
+def _savings_in(workload: Workload) -> set[Saving]:
+    savings, run = set(workload.anatomy().savings), workload.run
+    if run.accumulation > 1:
+        savings.add(Saving.ACCUMULATION)
+    if run.optimizer and (_slots(run.optimizer) == 0 or "adafactor" in " ".join(run.optimizer.lineage).lower()):
+        savings.add(Saving.LIGHT_OPTIMIZER)
+    return savings
 
 
 def _bends(curve: Curve | None) -> bool:

@@ -1,12 +1,13 @@
 """The diagnoses, in words: the numbers, the place and what to do."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from batchfit._core.report import Finding, Report
 from batchfit._core.text import in_one_line
 from batchfit._core.units import format_bytes
 from batchfit._explain.tensors import Projected
+from batchfit._trial.observation import Saving
 from batchfit._trial.workload import Weight
 
 #: A square tensor below this share of the activations, or below this size, is nobody's problem yet.
@@ -14,26 +15,31 @@ _QUADRATIC_SHARE, _QUADRATIC_BYTES = 0.05, 1 << 20
 
 
 def remedies(
-    report: Report, weights: Sequence[Weight], smaller_batch: int | None = None, has_recomputed: bool = False
+    report: Report, weights: Sequence[Weight], in_use: Collection[Saving], smaller_batch: int | None = None
 ) -> str:
     """What would save memory, the largest saving first."""
     activations, trains = report.activations_bytes or 0, report.gradients_bytes != 0
-    is_16_bit = 0 < sum(weight.nbytes for weight in weights) < 3 * sum(math.prod(weight.shape) for weight in weights)
-    savings = {
-        "a lighter optimizer, such as Adafactor or SGD without momentum": report.optimizer_bytes or 0,
-        "16-bit precision throughout": 0 if is_16_bit else (report.fixed_bytes + activations) // 2,
-        "activation checkpointing": activations * 2 // 3 if trains and not has_recomputed else 0,
-    }
+    savings = {}
+    if Saving.LIGHT_OPTIMIZER not in in_use:
+        savings["a lighter optimizer, such as Adafactor or SGD without momentum"] = report.optimizer_bytes or 0
+    if not 0 < sum(weight.nbytes for weight in weights) < 3 * sum(math.prod(weight.shape) for weight in weights):
+        if Saving.HALF_PRECISION in in_use:
+            savings["storing the weights in 16 bits too"] = report.fixed_bytes // 2
+        else:
+            savings["16-bit precision throughout"] = (report.fixed_bytes + activations) // 2
+    if trains and Saving.CHECKPOINTING not in in_use:
+        savings["activation checkpointing"] = activations * 2 // 3
     if smaller_batch:
+        way = "more accumulation steps, with" if Saving.ACCUMULATION in in_use else "gradient accumulation over"
         saved = activations - activations * smaller_batch // report.batch_size
-        savings[f"{'gradient accumulation over' if trains else 'running it in'} batches of {smaller_batch:,}"] = saved
+        savings[f"{way if trains else 'running it in'} batches of {smaller_batch:,}"] = saved
     worthwhile = [remedy for remedy, saving in savings.items() if saving > 0.02 * max(savings.values())]
     ranked = sorted(worthwhile, key=savings.__getitem__, reverse=True)
     return "; ".join(f"{remedy} (up to {format_bytes(savings[remedy])})" for remedy in ranked)
 
 
 def model_too_large(
-    report: Report, weights: Sequence[Weight], nothing_ran: bool, has_recomputed: bool = False
+    report: Report, weights: Sequence[Weight], in_use: Collection[Saving], nothing_ran: bool
 ) -> Finding | None:
     least = max(report.fixed_bytes, report.curve[0][1] if report.curve else 0)
     if not nothing_ran and least <= (report.budget_bytes or least):
@@ -56,7 +62,7 @@ def model_too_large(
         )
     else:
         message += " The weights are not the cost, so make each row smaller (shorter clips, smaller images)"
-    savings = remedies(report, weights, has_recomputed=has_recomputed)
+    savings = remedies(report, weights, in_use)
     return Finding("model_too_large", f"{message}, or save with: {savings}." if savings else f"{message}.")
 
 

@@ -5,8 +5,11 @@ from __future__ import annotations
 import abc
 import dataclasses
 import math
+import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
+from batchfit._command import is_dry_run
 from batchfit._core.errors import BatchFitWarning, InputError, NotRestoredError, warn
 from batchfit._core.options import Options
 from batchfit._core.progress import Progress
@@ -14,6 +17,7 @@ from batchfit._core.report import NothingFitsError
 from batchfit._core.result import Result
 from batchfit._core.text import in_one_line
 from batchfit._core.units import counted
+from batchfit._explain.explain import report_on
 from batchfit._plan.history import History, Request
 from batchfit._plan.pace import Pace
 from batchfit._plan.plan import FoundRate, Plan
@@ -127,7 +131,27 @@ def decide(workload: Workload, options: Options, progress: Progress, history: Hi
     request = Request.after(history, options, workload.run)
     limits = find_limits(workload, request, progress)
     plan = request.plan(limits.sizes, limits.limited_by, workload.run, limits.splitting.recipe)
-    return Decision(request, workload.run, limits, plan)
+    decision = Decision(request, workload.run, limits, plan)
+    if workload.has_executor and is_dry_run():
+        _report_and_exit(decision, workload, progress)
+    return decision
+
+
+def _report_and_exit(decision: Decision, workload: Workload, progress: Progress) -> NoReturn:
+    result, options = decision.result(decision.scaled_rate), decision.request.options
+    progress.say(str(result))
+    is_recomputed = bool(result.recomputed)
+    report = workload.with_what_it_needs(
+        lambda: report_on(workload, result.batch_size, options, progress, is_recomputed)
+    )
+    progress.say(f"\n{report}\n\nbatchfit: this was a dry run, so nothing was trained")
+    sys.exit(0)
+
+
+def hyperparameters(result: Result) -> dict[str, float]:
+    """For the trainer's loggers."""
+    names = ("batch_size", "accumulation_steps", "effective_batch_size", "learning_rate")
+    return {f"batchfit/{name}": value for name in names if (value := getattr(result, name)) is not None}
 
 
 def may_go_on_after(error: BaseException, earlier: Plan | None) -> bool:
@@ -138,6 +162,8 @@ def may_go_on_after(error: BaseException, earlier: Plan | None) -> bool:
     is_refusal = isinstance(error, InputError | NothingFitsError | NotRestoredError | BatchFitWarning)
     is_left_changed = any(note.startswith(NOT_PUT_BACK) for note in getattr(error, "__notes__", ()))
     if is_refusal or is_left_changed or is_oom(error) or poisons_the_device(error) or (earlier and earlier.is_resized):
+        return False
+    if is_dry_run():
         return False
     warn(
         f"batchfit could not try this step before training ({type(error).__name__}: {in_one_line(error):.240}), "

@@ -62,7 +62,9 @@ class TrySize(Protocol):
         """A `confirming` trial may be the last one, so it starts as the real run will."""
 
 
-def search(run: TrySize, space: Space, options: Options, opening: Sequence[int] = ()) -> Found | None:
+def search(
+    run: TrySize, space: Space, options: Options, opening: Sequence[int] = (), outlives_errors: bool = False
+) -> Found | None:
     """Try sizes until there is an answer, those in `opening` first. None means that no allowed size fits."""
     trials = _open_with(opening, run)
     top, belied = space.at_most(space.maximum), 0
@@ -83,7 +85,7 @@ def search(run: TrySize, space: Space, options: Options, opening: Sequence[int] 
         max_fit, _ = _bracket(trials)
         if move.foreseen_limit:
             forecast = Forecast(trials, max_fit)
-            if not shortcuts.is_belied(move.size, forecast, space, options):
+            if not shortcuts.is_belied(move.size, forecast, space, options, outlives_errors):
                 return Found(move.size, "memory", max_fit, forecast.limit)
             belied += 1
         elif move.limited_by:
@@ -126,15 +128,18 @@ def _bracket(trials: Sequence[MeasuredTrial]) -> tuple[int, int]:
     return max((trial.batch_size for trial in trials if trial.fits and trial.batch_size < high), default=0), high
 
 
+def first_size(space: Space) -> int:
+    """BatchNorm refuses a single row, so 1 is the last resort."""
+    return min(space.at_most(space.maximum) or 0, (space.powers_only and space.at_least(2)) or max(2, space.minimum))
+
+
 def _next_move(
     trials: Sequence[MeasuredTrial], space: Space, options: Options, may_leap: bool, may_foresee: bool
 ) -> Move | None:
     low, high = _bracket(trials)
     top = space.at_most(space.maximum) or 0
     if not low:
-        # BatchNorm refuses a single row, so 1 is the last resort.
-        first = min(top, (space.powers_only and space.at_least(2)) or max(2, space.minimum))
-        return next((Move(size) for size in (first, 1) if space.minimum <= size < high), None)
+        return next((Move(size) for size in (first_size(space), 1) if space.minimum <= size < high), None)
     if low >= top and space.capped_by is None:
         raise InputError(
             f"The step still ran at batch size {low:,}, so its memory does not follow the size that it is "

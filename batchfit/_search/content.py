@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import statistics
+from collections.abc import Sequence
 
 from batchfit._core.options import Options
 from batchfit._data.rows import TURNS
@@ -17,6 +18,8 @@ _ROOM_TO_SPARE = 4
 #: Readings that differ by less are alike. Whole peaks vary more from step to step than those by op.
 _ALIKE_BY_OP, _ALIKE = 1.02, 1.1
 _HEAVY_TURNS, _TELLING_ROWS = 3, 8
+#: So many batches that are alike will do for a run that can outlive a rare heavy one.
+_FEW_TURNS = 3
 _NOTE = "batches of one shape differ in the memory that they take, so the size is for the heavier ones"
 
 
@@ -59,6 +62,11 @@ def _weight(reading: Reading) -> float:
     return statistics.fmean(reading.peak_by_op.values() or [reading.peak]) - reading.resident
 
 
+def _are_alike(readings: Sequence[Reading]) -> bool:
+    weights, alike = list(map(_weight, readings)), _ALIKE_BY_OP if readings[-1].peak_by_op else _ALIKE
+    return max(weights) - min(weights) <= (alike - 1) * abs(max(weights))
+
+
 def _heavier_turns(runner: Runner, found: Found) -> tuple[int, ...]:
     tried = sorted({trial.batch_size for trial in runner.training if trial.fits and trial.batch_size <= found.size})
     # Enough rows for content to matter, but all turns together no more than about one batch of the answer.
@@ -73,10 +81,11 @@ def _heavier_turns(runner: Runner, found: Found) -> tuple[int, ...]:
         if reading.noise > (reading.peak - reading.resident) * (_ALIKE - 1):
             return ()
         readings.append(reading)
-    weights = list(map(_weight, readings[1:]))
-    alike = _ALIKE_BY_OP if readings[-1].peak_by_op else _ALIKE
-    if max(weights) - min(weights) <= (alike - 1) * abs(max(weights)):
+        if runner.workload.outlives_errors and len(readings) == 1 + _FEW_TURNS and _are_alike(readings[1:]):
+            return ()
+    if _are_alike(readings[1:]):
         return ()
+    weights = list(map(_weight, readings[1:]))
     # A batch that leaves some ops with nothing to do can have the higher mean, so both ends are taken.
     by_weight = sorted(range(TURNS), key=weights.__getitem__)
     return (by_weight[0], *by_weight[1 - _HEAVY_TURNS :])

@@ -22,6 +22,7 @@ from batchfit._recovery.way import ACCEPTING_PARTS, Evidence, Way
 from batchfit._recovery.work import Work
 from batchfit._search import agreement, in_parts, long_row, own_batches
 from batchfit._search.bracket import Found
+from batchfit._search.remembered import Remembered
 from batchfit._search.ways import Ways
 from batchfit._trial import host_memory, meter
 from batchfit._trial.forecast import Forecast
@@ -55,7 +56,10 @@ def recipe_of(request: Request, run: Run, space: Space) -> Sizes:
 class Fitting:
     """`found` is the size that fits without the executor, on the rank with the least room. None if none does."""
 
-    def __init__(self, runner: Runner, request: Request, space: Space, found: Found | None) -> None:
+    def __init__(
+        self, runner: Runner, request: Request, space: Space, found: Found | None, remembered: Remembered
+    ) -> None:
+        self._remembered = remembered
         self._runner, self._request, self._space, self._found = runner, request, space, found
         self._workload, self._run, self._options = runner.workload, runner.workload.run, request.search_options
         self._gather, self._size = runner.workload.ranks.gather, found.size if found else 0
@@ -194,7 +198,7 @@ class Fitting:
         runner, workload, run = self._runner, self._workload, self._run
         had_room, per_update = workload.accumulates, self._space.divides or rows * run.accumulation
         workload.accumulates = per_update > rows  # parts keep their own gradients
-        ways = Ways(runner, self._options, rows, self._refusal)
+        ways = Ways(runner, self._options, rows, self._refusal, self._remembered)
         is_short = self._found is None or self._found.limited_by == "memory"
         share = min(self._usable() / rows or (0.5 if run.data.fixed else 1 / rows), 0.9 if is_short else 1)
         ceiling = self._request.options.max_batch_size if self._space.divides else None
@@ -211,7 +215,11 @@ class Fitting:
         ways.use(way)
         runner.set_trials_aside()
         *failed, answer = ways.trials
-        if not failed and runner.set_aside and runner.set_aside[-1].confirms(answer.batch_size, 1):
+        if (
+            not (failed or answer.is_remembered)
+            and runner.set_aside
+            and runner.set_aside[-1].confirms(answer.batch_size, 1)
+        ):
             alone = runner.set_aside.pop()  # the same size, by itself and now as a part
             answer = dataclasses.replace(
                 answer, seconds=alone.seconds + answer.seconds, steps=alone.steps + answer.steps

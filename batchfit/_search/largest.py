@@ -27,7 +27,8 @@ def largest_safe(
     if runner.workload.run.data.fixed:
         return _own_size(runner, options)
     try:
-        found = search(accumulation.watched_trials(runner, space, options), space, options, opening)
+        trials = accumulation.watched_trials(runner, space, options)
+        found = search(trials, space, options, opening, runner.workload.outlives_errors)
     except accumulation.WillAccumulateError:
         raise
     except Exception as error:

@@ -1,7 +1,8 @@
 """Leaves room for a run whose own compilation of the step orders its ops differently from the trials'.
 
 Tensors live longer in some orders than in others, so the trials may have been lucky. The step is compiled a few
-more times at a size that fits in any order, and the answer is lowered to suit the heaviest.
+more times at a size that fits in any order, and the answer is lowered to suit the heaviest. A run that
+outlives errors does without this.
 """
 
 import math
@@ -25,7 +26,7 @@ _NOISE = 1.02
 
 def for_any_order(runner: Runner, space: Space, found: Found, margin: float) -> tuple[int, str]:
     """The size that was found, or a smaller one and the reason, if it would not have its margin in a heavier order."""
-    if not runner.workload.order_varies():
+    if runner.workload.outlives_errors or not runner.workload.order_varies():
         return found.size, ""
     room = found.limit if found.limited_by == "memory" else Forecast(runner.training, found.max_fit).limit
     wanted = room * (1 - margin)

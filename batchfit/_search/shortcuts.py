@@ -48,8 +48,10 @@ def is_borne_out(low: int, forecast: Forecast, options: Options) -> bool:
     return with_margin(forecast, options) <= max(forecast.reach, _TRUSTED * low)
 
 
-def is_belied(size: int, forecast: Forecast, space: Space, options: Options) -> bool:
+def is_belied(size: int, forecast: Forecast, space: Space, options: Options, outlives_errors: bool) -> bool:
     """Whether a foreseen answer, now that it has been measured, has too little margin or leaves too much unused."""
-    most = min(forecast.brim * (1 - options.margin), forecast.roomy * (1 + options.tolerance))
+    # Where an error costs only a second try of its batch, half of the margin is not worth another full-size trial.
+    least_margin = options.margin / 2 if outlives_errors else options.margin
+    most = min(forecast.brim * (1 - least_margin), forecast.roomy * (1 + options.tolerance))
     least = with_margin(forecast, options) / (1 + max(options.tolerance, forecast.blur))
     return size > max(most, 2) or size < (space.at_most(least) or 0)

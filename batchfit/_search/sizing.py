@@ -1,10 +1,11 @@
 """One search from start to end: training, speed, validation, and agreement between ranks."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from batchfit._core.errors import InputError, warn
+from batchfit._core.errors import InputError, NotRestoredError, warn
 from batchfit._core.options import Options
 from batchfit._core.progress import Progress
 from batchfit._core.result import LimitedBy
@@ -17,6 +18,7 @@ from batchfit._plan.rates import RateRule
 from batchfit._plan.run import Run, Sizes
 from batchfit._plan.space import Space, training_space
 from batchfit._recovery.shortage import Splitting
+from batchfit._recovery.way import Way
 from batchfit._search import (
     accumulation,
     agreement,
@@ -30,8 +32,10 @@ from batchfit._search import (
     throughput,
     validation,
 )
-from batchfit._search.bracket import UNCERTAIN_EDGE, Found, search
+from batchfit._search.bracket import UNCERTAIN_EDGE, Found, first_size, search
+from batchfit._search.remembered import OutdatedError, Remembered
 from batchfit._trial import meter
+from batchfit._trial.oom import drop_tracebacks, poisons_the_device
 from batchfit._trial.runner import Runner, trials_on
 from batchfit._trial.workload import Workload
 
@@ -65,8 +69,24 @@ class _Answer(NamedTuple):
 
 
 def find_limits(workload: Workload, request: Request, progress: Progress) -> Limits:
+    run, remembered = workload.run, Remembered(may_recall=True)
+    try:
+        if limits := _with(remembered, workload, request, progress):
+            return limits
+    except Exception as error:
+        if not remembered.is_at_hand or isinstance(error, NotRestoredError) or poisons_the_device(error):
+            raise
+        drop_tracebacks(error)
+    workload.run = run
+    limits = _with(Remembered(may_recall=False), workload, request, progress)
+    assert limits
+    return limits
+
+
+def _with(remembered: Remembered, workload: Workload, request: Request, progress: Progress) -> Limits | None:
+    """None if what was remembered holds no more."""
     workload.accumulates = request.expects_accumulation(workload.run)
-    return workload.with_what_it_needs(lambda: _search(workload, request, progress))
+    return workload.with_what_it_needs(lambda: _search(workload, request, progress, remembered))
 
 
 def _refuse_what_cannot_work(run: Run, request: Request) -> None:
@@ -83,15 +103,19 @@ def _refuse_what_cannot_work(run: Run, request: Request) -> None:
         RateRule(1, options.lr_scaling, run.optimizer).change(2)  # the user's own rule may not work at all
 
 
-def _search(workload: Workload, request: Request, progress: Progress) -> Limits:
+def _search(workload: Workload, request: Request, progress: Progress, remembered: Remembered) -> Limits | None:
     options = request.search_options
     agreement.refuse_unlike_ranks(workload)
     _refuse_what_cannot_work(workload.run, request)
     limit = None if options.memory_limit is None else parse_bytes(options.memory_limit, workload.device.total())
     explain.refuse_if_hopeless(workload, options, limit)
     with trials_on(workload, limit, options, progress) as runner:
+        remembered.open(runner, options, first_size(training_space(options, workload.run)))
         try:
-            fitted, val_size, speeds = _settled(runner, request, progress)
+            fitted, val_size, speeds = _settled(runner, request, progress, remembered)
+            remembered.confirm(fitted.found)
+        except OutdatedError:
+            return None
         finally:
             workload.under_step = None
         found = fitted.found
@@ -101,6 +125,7 @@ def _search(workload: Workload, request: Request, progress: Progress) -> Limits:
         on_answer = notes.on_answer(runner, found, sizes, space, request)  # while the model is in training's mode
         is_resized = workload.has_executor and sizes.batch_size != workload.run.batch_size
         has_countable_rows = is_resized and in_parts.has_a_row_for_each_sample(workload.run.data, sizes.batch_size)
+    remembered.save(sizes, has_way=splitting.way != Way())
     answer = next(trial for trial in reversed(runner.training) if trial.batch_size == found.size)
     other_bound = notes.bound_beside_the_device(runner, found)
     is_imposed = request.kept and (
@@ -120,27 +145,28 @@ def _search(workload: Workload, request: Request, progress: Progress) -> Limits:
         val_size,
         max(ran) if passes[1] > 1 else found.max_fit,
         "earlier_run" if is_imposed else found.limited_by,
-        tuple(trial.without_readings() for trial in (*runner.set_aside, *trials)),
-        tuple(trial.without_readings() for trial in runner.validation),
+        tuple(trial.without_readings() for trial in (*runner.set_aside, *trials) if not trial.is_remembered),
+        tuple(trial.without_readings() for trial in runner.validation if not trial.is_remembered),
         runner.device.name,
         None if other_bound else meter.budget_of(answer.readings, runner.device),
         tuple(sorted(speeds.items())),
-        (*runner.notes, *found.notes, *other_bound, *on_answer),
+        (*runner.notes, *found.notes, *other_bound, *on_answer, *remembered.note),
         splitting,
         has_countable_rows,
     )
 
 
-def _settled(runner: Runner, request: Request, progress: Progress) -> _Answer:
+def _settled(runner: Runner, request: Request, progress: Progress, remembered: Remembered) -> _Answer:
     """A round ends early if it finds that the run will accumulate, or must keep the user's own batches."""
     workload, options = runner.workload, request.search_options
     opening: Sequence[int] = ()
-    has_seen_step = False
+    has_seen_step, continues = False, request.kept is not None
     while True:
         # Only now, since a trainer has just made its optimizers.
         space = training_space(options, workload.run)
         try:
-            found = largest.largest_safe(runner, space, options, request.kept is not None, opening)
+            afresh = functools.partial(largest.largest_safe, runner, space, options, continues, opening)
+            found = remembered.training_size(space, continues, afresh)
         except accumulation.WillAccumulateError:
             opening = accumulation.sizes_passed(runner)  # their kernels and compiled programs are there already
             accumulation.make_room(runner)
@@ -154,31 +180,31 @@ def _settled(runner: Runner, request: Request, progress: Progress) -> _Answer:
         found, speeds = _fast_enough(runner, space, found, options, progress) if found else (None, {})
         is_fixed = bool(space.divides or workload.run.data.fixed)
         if workload.has_executor and (is_fixed or not all(workload.ranks.gather(found))):
-            outcome = _with_the_executor(runner, request, space, found)
+            outcome = _with_the_executor(runner, request, space, found, remembered)
         else:
-            outcome = _by_size_alone(runner, request, space, found)
+            outcome = _by_size_alone(runner, request, space, found, remembered)
         if outcome:
             return _Answer(*outcome, speeds)
 
 
 def _with_the_executor(
-    runner: Runner, request: Request, space: Space, own: Found | None
+    runner: Runner, request: Request, space: Space, own: Found | None, remembered: Remembered
 ) -> tuple[fitting.Fitted, int | None] | None:
     workload, options = runner.workload, request.search_options
     found = agreement.least(workload, own)
     if accumulation.lacks_room(runner, adds_up=found is not None and found.size < (space.divides or 0)):
         accumulation.make_room(runner)
         return None
-    if isinstance(fitted := fitting.Fitting(runner, request, space, found).fitted(), Mismatch):
+    if isinstance(fitted := fitting.Fitting(runner, request, space, found, remembered).fitted(), Mismatch):
         workload.run = workload.run.keeping_own_batches(fitted.reason)
         return None
-    with_validation = _with_validation(runner, space, fitted.found, options, may_shrink=False)
+    with_validation = _with_validation(runner, space, fitted.found, options, remembered, may_shrink=False)
     agreed, val_size, _ = agreement.agreed(runner, space, *with_validation, options, is_settled=True)
     return dataclasses.replace(fitted, found=agreed), val_size
 
 
 def _by_size_alone(
-    runner: Runner, request: Request, space: Space, own: Found | None
+    runner: Runner, request: Request, space: Space, own: Found | None, remembered: Remembered
 ) -> tuple[fitting.Fitted, int | None] | None:
     """The size that memory allows, or else the user's own, if the run would not be theirs at another."""
     workload, options = runner.workload, request.search_options
@@ -186,7 +212,7 @@ def _by_size_alone(
         advice = fitting.what_would_fit(runner, request, space.at_least(1) or 1) if workload.can_recompute else ""
         on_row = None if space.minimum > 1 else long_row.on_the_longest(runner, lambda: runner.train_apart(1, 1).fits)
         raise explain.nothing_fits(runner, space, advice, on_row) from runner.error
-    with_validation = _with_validation(runner, space, own, options, may_shrink=True)
+    with_validation = _with_validation(runner, space, own, options, remembered, may_shrink=True)
     found, val_size, unequal = agreement.agreed(runner, space, *with_validation, options, is_settled=False)
     mismatches = workload.ranks.gather(unequal or own_batches.mismatch_at(runner, found.size))
     if mismatch := next(filter(None, mismatches), None):
@@ -241,12 +267,13 @@ def _fast_enough(
 
 
 def _with_validation(
-    runner: Runner, space: Space, found: Found, options: Options, may_shrink: bool
+    runner: Runner, space: Space, found: Found, options: Options, remembered: Remembered, may_shrink: bool
 ) -> tuple[Found, int | None]:
     run = runner.workload.run
+    remembered.confirm(found)  # validation's trials follow a train step, as the run's validation will
     if not run.validation:
         return found, None
-    most = validation.validation_size(runner, found.size, options)
+    most = validation.validation_size(runner, found.size, options, remembered)
     val_size, val_notes = validation.with_the_same_rows(runner, most, options)
     kept = validation.on_what_it_keeps(runner, runner.workload.run.val_part_size or val_size)
     found = dataclasses.replace(found, notes=(*found.notes, *val_notes, *kept))

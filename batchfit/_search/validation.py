@@ -13,6 +13,7 @@ from batchfit._plan.run import Run
 from batchfit._plan.space import Space, divisors
 from batchfit._search import in_parts, own_batches
 from batchfit._search.bracket import runs, search, surveying
+from batchfit._search.remembered import Remembered
 from batchfit._trial.runner import Runner
 
 
@@ -27,7 +28,7 @@ def _wanted_size(run: Run, training_size: int, options: Options) -> int:
     return own if own and (is_chosen or (options.keeps_own_size and differs_from_training)) else training_size
 
 
-def validation_size(runner: Runner, training_size: int, options: Options) -> int:
+def validation_size(runner: Runner, training_size: int, options: Options, remembered: Remembered) -> int:
     run = runner.workload.run
     if run.validation and run.validation.fixed and run.val_batch_size:
         runner.error = None
@@ -42,11 +43,13 @@ def validation_size(runner: Runner, training_size: int, options: Options) -> int
     rules = dataclasses.replace(options, mode="auto", steps_per_trial=2, margin=0 if is_fixed else options.margin)
     runner.error = None
     try:
-        found = search(surveying(runner.validate, rules), space, rules)
+        found = remembered.validation_size(
+            space, rules, lambda: search(surveying(runner.validate, rules), space, rules)
+        )
     except Exception as error:
         if not _needs_own_size(error, runner, options):
             raise
-        return validation_size(runner, training_size, options)
+        return validation_size(runner, training_size, options, remembered)
     if found is None:
         raise does_not_fit(runner, "does not fit at any batch size")
     size, own = found.size, min(run.val_batch_size or 0, space.maximum)

@@ -14,6 +14,7 @@ from batchfit._recovery.parts import Part
 from batchfit._recovery.shortage import Splitting
 from batchfit._recovery.way import ACCEPTING_PARTS, Evidence, Way
 from batchfit._recovery.work import CannotRecoverError, DoesNotAddUpError, Work
+from batchfit._search.remembered import Remembered
 from batchfit._trial.reading import MeasuredTrial
 from batchfit._trial.runner import Runner
 
@@ -29,7 +30,10 @@ class _AnswerError(Exception):
 class Ways:
     """For batches of `rows` rows. `refusal` is why they must not be cut."""
 
-    def __init__(self, runner: Runner, options: Options, rows: int, refusal: str | None) -> None:
+    def __init__(
+        self, runner: Runner, options: Options, rows: int, refusal: str | None, remembered: Remembered | None = None
+    ) -> None:
+        self._remembered = remembered
         self._runner, self._options, self._rows, self._refusal = runner, options, rows, refusal
         self.evidence: Evidence | None = None
         #: Each under the rows that it had in one pass.
@@ -100,12 +104,14 @@ class Ways:
     def first_that_fits(self, part_rows: int, share: float, ceiling: int | None) -> Way | None:
         """Parts of `part_rows` rows are thought to fit, if that is not 0, and so is `share` of the activations."""
         try:
-            self.look(part_rows or max(1, math.floor(self._rows * share)))
+            evidence = self.look(part_rows or max(1, math.floor(self._rows * share)))
+            situation = (self._rows, ceiling, bool(evidence.refusal), bool(evidence.drawback), evidence.least_rows)
+            afresh = functools.partial(self._first_that_fits, part_rows, share, ceiling)
             try:
-                return self._first_that_fits(part_rows, share, ceiling)
+                return self._remembered.way(situation, self.trials, afresh) if self._remembered else afresh()
             except DoesNotAddUpError as reason:  # other rows than those that were compared have shown it
                 self.evidence = Evidence(str(reason))
-                return self._first_that_fits(part_rows, share, ceiling)
+                return afresh()
         except CannotRecoverError as reason:
             self.problem = str(reason)
             return None

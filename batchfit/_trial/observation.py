@@ -1,5 +1,6 @@
 """What a step was seen to compute. Each tensor is folded into a short vector on the host."""
 
+import enum
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,6 +14,15 @@ FOLDS = 61
 MOST_CALLS = 5000
 
 
+class Saving(enum.Enum):
+    """A way to save memory, which advice must not name where the step has it."""
+
+    HALF_PRECISION = enum.auto()
+    CHECKPOINTING = enum.auto()
+    ACCUMULATION = enum.auto()
+    LIGHT_OPTIMIZER = enum.auto()
+
+
 class Call(NamedTuple):
     """Of a module or a layer."""
 
@@ -23,6 +33,8 @@ class Call(NamedTuple):
     epsilon: float
     #: Of the global random generators, as it ended.
     generators: int
+    output_bytes: int = 0
+    savings: frozenset[Saving] = frozenset()
 
 
 @dataclass

@@ -51,6 +51,8 @@ class Ranks:
     #: The ranks that get rows of their own.
     data_parallel = 1
     is_first = True
+    #: This process's place among them.
+    index = 0
     #: Each holds a part of the model, so that a trial alone only stands for a real step.
     share_the_model = False
     #: No rank will come to another meeting of this `together` block.

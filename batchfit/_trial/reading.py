@@ -49,6 +49,8 @@ class MeasuredTrial(Trial):
     readings: Mapping[str, Reading]
     #: It began with what earlier trials had made, such as optimizer state packed tightly at a small size.
     is_warm: bool = False
+    #: It ran in an earlier search.
+    is_remembered: bool = False
 
     @classmethod
     def of(

@@ -157,9 +157,7 @@ class Runner:
     ) -> MeasuredTrial | None:
         """None if an instrument was in the way. It is gone then, and the trial is to be run again."""
         self._progress.trying(label, size)
-        if self._at_first is None and self.device.is_real:
-            self._at_first = size, self._calls_at(size)
-            self._restore()
+        self.first_calls(size)
         self.last_size, self._is_in_step = size, False
         self.device.subject = ((label, len(self.turns), self.way), size)
         started = time.perf_counter()
@@ -239,6 +237,13 @@ class Runner:
             return True
         # This copies the frozen weights, which is too much to spend on a slip in the step's own code.
         return not is_raised_by_users_code(error) and self.snapshot.stop_watching()
+
+    def first_calls(self, size: int) -> list[Call]:
+        """What the model's modules computed before any trial, at the size of the first call of this."""
+        if self._at_first is None and self.device.is_real:
+            self._at_first = size, self._calls_at(size)
+            self._restore()
+        return self._at_first[1] if self._at_first else []
 
     def _calls_at(self, size: int) -> list[Call]:
         """As many as the step gets through. A trial will meet any error again, and judge it."""

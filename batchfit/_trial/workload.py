@@ -12,7 +12,7 @@ from batchfit._core.report import NothingFitsError
 from batchfit._plan.run import Run, Sizes
 from batchfit._trial.device import Device, Step
 from batchfit._trial.frames import Layers
-from batchfit._trial.observation import Call, StepSeen
+from batchfit._trial.observation import Call, Saving, StepSeen
 from batchfit._trial.oom import is_oom
 from batchfit._trial.ranks import Ranks
 from batchfit._trial.snapshot import Snapshot
@@ -40,6 +40,8 @@ class Anatomy:
     optimizer_bytes: int | None = None
     #: A layer normalises by the statistics of each batch.
     has_batch_norm: bool = False
+    #: Those that show without a step.
+    savings: frozenset[Saving] = frozenset()
 
 
 class Workload(abc.ABC):
@@ -47,6 +49,8 @@ class Workload(abc.ABC):
     #: A workload may learn more of its run once trials are staged, and then replaces this.
     run: Run
     ranks = Ranks()
+    #: Under a trainer: the object by which a second fit is known to be of the same model.
+    model: Any = None
     #: False when the step is inference.
     trains = True
     #: Whether the run could make one update of several batches, and whether trials keep room for that.
@@ -57,6 +61,8 @@ class Workload(abc.ABC):
     #: Whether its step can be handed to the executor, and whether the run will be.
     can_recompute = False
     has_executor = False
+    #: The run goes on with the same update after a step has failed, so trials need less insurance.
+    outlives_errors = False
     #: Its trainer may divide the loss by a count over the whole update, which makes its own accumulation exact.
     promises_accumulation = False
     #: Where it is set, a train step gets its gradients from this. It takes the batch, and the step as a `Work`.
@@ -162,6 +168,10 @@ class Workload(abc.ABC):
 
     def forget_compiled(self) -> None:
         raise NotImplementedError("only a workload whose order varies is asked for this")
+
+    def memory_settings(self) -> object:
+        """What a step's memory depends on, beside the model, the data and the optimizer. Its `repr` counts."""
+        return None
 
     def anatomy(self) -> Anatomy:
         return Anatomy()

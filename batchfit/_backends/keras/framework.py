@@ -6,7 +6,7 @@ from typing import Any
 import keras
 
 from batchfit._backends.framework import Framework, State
-from batchfit._backends.keras import internals, rates, steps
+from batchfit._backends.keras import internals, layer_internals, rates, steps
 from batchfit._backends.keras.generators import from_generator
 from batchfit._backends.keras.py_datasets import from_py_dataset
 from batchfit._backends.keras.state import KINDS, KerasSaver
@@ -14,6 +14,7 @@ from batchfit._data.data import Data
 from batchfit._data.scan import Scan
 from batchfit._plan.run import OptimizerFacts
 from batchfit._trial.device import Device
+from batchfit._trial.observation import Saving
 from batchfit._trial.workload import Anatomy, Weight
 
 
@@ -41,9 +42,12 @@ class Keras(Framework):
                 optimizers += internals.parts_of(root)
         slots = {id(slot): internals.variable_bytes(slot) for optimizer in optimizers for slot in optimizer.variables}
         names = {id(layer): (layer.name, type(layer).__name__) for layer in layers}
-        return Anatomy(
-            weights, names, sum(slots.values()) if slots else None, any(map(internals.batch_norms_of, roots))
-        )
+        seen = {
+            Saving.HALF_PRECISION: any(layer.compute_dtype in ("float16", "bfloat16") for layer in layers),
+            Saving.CHECKPOINTING: any(map(layer_internals.is_rematerialized, layers)),
+        }
+        has_batch_norm, savings = any(map(internals.batch_norms_of, roots)), frozenset(filter(seen.__getitem__, seen))
+        return Anatomy(weights, names, sum(slots.values()) if slots else None, has_batch_norm, savings)
 
     def optimizer_facts(self, optimizer: object) -> OptimizerFacts | None:
         if not isinstance(optimizer, keras.optimizers.Optimizer):

@@ -46,6 +46,11 @@ def is_kerass_own(code: Any) -> bool:
     return (getattr(code, "__module__", None) or "").startswith("keras.src.")
 
 
+def is_rematerialized(layer: Any) -> bool:
+    """Whether it was made inside a `keras.RematScope`."""
+    return getattr(layer, "_remat_mode", None) is not None
+
+
 def users_attributes(layer: Any) -> dict[str, Any]:
     if not isinstance(layer, keras.Layer | keras.Loss) or is_kerass_own(type(layer)):
         return {}

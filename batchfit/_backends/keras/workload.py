@@ -14,6 +14,7 @@ from batchfit._backends.keras import inputs, internals, observing, rates, steps
 from batchfit._backends.keras.framework import FRAMEWORK
 from batchfit._backends.keras.generators import refuse_generator
 from batchfit._backends.keras.known import Known
+from batchfit._backends.keras.layer_internals import is_kerass_own
 from batchfit._backends.keras.step_functions import step_function
 from batchfit._backends.keras.step_functions.base import Protection, StepFunction
 from batchfit._backends.keras.work import TrainStep
@@ -197,6 +198,9 @@ class KerasWorkload(Workload):
 
     def layer_inputs(self, sizes: Sequence[int]) -> list[LayerInputs]:
         # A compiled step calls its layers only as it is traced, so these were noted on the way.
+        if len(self._layer_inputs) < 2 and not _is_all_kerass_own(self._model):  # the trials were remembered
+            for size in sizes[:2]:
+                self.device.wait(self.train_once(size))
         return [seen for size in sizes if (seen := self._layer_inputs.get(size))][:2]
 
     def order_varies(self) -> bool:
@@ -207,8 +211,19 @@ class KerasWorkload(Workload):
         self._backend.forget_steps()
         self._function = self._observer = None
 
+    def memory_settings(self) -> object:
+        model = self._model
+        layers = [(layer.dtype_policy.name, _rows_built_for(layer)) for layer in internals.layers_of(model)]
+        return keras.backend.backend(), model.jit_compile, model.steps_per_execution, layers
+
     def anatomy(self) -> Anatomy:
         return FRAMEWORK.anatomy([self._model])
+
+
+def _rows_built_for(layer: Any) -> object:
+    """The shape of one row of its input, where it has a single one."""
+    shape = (keras.Layer.get_build_config(layer) or {}).get("input_shape")
+    return tuple(shape[1:]) if isinstance(shape, tuple | list) else None
 
 
 def _moving_averages(model: Any) -> tuple[MovingAverage, ...]:
@@ -226,6 +241,11 @@ def _moving_averages(model: Any) -> tuple[MovingAverage, ...]:
 
 def _is_plain(model: Any) -> bool:
     return all(getattr(type(model), name) is getattr(keras.Model, name) for name in ("train_step", "compute_loss"))
+
+
+def _is_all_kerass_own(model: Any) -> bool:
+    layers = [model, *internals.layers_of(model)]
+    return all(is_kerass_own(type(layer)) and not isinstance(layer, keras.layers.Lambda) for layer in layers)
 
 
 def for_call(model: Any, data: Any, sample: Any, val_data: Any, options: Options, progress: Progress) -> Workload:

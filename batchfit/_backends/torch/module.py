@@ -92,6 +92,9 @@ class ModuleWorkload(Workload):
         self._model.zero_grad()
         self.run = dataclasses.replace(self.run, averages=averages.moving_averages(self._model, self._roots))
 
+    def memory_settings(self) -> object:
+        return self._recipe.autocast, type(self._model).__name__
+
     def anatomy(self) -> Anatomy:
         return anatomy_of([self._model, self._optimizer])
 

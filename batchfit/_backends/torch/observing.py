@@ -1,6 +1,8 @@
 """Looks at a trial's step from outside: the calls of its modules, its losses and its updates."""
 
 import contextlib
+import sys
+import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -13,7 +15,7 @@ from batchfit._backends.torch.rehearsal import WithoutDropout, tensors_in
 from batchfit._backends.torch.state import started_accelerators
 from batchfit._trial.device import Step
 from batchfit._trial.frames import Layers
-from batchfit._trial.observation import FOLDS, MOST_CALLS, Call, StepSeen, generators_stamp, joined
+from batchfit._trial.observation import FOLDS, MOST_CALLS, Call, Saving, StepSeen, generators_stamp, joined
 
 #: A rate that stays this small was only multiplied.
 _TINY_RATE, _ASSIGNED_RATE = 1e-30, 1e-20
@@ -45,13 +47,25 @@ def _plain_tensors_in(value: Any) -> list[Any]:
     return [one for one in found if one.layout == torch.strided and not (one.is_nested or one.is_quantized)]
 
 
+def _savings(outputs: list[Any]) -> frozenset[Saving]:
+    callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(sys._getframe()))
+    seen = {
+        Saving.CHECKPOINTING: "torch.utils.checkpoint" in callers,
+        Saving.HALF_PRECISION: any(one.dtype in (torch.float16, torch.bfloat16) for one in outputs),
+    }
+    return frozenset(filter(seen.__getitem__, seen))
+
+
 def _call(name: str, inputs: Any, outputs: Any) -> Call:
     given, made = _plain_tensors_in(inputs), _plain_tensors_in(outputs)
     # A GPU may multiply float32 with the ten bits of TF32.
     dtypes = (torch.float16 if one.is_cuda else one.dtype for one in made if one.is_floating_point())
     epsilon = max((torch.finfo(dtype).eps for dtype in dtypes), default=0)
     states = (module.get_rng_state().numpy().tobytes() for module in (torch, *started_accelerators()))
-    return Call(name, _vector_of(given), _vector_of(made), epsilon, generators_stamp(*states))
+    output_bytes = sum(one.numel() * one.element_size() for one in made)
+    return Call(
+        name, _vector_of(given), _vector_of(made), epsilon, generators_stamp(*states), output_bytes, _savings(made)
+    )
 
 
 def note_calls(step: Step, layers: Layers, calls: list[Call]) -> None:

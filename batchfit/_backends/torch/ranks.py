@@ -38,7 +38,8 @@ class TorchRanks(Ranks):
         """`models` are in their wrappers. Without a `group`, all processes of the job take part."""
         self._models, self._group, self.data_parallel = models, group, data_parallel
         self._count = group.size() if group else world_size()
-        self.is_first = self._count == 1 or dist.get_rank(group) == 0
+        self.index = 0 if self._count == 1 else dist.get_rank(group)
+        self.is_first = self.index == 0
         self.share_the_model = self._count > 1 and any(map(sharding.is_sharded, models))
         self._are_in_lockstep = False
         device = main_device(models) if self._count > 1 else torch.device("cpu")

@@ -112,7 +112,8 @@ class KerasHost(Host):
             val_size_is_chosen=is_chosen,
         )
         self.workload = KerasWorkload(backend, run, options, [self._val and self._val.arrays])
-        self.workload.has_executor = True
+        self.workload.has_executor, self.workload.model = True, fit.model
+        self.workload.outlives_errors = backend.recovers and not backend.dies_of_errors
         self.workload.can_split = options.recover and steps.can_evaluate_in_parts(fit.model)
         if (
             self._applied and self._applied.plan.users_accumulation

@@ -20,7 +20,7 @@ from batchfit._core.result import Result
 from batchfit._explain.leaks import Watcher
 from batchfit._hosts import driver
 from batchfit._hosts.first_updates import FirstUpdates
-from batchfit._hosts.lightning import checkpoints, internals, length, strategies
+from batchfit._hosts.lightning import checkpoints, hyperparameters, internals, length, strategies
 from batchfit._hosts.lightning.attribute import Attribute, saving_users_value
 from batchfit._hosts.lightning.base import Callback
 from batchfit._hosts.lightning.host import LightningHost
@@ -180,6 +180,8 @@ class Sizing(Callback):
         self._raised_for_the_fit = host.attributes_for_evaluation(host.applied)
         self._attribute_in_validation = host.attribute_in_validation()
         self._publish(result, trainer)
+        for logger in trainer.loggers if trainer.is_global_zero else ():
+            hyperparameters.log_with_the_modules(logger, driver.hyperparameters(result), self._cleanup)
         if self._saving:
             self._saving.undo()
         self._saving = saving_users_value(trainer, host.attribute_name) if result.lr_factor != 1 else None

@@ -14,6 +14,7 @@ from batchfit._core.errors import InputError
 from batchfit._core.options import Options
 from batchfit._core.progress import Progress
 from batchfit._data import batches
+from batchfit._data.scan import READ_FROM_A_STREAM
 from batchfit._hosts.lightning import internals, strategies
 from batchfit._hosts.lightning.base import Callback
 from batchfit._hosts.lightning.workload import LightningWorkload
@@ -126,12 +127,12 @@ def with_module(
         workload = LightningWorkload(trainer, options, progress, sample)
         run = workload.run if knows_the_run else dataclasses.replace(workload.run, length=None)
         if workload.train.has_drawn_rows:
-            run = run.with_note("the data did not start over: if it is a stream, the rows read here are gone from it")
+            run = run.with_note(READ_FROM_A_STREAM)
         if loader is not rows:  # the size is that of our own loader, and a sample's length is not the data's
             facts = dataclasses.replace(run.data.unchecked(), batch_size=None, rows=None if data is None else run.rows)
             run = dataclasses.replace(run, data=facts)
         workload.run = run
-        workload.can_split = workload.has_executor = False
+        workload.can_split = workload.has_executor = workload.outlives_errors = False
         return use(workload)
 
     if sample is None:

@@ -68,6 +68,7 @@ class LightningWorkload(Workload):
         self.can_accumulate = self._module.automatic_optimization
         self.can_split = options.recover and self.trains and not strategies.shards_the_model(trainer)
         self.can_recompute = self.has_executor = self.trains
+        self.model, self.outlives_errors = self._module, self.can_split and self._module.automatic_optimization
         self.accumulates, self._options = self.run.accumulation > 1, options
         self.schedules = Schedules(self.train, self.attribute)
 
@@ -279,6 +280,9 @@ class LightningWorkload(Workload):
 
         parts = loaders.parts(size, self.turn)
         return step
+
+    def memory_settings(self) -> object:
+        return self._stage, str(self._trainer.precision), type(self._trainer.strategy).__name__
 
     def anatomy(self) -> Anatomy:
         return anatomy_of([self._module, *self._trainer.optimizers])

@@ -7,6 +7,7 @@ from typing import Any
 from batchfit._backends import private_names
 from batchfit._backends.torch import sharding
 from batchfit._backends.torch.devices import device_for
+from batchfit._command import is_dry_run
 from batchfit._core.errors import warn
 from batchfit._core.options import Options
 from batchfit._core.progress import Progress
@@ -24,6 +25,22 @@ from batchfit._hosts.transformers.workload import TrainerWorkload
 from batchfit._recovery.shortage import Splitting
 
 
+def is_attached(trainer: Any) -> bool:
+    return isinstance(trainer.evaluation_loop, Override)
+
+
+def _show_to_integrations(trainer: Any, ours: dict[str, float], run: contextlib.ExitStack) -> None:
+    """They log `args.to_dict()` as training begins. Other code may make arguments of it, and gets it as it is."""
+
+    def on_train_begin(original: Callable[..., Any], args: Any, *others: Any, **kwargs: Any) -> Any:
+        with Override(args, "to_dict", lambda to_dict: to_dict() | ours):
+            return original(args, *others, **kwargs)
+
+    for callback in trainer.callback_handler.callbacks:
+        if any(kind.__module__.startswith("transformers.integrations") for kind in type(callback).__mro__):
+            run.enter_context(Override(callback, "on_train_begin", on_train_begin))
+
+
 class Finder:
     """What `attach` returns.
 
@@ -39,6 +56,8 @@ class Finder:
         self._splitting = Splitting()
         self._overrides: list[Override] = []
         if name := private_names.missing(*internals.LIBRARIES):
+            if is_dry_run():
+                private_names.require(*internals.LIBRARIES)
             warn(f"batchfit relies on {name}, which this release does not have, so it leaves the trainer alone.")
             return
         internals.refuse_unsupported(trainer)
@@ -88,6 +107,7 @@ class Finder:
                 decision, self.result = driver.apply(decision, TrainerHost(trainer, workload, history, run))
                 self._splitting, first_updates = decision.limits.splitting, FirstUpdates(decision)
                 progress.say(str(self.result))
+                _show_to_integrations(trainer, driver.hyperparameters(self.result), run)
         if workload:
             self._watch_steps(workload, first_updates, run)
 

@@ -133,10 +133,15 @@ def model_for_trials(trainer: Any) -> Any:
 
 
 def checkpoint_activations_as_the_loop_will(trainer: Any) -> None:
-    """Releases that have `activation_checkpointing` have turned it on by now. Older ones do so after the search."""
-    args = trainer.args
-    if not hasattr(args, "activation_checkpointing") and args.gradient_checkpointing:
-        trainer.model.gradient_checkpointing_enable(gradient_checkpointing_kwargs=args.gradient_checkpointing_kwargs)
+    """Releases that have `activation_checkpointing` turn it on as `train` begins. Older ones do so after the search."""
+    args, is_recent = trainer.args, hasattr(trainer.args, "activation_checkpointing")
+    is_wanted = args.activation_checkpointing if is_recent else args.gradient_checkpointing
+    if not is_wanted or (is_recent and trainer.is_in_train):
+        return
+    keywords = dict((args.activation_checkpointing_kwargs if is_recent else args.gradient_checkpointing_kwargs) or {})
+    placement = {name: keywords.pop(name) for name in ("every_n_layers", "offload") if name in keywords}
+    enable = getattr(trainer.model, "activation_checkpointing_enable", None)
+    (enable or trainer.model.gradient_checkpointing_enable)(keywords or None, **placement)
 
 
 def prepares_its_own_inputs(trainer: Any) -> bool:

@@ -7,17 +7,18 @@ from typing import Any
 
 import torch
 
-from batchfit._backends import registry
+from batchfit._backends import private_names, registry
 from batchfit._backends.torch import averages, observing, optimizers, sharding, wrappers
 from batchfit._backends.torch.anatomy import anatomy_of, has_batch_norm
 from batchfit._backends.torch.devices import device_for
 from batchfit._backends.torch.module import in_eval_mode
 from batchfit._backends.torch.ranks import TorchRanks
-from batchfit._core.errors import BatchFitError
+from batchfit._core.errors import BatchFitError, InputError
 from batchfit._core.options import Options
 from batchfit._core.progress import Progress
 from batchfit._core.text import in_one_line
 from batchfit._data.data import Mismatch
+from batchfit._data.scan import READ_FROM_A_STREAM
 from batchfit._data.splitting import CannotSplitError, rows_of
 from batchfit._hosts import own_code
 from batchfit._hosts.transformers import data, internals, last_batch
@@ -53,7 +54,8 @@ class TrainerWorkload(Workload):
         self.keeps_whole_gradients = self.is_sharded and internals.defers_reducing(trainer)
         self.ranks = TorchRanks([trainer.model_wrapped], trainer.args.world_size)
         self.device = device_for(trainer.args.device, lambda: [trainer.model, trainer.optimizer, self._buckets])
-        self.can_split = options.recover and not self.is_sharded
+        self.can_split = self.outlives_errors = options.recover and not self.is_sharded
+        self.model = trainer.model
         with self.ranks.together():
             self.run = self._read_data(progress, sample)
 
@@ -212,5 +214,25 @@ class TrainerWorkload(Workload):
 
         return step
 
+    def memory_settings(self) -> object:
+        trainer, args = self._trainer, self._trainer.args
+        has_logits = trainer.compute_metrics is not None and not args.prediction_loss_only
+        precision = trainer.accelerator.mixed_precision
+        return type(trainer).__name__, precision, args.gradient_checkpointing, args.torch_compile, has_logits
+
     def anatomy(self) -> Anatomy:
         return anatomy_of([self._trainer.model, self._trainer.optimizer])
+
+
+def for_call(trainer: Any, options: Options, progress: Progress, sample: Any) -> Workload:
+    private_names.require(*internals.LIBRARIES)
+    internals.refuse_unsupported(trainer)
+    if not options.training:
+        raise InputError("A Trainer is sized for training, with its evaluation. For inference alone, pass its model.")
+    if trainer.is_fsdp_enabled:
+        raise InputError("FSDP would shard the model for good, and a call changes nothing. Use attach(trainer).")
+    workload = TrainerWorkload(trainer, options, progress, sample)
+    if progress.streams_drawn_from:
+        workload.run = workload.run.with_note(READ_FROM_A_STREAM)
+    workload.can_split = workload.has_executor = workload.outlives_errors = False
+    return workload

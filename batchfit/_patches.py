@@ -1,0 +1,81 @@
+"""Adds batchfit to the trainers of an unedited script, as it imports them."""
+
+import contextlib
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import wrapt
+
+from batchfit._command import is_dry_run
+from batchfit._core.errors import InputError
+
+Method = Callable[..., Any]
+
+
+class Patches:
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._options, self.has_seen_a_fit = options, False
+        self._wrap("keras", "Model.fit", self._keras_fit)
+        for namespace in ("lightning.pytorch", "pytorch_lightning"):
+            self._wrap(f"{namespace}.trainer.trainer", "Trainer.fit", self._lightning_fit)
+        self._wrap("transformers.trainer", "Trainer.train", self._train)
+        for method in ("evaluate", "predict"):
+            self._wrap("transformers.trainer", f"Trainer.{method}", self._attached)
+
+    def _wrap(self, module: str, method: str, wrapper: Method) -> None:
+        wrapt.register_post_import_hook(lambda loaded: wrapt.wrap_function_wrapper(loaded, method, wrapper), module)
+
+    def _fit(self, start: Callable[[], Any]) -> Any:
+        self.has_seen_a_fit = True
+        outcome = start()
+        if is_dry_run():  # a search would have ended the process
+            sys.exit("batchfit: the first fit has no search, as under fast_dev_run, so there is nothing to report.")
+        return outcome
+
+    def _keras_fit(self, fit: Method, model: Any, args: Any, kwargs: Any) -> Any:
+        import keras
+
+        from batchfit.keras import BatchFit
+
+        call = inspect.signature(fit).bind(*args, **kwargs)
+        given: Any = call.arguments.get("callbacks")
+        is_wrapped = isinstance(given, keras.callbacks.CallbackList)
+        callbacks = given.callbacks if is_wrapped else keras.tree.flatten(given or [])
+        with contextlib.ExitStack() as stack:
+            if not any(isinstance(callback, BatchFit) for callback in callbacks):
+                callbacks.insert(0, added := BatchFit(**self._options))
+                stack.callback(callbacks.remove, added)
+                added.set_model(model)
+                call.arguments["callbacks"] = given if is_wrapped else callbacks
+            return self._fit(lambda: fit(*call.args, **call.kwargs))
+
+    def _lightning_fit(self, fit: Method, trainer: Any, args: Any, kwargs: Any) -> Any:
+        """The entry point has added the callback, as it does in the ranks that Lightning starts."""
+        from batchfit._hosts.lightning import callback, strategies
+
+        if not any(isinstance(one, callback.Sizing) for one in trainer.callbacks):
+            raise InputError(
+                "The Trainer lacks the callback that batchfit's entry point adds. Install batchfit with pip, or, if "
+                "the script replaces trainer.callbacks, add batchfit.lightning.BatchFit() there."
+            )
+        if is_dry_run() and strategies.starts_processes_in_fit(trainer):
+            raise InputError('--dry-run cannot end the ranks that this strategy spawns. Use strategy="ddp".')
+        return self._fit(lambda: fit(*args, **kwargs))
+
+    def _train(self, train: Method, trainer: Any, args: Any, kwargs: Any) -> Any:
+        from batchfit._hosts.transformers.host import reading_marked_states
+
+        with reading_marked_states():
+            return self._fit(lambda: self._attached(train, trainer, args, kwargs))
+
+    def _attached(self, method: Method, trainer: Any, args: Any, kwargs: Any) -> Any:
+        """For this call alone, so that the script can still attach by itself later."""
+        from batchfit._hosts.transformers.finder import is_attached
+        from batchfit.transformers import attach
+
+        with contextlib.ExitStack() as stack:
+            if not is_attached(trainer):
+                stack.callback(attach(trainer, **self._options).detach)
+            return method(*args, **kwargs)

@@ -1,0 +1,33 @@
+import keras
+import numpy as np
+import pytest
+
+from batchfit.keras import BatchFit
+
+X = np.random.default_rng(0).random((640, 4), "float32")
+
+
+def make(rate=0.01):
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(8, "relu"), keras.layers.Dense(1)])
+    model.compile(keras.optimizers.SGD(rate), "mse")
+    return model
+
+
+def fit(model):
+    callback = BatchFit(objective="memory")
+    history = model.fit(X, X.sum(1), 10, validation_data=(X, X.sum(1)), callbacks=[callback], verbose=0)
+    return callback.result, history
+
+
+def test_a_new_model_runs_one_trial_and_fits_in_a_loop_run_none():
+    fit(make())
+    model = make(0.02)
+    results = [fit(model)[0] for _ in range(3)]
+    assert [(result.batch_size, len(result.trials)) for result in results] == [(40, 1), (40, 0), (40, 0)]
+    assert (int(model.optimizer.iterations), float(model.optimizer.learning_rate)) == (48, pytest.approx(0.08))
+
+
+def test_the_history_has_what_ran():
+    params = fit(make())[1].params
+    names = ("batch_size", "accumulation_steps", "effective_batch_size", "learning_rate")
+    assert [params[f"batchfit/{name}"] for name in names] == [40, 1, 40, pytest.approx(0.04)]
