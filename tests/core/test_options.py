@@ -10,7 +10,7 @@ import pytest
 import batchfit
 from batchfit._core.units import parse_bytes
 from batchfit._trial import host_memory
-from tests import editor_stubs
+from tools import editor_stubs
 
 
 def never(size):

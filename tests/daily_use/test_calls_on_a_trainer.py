@@ -6,7 +6,9 @@ from tests.trainer import models
 
 
 def make(layers=1, **arguments):
-    return models.trainer(models.causal(intermediate_size=1024, num_hidden_layers=layers), models.arguments(**arguments))
+    return models.trainer(
+        models.causal(intermediate_size=1024, num_hidden_layers=layers), models.arguments(**arguments)
+    )
 
 
 def test_checkpointing_is_counted_and_left_off():

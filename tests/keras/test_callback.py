@@ -65,7 +65,8 @@ def fit_both_ways(make_model, inputs):
     for size, rate, callbacks in ((10, 0.01, [sizer()]), (40, 0.04, [])):
         model, observer = make_model(keras.optimizers.SGD(rate, momentum=0.9)), Observer()
         history = model.fit(**inputs(size), epochs=2, verbose=0, callbacks=[observer, *callbacks])
-        runs.append((model, observer.events, history.history, history.params))
+        kerass_params = {name: value for name, value in history.params.items() if not name.startswith("batchfit/")}
+        runs.append((model, observer.events, history.history, kerass_params))
     assert_same_weights(runs[0][0], runs[1][0])
     assert runs[0][1:] == runs[1][1:]
 

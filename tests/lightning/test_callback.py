@@ -72,6 +72,7 @@ def test_loggers_checkpoints_counters_and_early_stopping_see_no_trial(tmp_path):
     def run(folder, model, *callbacks):
         observers = [pl.callbacks.EarlyStopping("val_loss", min_delta=9, patience=2), pl.callbacks.ModelCheckpoint()]
         logger = pl.loggers.CSVLogger(tmp_path / folder)
+        logger.log_hyperparams({"seed": 0})  # so that both runs have the file in which batchfit logs its own
         on = {"enable_checkpointing": True, "enable_progress_bar": True, "log_every_n_steps": 2, "max_epochs": 9}
         fitted = trainer(*observers, *callbacks, logger=logger, **on)
         fitted.fit(model)

@@ -30,6 +30,8 @@ def test_every_call_takes_the_same_arguments_in_the_same_order_with_the_same_def
         expected = {parameter: default for parameter, _, default in released}
         if name in CALLBACKS and method == "__init__":
             expected |= NEW_DEFAULTS
+        if name == "batchfit.explain":  # what was required has a default now
+            expected["batch_size"] = "None"
         assert {parameter: defaults.pop(parameter) for parameter in expected} == expected
         assert all(defaults.values()), "a new parameter needs a default"
 
