@@ -53,7 +53,7 @@ class Patches:
 
     def _lightning_fit(self, fit: Method, trainer: Any, args: Any, kwargs: Any) -> Any:
         """The entry point has added the callback, as it does in the ranks that Lightning starts."""
-        from batchfit._hosts.lightning import callback, strategies
+        from batchfit._trainers.lightning import callback, strategies
 
         if not any(isinstance(one, callback.Sizing) for one in trainer.callbacks):
             raise InputError(
@@ -65,14 +65,14 @@ class Patches:
         return self._fit(lambda: fit(*args, **kwargs))
 
     def _train(self, train: Method, trainer: Any, args: Any, kwargs: Any) -> Any:
-        from batchfit._hosts.transformers.host import reading_marked_states
+        from batchfit._trainers.transformers.adapter import reading_marked_states
 
         with reading_marked_states():
             return self._fit(lambda: self._attached(train, trainer, args, kwargs))
 
     def _attached(self, method: Method, trainer: Any, args: Any, kwargs: Any) -> Any:
         """For this call alone, so that the script can still attach by itself later."""
-        from batchfit._hosts.transformers.finder import is_attached
+        from batchfit._trainers.transformers.finder import is_attached
         from batchfit.transformers import attach
 
         with contextlib.ExitStack() as stack:

@@ -46,7 +46,7 @@ def _guard_resuming(connector: type) -> None:
     def guarded(self: Any) -> None:
         restore(self)
         if "batchfit" in (checkpoint := vars(self).get("_loaded_checkpoint") or {}):
-            from batchfit._hosts.lightning.resuming_without import refuse_other_sizes
+            from batchfit._trainers.lightning.resuming_without import refuse_other_sizes
 
             refuse_other_sizes(self.trainer, checkpoint)
 

@@ -15,13 +15,13 @@ from batchfit._core.progress import Progress
 from batchfit._core.recovery import Recovery
 from batchfit._core.result import Result
 from batchfit._explain.leaks import Watcher
-from batchfit._hosts import driver
-from batchfit._hosts.first_updates import FirstUpdates
-from batchfit._hosts.keras.host import KerasHost, earlier_plan
-from batchfit._hosts.keras.internals import Fit
-from batchfit._hosts.keras.recovery import Net, PredictionNet, TrainingNet
 from batchfit._recovery.shortage import Splitting
 from batchfit._recovery.way import Way
+from batchfit._trainers import driver
+from batchfit._trainers.first_updates import FirstUpdates
+from batchfit._trainers.keras.adapter import KerasAdapter, earlier_plan
+from batchfit._trainers.keras.internals import Fit
+from batchfit._trainers.keras.recovery import PredictionRecovery, StepRecovery, TrainingRecovery
 
 __all__ = ["BatchFit"]
 
@@ -53,13 +53,9 @@ class BatchFit(keras.callbacks.Callback):
         self._sample = sample
         self.result: Result | None = None
         self.recoveries: list[Recovery] = []
-        self._nets: dict[str, Net] = {}
-        self._running: tuple[KerasHost, Watcher, int] | None = None
+        self._recovery_by_stage: dict[str, StepRecovery] = {}
+        self._running: tuple[KerasAdapter, Watcher, int] | None = None
         self._is_sized, self._test_stage = False, "test"
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Release 0.1.0 pickled it without these."""
-        self.__dict__.update({"recoveries": [], "_nets": {}, **state})
 
     def set_model(self, model: Any) -> None:
         registry.refuse_keras_2(model)
@@ -78,25 +74,28 @@ class BatchFit(keras.callbacks.Callback):
         self._is_sized = False
 
     def _size(self, arguments: dict[str, Any]) -> None:
-        self.result, self.recoveries, self._nets, self._running, host = None, [], {}, None, None
+        self.result, self.recoveries, self._recovery_by_stage, self._running, adapter = None, [], {}, None, None
         with Progress(self._options.verbose) as progress:
             try:
-                host = KerasHost(fit := Fit(self.model, arguments), self._options, self._sample, progress)
-                decision = driver.decide(host.workload, self._options, progress, host.recall())
+                adapter = KerasAdapter(fit := Fit(self.model, arguments), self._options, self._sample, progress)
+                decision = driver.decide(adapter.workload, self._options, progress, adapter.recall())
             except Exception as error:
-                has_lost_rows = host is None and progress.streams_drawn_from
+                has_lost_rows = adapter is None and progress.streams_drawn_from
                 if has_lost_rows or not driver.may_go_on_after(error, earlier_plan(self.model, arguments)):
                     raise
-                if host:
-                    host.put_drawn_rows_back()
+                if adapter:
+                    adapter.put_drawn_rows_back()
                 return
-            decision, self.result = driver.apply(decision, host)
+            decision, self.result = driver.apply(decision, adapter)
             progress.say(str(self.result))
         splitting = decision.limits.splitting
         if splitting.way != Way() or (self._options.recover and steps.can_recover(fit.model)):
-            net = TrainingNet(fit.model, host.workload, self._options, self.recoveries, splitting)
-            self._nets["training"], net.first_updates = net, FirstUpdates(decision, decision.run.devices)
-        self._spread_net("validation", splitting)
+            recovery = TrainingRecovery(fit.model, adapter.workload, self._options, self.recoveries, splitting)
+            self._recovery_by_stage["training"], recovery.first_updates = (
+                recovery,
+                FirstUpdates(decision, decision.run.devices),
+            )
+        self._start_recovery("validation", splitting)
         self._has_batch_hooks = fit.has_batch_hooks(but_for=self)
         if self.params:  # one dict, shared by all callbacks; the progress bar alone keeps a copy
             self.params.update(driver.hyperparameters(self.result), steps=fit.batches_per_epoch)
@@ -104,48 +103,48 @@ class BatchFit(keras.callbacks.Callback):
                 if isinstance(callback, keras.callbacks.ProgbarLogger):
                     callback.set_params(self.params)
         watcher = Watcher(registry.devices_in_use, quiet_steps=fit.batches_per_epoch or 0)
-        self._running = (host, watcher, fit.model.steps_per_execution)
+        self._running = (adapter, watcher, fit.model.steps_per_execution)
 
     def _can_evaluate_in_parts(self) -> bool:
         return self._options.recover and not private_names.missing("keras") and steps.can_evaluate_in_parts(self._model)
 
-    def _spread_net(self, stage: str, splitting: Splitting) -> None:
+    def _start_recovery(self, stage: str, splitting: Splitting) -> None:
         if self._can_evaluate_in_parts():
-            self._nets[stage] = Net(self._model, stage, self._options, self.recoveries, splitting)
+            self._recovery_by_stage[stage] = StepRecovery(self._model, stage, self._options, self.recoveries, splitting)
 
     def _before_batch(self, stage: str) -> None:
-        if net := self._nets.get(stage):
-            net.before_batch()
+        if recovery := self._recovery_by_stage.get(stage):
+            recovery.before_batch()
 
     # Not `on_train_batch_end`: with that hook Keras waits for the device at every step.
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         if self._running:
-            host, watcher, steps_in_a_call = self._running
-            host.before_batch(starts_epoch=batch == 0)
+            adapter, watcher, steps_in_a_call = self._running
+            adapter.before_batch(starts_epoch=batch == 0)
             watcher.step(steps_in_a_call)
             # Nobody can tell that a batch was drawn early, unless it is the next epoch's, or a callback is in between.
             is_last = batch + steps_in_a_call >= ((self.params or {}).get("steps") or math.inf)
-            if net := self._nets.get("training"):
-                net.before_batch(may_read_ahead=not (is_last or self._has_batch_hooks))
+            if recovery := self._recovery_by_stage.get("training"):
+                recovery.before_batch(may_read_ahead=not (is_last or self._has_batch_hooks))
 
     def on_test_begin(self, logs: Any = None) -> None:
         if self._running and Fit.encloses_call(self._model):
             self._test_stage = "validation"
-            if net := self._nets.get("validation"):
-                net.steps = 0
+            if recovery := self._recovery_by_stage.get("validation"):
+                recovery.steps = 0
         else:
             self._test_stage = "test"
-            self._spread_net("test", Splitting.after(self.result))
+            self._start_recovery("test", Splitting.after(self.result))
 
     def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
         self._before_batch(self._test_stage)
 
     def on_test_end(self, logs: Any = None) -> None:
-        self._nets.pop("test", None)
+        self._recovery_by_stage.pop("test", None)
 
     def on_predict_begin(self, logs: Any = None) -> None:
         if self._can_evaluate_in_parts():
-            self._nets["prediction"] = PredictionNet(
+            self._recovery_by_stage["prediction"] = PredictionRecovery(
                 self._model, self._options, self.recoveries, Splitting.after(self.result)
             )
 
@@ -153,11 +152,11 @@ class BatchFit(keras.callbacks.Callback):
         self._before_batch("prediction")
 
     def on_predict_end(self, logs: Any = None) -> None:
-        if isinstance(net := self._nets.pop("prediction", None), PredictionNet):
-            net.finish()
+        if isinstance(recovery := self._recovery_by_stage.pop("prediction", None), PredictionRecovery):
+            recovery.finish()
 
     def on_train_end(self, logs: Any = None) -> None:
         if self._running:
-            host, _, _ = self._running
-            host.finish()
-            self._running, self._nets = None, {}
+            adapter, _, _ = self._running
+            adapter.finish()
+            self._running, self._recovery_by_stage = None, {}

@@ -13,7 +13,7 @@ from batchfit._backends.keras import internals, rates
 from batchfit._core.options import CALLBACK_OPTIONS
 from batchfit._core.recovery import Recovery
 from batchfit._core.result import Result
-from batchfit._hosts.keras import tuning
+from batchfit._trainers.keras import tuning
 from batchfit._trial.oom import is_oom
 from batchfit.keras import BatchFit
 

@@ -8,8 +8,8 @@ from batchfit._core.errors import InputError
 from batchfit._core.options import CALLBACK_OPTIONS, TUNER_OPTIONS, Mode, Options, as_count
 from batchfit._core.recovery import Recovery
 from batchfit._core.result import Result
-from batchfit._hosts.lightning import internals, tuning
-from batchfit._hosts.lightning.callback import Sizing
+from batchfit._trainers.lightning import internals, tuning
+from batchfit._trainers.lightning.callback import Sizing
 
 __all__ = ["BatchFit", "Tuner"]
 

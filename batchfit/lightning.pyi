@@ -10,7 +10,7 @@ from batchfit._core.options import (
 )
 from batchfit._core.recovery import Recovery
 from batchfit._core.result import Result
-from batchfit._hosts.lightning.callback import Sizing
+from batchfit._trainers.lightning.callback import Sizing
 
 class BatchFit(Sizing):
     """Makes `fit` train at the largest batch size that fits and that the run can bear, and scales the rate to match.

@@ -8,7 +8,7 @@ with needs_extra("batchfit.transformers", "transformers", "transformers"):
     import transformers
 
 from batchfit._core.options import TRAINER_OPTIONS
-from batchfit._hosts.transformers.finder import Finder, is_attached
+from batchfit._trainers.transformers.finder import Finder, is_attached
 
 __all__ = ["Finder", "attach"]
 

@@ -3,7 +3,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 from batchfit._core.options import LossReduction, Mode, Objective, Scaling
-from batchfit._hosts.transformers.finder import Finder
+from batchfit._trainers.transformers.finder import Finder
 
 def attach(
     trainer: Any,

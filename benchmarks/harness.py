@@ -16,6 +16,8 @@ from tools.rig import tensorflow_pool
 # Without it glibc keeps freed tensors, and a limit moves with the sizes that were tried before.
 os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"
 os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+# No folder can be made there, so every search is a first one.
+os.environ["BATCHFIT_CACHE"] = os.devnull
 #: The first seed of the generated jobs. None from here on was used to build or mend anything.
 FIRST_SEED = 5000
 _SERVER = multiprocessing.get_context("forkserver")
@@ -30,7 +32,6 @@ def _quietly(environment, function, *arguments):
         tensorflow_pool.take_in_one_piece()
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        os.environ["BATCHFIT_CACHE"] = environment.get("BATCHFIT_CACHE", folder)
         return function(*arguments)
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import tempfile
 import time
 from unittest import mock
 
@@ -22,6 +23,7 @@ CAP = 8192 if ON_CARD else 300
 ROWS = 1_000_000
 #: Each search is run this often, and the one with the median time is reported.
 RUNS = 3
+REMEMBERED = "batchfit, remembered"
 #: The sizes of the steps that were begun, and of those that ended. Global, so that no finder restores them.
 begun, ended = [], []
 
@@ -138,6 +140,28 @@ def search(name, finder, start):
     return Search(size, len(set(begun)), sum(begun), errors, seconds)
 
 
+def keeping_a_batch_that_fits(name, size):
+    """What the callback's search costs, in the run's own steps: by samples, and by time."""
+    from batchfit.lightning import BatchFit
+
+    class Clock(pl.Callback):
+        def on_train_batch_start(self, *_):
+            starts.append((time.perf_counter(), sum(begun)))
+
+    def fit(*callbacks):
+        starts.clear()
+        begun.clear()
+        started = time.perf_counter()
+        harness.quiet_trainer(*callbacks, Clock(), accelerator=DEVICE, max_steps=8).fit(Module(name, size))
+        return starts[0][0] - started, starts[0][1], (starts[-1][0] - starts[1][0]) / (len(starts) - 2)
+
+    starts = []
+    fit()  # loads what is lazy
+    set_up, _, step = fit()
+    with_search, samples, _ = fit(BatchFit(effective_batch_size="keep", verbose=False))
+    return f"{samples / size:.1f} steps by samples, and {(with_search - set_up) / step:.1f} by time"
+
+
 @dataclasses.dataclass
 class Search:
     size: int
@@ -196,15 +220,21 @@ def keras_search(finder):
     return Search(size, len({each[0] for each in tried}), rows, errors, time.perf_counter() - started)
 
 
+def remembered(run_search):
+    """The second of two searches, each in its own process, with one cache."""
+    with tempfile.TemporaryDirectory() as cache:
+        return [run_search("batchfit", None, BATCHFIT_CACHE=cache) for _ in range(2)][1]
+
+
 def compare(model, finders, run_search, survives, baseline):
     limit = harness.true_limit(lambda size: survives(size, 2))
-    finders, start = ["batchfit", *finders], 1 << (4 * limit).bit_length()
+    finders, start = ["batchfit", REMEMBERED, *finders], 1 << (4 * limit).bit_length()
     finished = {finder: [] for finder in finders}
     for finder in finders * RUNS:
         try:
-            finished[finder].append(run_search(finder, start))
+            finished[finder].append(remembered(run_search) if finder == REMEMBERED else run_search(finder, start))
         except Exception as error:  # the peers do not know oneDNN's way of running out of memory
-            if finder == "batchfit" or not harness.ran_out_of_memory(error):
+            if "batchfit" in finder or not harness.ran_out_of_memory(error):
                 raise
     medians = {
         finder: sorted(runs, key=lambda run: run.seconds)[len(runs) // 2] for finder, runs in finished.items() if runs
@@ -239,13 +269,13 @@ def main():
         "seconds (of the baseline)",
         "survives",
     )
-    for name in parser.parse_args().models:
+    for name in (names := parser.parse_args().models):
         if name == "Keras":
             cap = harness.tensorflow_cap(CAP)
             compare(
                 "Keras CNN",
                 ["double and bisect"],
-                lambda finder, _, cap=cap: harness.isolated(keras_search, finder, **cap),
+                lambda finder, _, cap=cap, **cache: harness.isolated(keras_search, finder, **cap, **cache),
                 lambda size, steps, cap=cap: harness.completes(keras_train, size, steps, **cap),
                 "double and bisect",
             )
@@ -253,10 +283,13 @@ def main():
             compare(
                 name,
                 ["Lightning binsearch", "Lightning power", "accelerate", "toma"],
-                lambda finder, start, name=name: harness.isolated(search, name, finder, start),
+                lambda finder, start, name=name, **cache: harness.isolated(search, name, finder, start, **cache),
                 lambda size, steps, name=name: harness.completes(train, name, size, steps),
                 "Lightning binsearch",
             )
+    for name in [name for name in names if name in MODELS]:
+        cost = harness.isolated(keeping_a_batch_that_fits, name, 256)
+        print(f"\n{name}, a batch of 256 that fits and is kept: the search costs {cost}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Sizes a run for 300 MiB of memory, and then outlives a real out-of-memory error in the middle of it."""
+"""In 300 MiB of memory: sizes a run, survives a real out-of-memory error in it, and fits a contrastive batch."""
 
 import sys
 import warnings
@@ -17,6 +17,7 @@ device = "cuda" if torch.cuda.is_available() else "cpu"
 def act_like_a_small_card() -> None:
     """From here on, the allocator refuses what would go past `MEMORY`."""
     if device == "cuda":
+        torch.cuda.empty_cache()
         torch.cuda.set_per_process_memory_fraction(MEMORY / torch.cuda.get_device_properties(0).total_memory)
     elif sys.platform == "linux":
         process = psutil.Process()
@@ -28,6 +29,18 @@ def act_like_a_small_card() -> None:
 def compute_loss(model: nn.Module, batch: list[torch.Tensor]) -> torch.Tensor:
     signals, labels = (column.to(device) for column in batch)
     return nn.functional.cross_entropy(model(signals).mean(1), labels)
+
+
+def contrastive_loss(model: nn.Module, pairs: list[torch.Tensor]) -> torch.Tensor:
+    """Every other pair of the batch is a negative, so gradient accumulation would compute another loss."""
+    left, right = (model(side.to(device)).mean(1) for side in pairs)
+    return nn.functional.cross_entropy(left @ right.T, torch.arange(len(left), device=device))
+
+
+def gradient_of(model: nn.Module) -> torch.Tensor:
+    gradient = torch.cat([weight.grad.flatten() for weight in model.parameters()])
+    model.zero_grad()
+    return gradient
 
 
 def new_run() -> tuple[nn.Module, torch.optim.Optimizer]:
@@ -45,6 +58,11 @@ loader = DataLoader(TensorDataset(signals, labels), batch_size=2048, shuffle=Tru
 spare_model, spare_optimizer = new_run()
 compute_loss(spare_model, [signals[:64], labels[:64]]).backward()
 spare_optimizer.step()
+
+# For part 3: the gradient of 512 pairs, while there is still room for it.
+encoder, pairs = new_run()[0], [signals[:512], signals[:512] + torch.randn(512, 256, 4)]
+contrastive_loss(encoder, pairs).backward()
+uncapped = gradient_of(encoder)
 act_like_a_small_card()
 
 print("1. The recipe asks for batches of 2,048. What fits in 300 MiB?\n")
@@ -66,3 +84,10 @@ for step, batch in enumerate(batchfit.rebatch(loader, result)):
         print(f"  step {step:>2}: loss {loss.item():.2f}")
 
 print(f"\nRows trained: {rows_trained:,} of {len(labels):,}. Out-of-memory errors survived: {len(guard.recoveries)}.")
+
+print("\n3. A contrastive batch of 512 pairs, which does not fit, and whose loss cannot be split.\n")
+guard = batchfit.Guard(encoder, contrastive_loss)
+guard.backward(pairs)
+distance = (gradient_of(encoder) - uncapped).norm() / uncapped.norm()
+print(f"\nThe batch was {guard.recoveries[0].way}. Its gradient differs from the uncapped one by {distance:.0e}.")
+sys.exit(bool(distance > 1e-4))

@@ -12,8 +12,8 @@ from batchfit._core.progress import Progress
 from batchfit._core.report import Report
 from batchfit._core.result import Result
 from batchfit._explain.explain import report_on
-from batchfit._hosts.driver import decide
 from batchfit._plan.history import History
+from batchfit._trainers.driver import decide
 from batchfit._trial.ranks import Needs
 from batchfit._trial.workload import Workload
 

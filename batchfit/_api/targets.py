@@ -62,12 +62,12 @@ def with_workload(
     registry.refuse_keras_2(target)
     private_names.require("torch", "accelerate", "tensorflow")
     if any(registry.is_instance(target, package, "LightningModule") for package in _LIGHTNINGS):
-        from batchfit._hosts.lightning.standalone import with_module
+        from batchfit._trainers.lightning.standalone import with_module
 
         inputs.allow("a LightningModule", "data", "sample", "val_data", "state", "trainer")
         return with_module(target, inputs.trainer, inputs.data, inputs.val_data, inputs.sample, options, progress, work)
     if inputs.is_a_trainer:
-        from batchfit._hosts.transformers.workload import for_call as for_trainer
+        from batchfit._trainers.transformers.workload import for_call as for_trainer
 
         inputs.allow("a Trainer", "sample", "state")
         with registry.random_state_kept():

@@ -12,6 +12,7 @@ from batchfit._backends.pool import Pool
 from batchfit._core.errors import InputError
 from batchfit._data import batches, layout, rows
 from batchfit._data.data import Data, Mismatch
+from batchfit._data.nodes import Batch
 from batchfit._data.scan import LongestRows, Scan, extents, row_extents
 from batchfit._trial.objects import reads_a_stream
 from batchfit._trial.snapshot import Snapshot
@@ -22,7 +23,7 @@ _MOST_HEAVY_BATCHES = 4
 MOST_BATCHES_DRAWN_AHEAD = 64
 
 
-def size_of(batch: Any) -> int:
+def size_of(batch: Batch) -> int:
     """An object that batchfit cannot look into counts as one row."""
     return batches.rows_in(batch) if batches.has_columns(batch) else 1
 
@@ -31,7 +32,7 @@ def counted(stream: Iterable[Any]) -> Iterator[tuple[Any, int]]:
     return ((batch, size_of(batch)) for batch in stream)
 
 
-def _weights(batch: Any) -> list[int]:
+def _weights(batch: Batch) -> list[int]:
     arrays = [leaf for leaf in batches.leaves(batch) if batches.is_array(leaf)]
     if not arrays:
         return row_extents(batch)

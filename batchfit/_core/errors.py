@@ -1,7 +1,6 @@
 """What batchfit raises and warns with."""
 
 import contextlib
-import importlib
 import itertools
 import sys
 import tempfile
@@ -44,13 +43,6 @@ class BatchFitWarning(UserWarning):
 
 class MemoryLeakWarning(BatchFitWarning):
     """Memory grows from step to step."""
-
-
-def __getattr__(name: str) -> object:
-    """Release 0.1.0's pickles look for `NothingFitsError` here."""
-    if name != "NothingFitsError":
-        raise AttributeError(name)
-    return importlib.import_module("batchfit._core.report").NothingFitsError
 
 
 def warn(message: str, kind: type[BatchFitWarning] = BatchFitWarning) -> None:

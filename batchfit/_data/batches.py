@@ -12,6 +12,7 @@ import numpy as np
 import optree
 
 from batchfit._core.errors import InputError
+from batchfit._data.nodes import Batch
 
 #: No framework indexes more rows than this.
 LARGEST_BATCH = 2**31 - 1
@@ -27,11 +28,11 @@ def _is_plain_column(value: object) -> bool:
     return isinstance(value, list | tuple) and len(value) > 0 and isinstance(value[0], str | bytes | int | float)
 
 
-def has_columns(batch: Any) -> bool:
+def has_columns(batch: Batch) -> bool:
     return any(is_array(leaf) or _is_plain_column(leaf) for leaf in leaves(batch))
 
 
-def map_leaves(function: Callable[[Any], Any], batch: Any) -> Any:
+def map_leaves(function: Callable[[Any], Any], batch: Batch) -> Any:
     def visit(leaf: Any) -> Any:
         if isinstance(leaf, Mapping):  # Hugging Face's BatchEncoding and the like
             mapped = copy.copy(leaf) if isinstance(leaf, MutableMapping) else {}
@@ -48,7 +49,7 @@ def map_leaves(function: Callable[[Any], Any], batch: Any) -> Any:
     return optree.tree_map(visit, batch, is_leaf=is_leaf)
 
 
-def leaves(batch: Any) -> list[Any]:
+def leaves(batch: Batch) -> list[Any]:
     found: list[Any] = []
 
     def collect(leaf: Any) -> Any:
@@ -59,7 +60,7 @@ def leaves(batch: Any) -> list[Any]:
     return found
 
 
-def rows_in(batch: Any, name: str = "the batch") -> int:
+def rows_in(batch: Batch, name: str = "the batch") -> int:
     """The length of the first axis that most of the batch's arrays share."""
     found = leaves(batch)
     lengths = [int(leaf.shape[0]) for leaf in found if is_array(leaf)]
@@ -149,7 +150,7 @@ def joined(parts: Sequence[Any]) -> Any:
     return map_leaves(join, parts[0])
 
 
-def take_rows(batch: Any, indices: Any) -> Any:
+def take_rows(batch: Batch, indices: Any) -> Any:
     rows = rows_in(batch)
 
     def pick(leaf: Any) -> Any:
@@ -162,11 +163,11 @@ def take_rows(batch: Any, indices: Any) -> Any:
     return map_leaves(pick, batch)
 
 
-def repeat_rows(batch: Any, size: int) -> Any:
+def repeat_rows(batch: Batch, size: int) -> Any:
     return take_rows(batch, np.arange(size) % rows_in(batch))
 
 
-def nbytes(batch: Any) -> int:
+def nbytes(batch: Batch) -> int:
     return sum(getattr(leaf, "nbytes", None) or sys.getsizeof(leaf) for leaf in leaves(batch))
 
 

@@ -70,10 +70,10 @@ class Data:
     sample_rows: int | None = None
     notes: tuple[str, ...] = ()
 
-    def batch(self, size: int, turn: int = 0) -> Any:
-        if turn == TWICE and not self.trial_rows.makes_twice:
+    def batch(self, size: int, draw: int = 0) -> Any:
+        if draw == TWICE and not self.trial_rows.makes_twice:
             return batches.repeat_rows(self.batch(size // 2), size)
-        return self.trial_rows.batch(size, turn)
+        return self.trial_rows.batch(size, draw)
 
     def batches_per_epoch(self, size: int) -> int | None:
         if self.rows is None:
@@ -88,7 +88,7 @@ class Data:
 
     def with_batches_changed(self, change: Callable[[Any], Any]) -> Data:
         make = self.trial_rows.batch
-        changed = dataclasses.replace(self.trial_rows, batch=lambda size, turn: change(make(size, turn)))
+        changed = dataclasses.replace(self.trial_rows, batch=lambda size, draw: change(make(size, draw)))
         return dataclasses.replace(self, trial_rows=changed)
 
     def converted(self, convert: Callable[[Any], Any]) -> Data:

@@ -7,6 +7,7 @@ import numpy as np
 
 from batchfit._data import batches
 from batchfit._data.data import Harm, Mismatch
+from batchfit._data.nodes import Batch
 
 #: With less to go by, random labels could look laid out.
 _LEAST_BATCHES, _LEAST_ROWS = 4, 32
@@ -19,7 +20,7 @@ def batches_to_see(size: int) -> int:
     return max(_LEAST_BATCHES, -(-2 * _LEAST_ROWS // size))
 
 
-def _labels(batch: Any) -> dict[int, list[bytes]]:
+def _labels(batch: Batch) -> dict[int, list[bytes]]:
     """By their place in the batch: the columns that could be labels or groups, with a value for each row."""
     found = {}
     for place, leaf in enumerate(batches.leaves(batch)):
@@ -71,7 +72,7 @@ def broken_layout(
     return None
 
 
-def _shapes(batch: Any) -> list[Any]:
+def _shapes(batch: Batch) -> list[Any]:
     return [tuple(leaf.shape) for leaf in batches.leaves(batch) if batches.is_array(leaf)]
 
 
@@ -93,7 +94,7 @@ def why_not_cut(drawn: Sequence[Any]) -> str | None:
     return None if have_one_shape(drawn) else "its batches differ in shape, and how they are padded is not known"
 
 
-def row_shapes(batch: Any) -> list[Any]:
+def row_shapes(batch: Batch) -> list[Any]:
     return [shape[1:] for shape in _shapes(batch)]
 
 

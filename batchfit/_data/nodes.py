@@ -4,8 +4,10 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, MutableMapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
+#: What a step gets: arrays of any framework, nested in tuples, lists, dicts and dataclasses.
+Batch: TypeAlias = Any
 #: A list this short may be a batch's columns, of any kinds.
 _FEW = 8
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchfit._data import splitting
-from batchfit._data.nodes import arrays_in, map_arrays, shape_of
+from batchfit._data.nodes import Batch, arrays_in, map_arrays, shape_of
 
 Shapes = tuple[tuple[int, ...], ...]
 #: Shorter rows, and less padding, leave too little to gain.
@@ -46,7 +46,7 @@ def filled(array: Any, axis: int, before: int, after: int, filler: Any) -> Any:
     )
 
 
-def shapes_of(batch: Any) -> Shapes:
+def shapes_of(batch: Batch) -> Shapes:
     """Of one row of each array."""
     return tuple(tuple(length or 0 for length in (shape_of(array) or ())[1:]) for array in arrays_in(batch))
 
@@ -89,12 +89,12 @@ class Padding:
         found = [{shapes[one.place][one.axis - 1] for one in length.axes} for length in self.lengths]
         return np.array([max(widths) for widths in found]) if all(len(widths) == 1 for widths in found) else None
 
-    def of_rows(self, batch: Any) -> Any:
+    def of_rows(self, batch: Batch) -> Any:
         """A row for each of the batch's, and a column for each length."""
         arrays, widths = arrays_in(batch), self.widths(shapes_of(batch))
         return np.stack([one.of_rows(arrays, width) for one, width in zip(self.lengths, widths, strict=True)], 1)
 
-    def trimmed(self, batch: Any, rows: int, places: Sequence[int], widths: Sequence[int]) -> Any:
+    def trimmed(self, batch: Batch, rows: int, places: Sequence[int], widths: Sequence[int]) -> Any:
         """The rows at `places`, with only so many positions for each length."""
         arrays = arrays_in(batch)
         spans = {id(array): [slice(None)] * len(shape_of(array) or ()) for array in arrays}
@@ -125,7 +125,7 @@ def widest(all_shapes: Sequence[Shapes]) -> Shapes | None:
     return tuple(tuple(map(max, zip(*same, strict=True))) for same in zip(*all_shapes, strict=True))
 
 
-def widened(batch: Any, shapes: Shapes, padding: Padding | None) -> Any:
+def widened(batch: Batch, shapes: Shapes, padding: Padding | None) -> Any:
     """Where `padding` does not tell how, zeros are added at the end, and to labels the value that losses leave out."""
     arrays = arrays_in(batch)
     labels = batch.get("labels") if isinstance(batch, Mapping) else None
@@ -225,7 +225,7 @@ def _as_one(lengths: Sequence[Length]) -> Length:
     return Length(axes, lengths[0].is_left_padded, counts)
 
 
-def candidates(batch: Any, rows: int) -> list[Padding]:
+def candidates(batch: Batch, rows: int) -> list[Padding]:
     """The ways to read the batch's padding. The one that would trim most comes first."""
     arrays, shapes = arrays_in(batch), shapes_of(batch)
     if not all(map(is_dense, arrays)):

@@ -10,51 +10,53 @@ import optree
 
 from batchfit._data import batches
 from batchfit._data.heaviest import LIKELY_EPOCHS, RARE_EPOCHS, Heaviest
+from batchfit._data.nodes import Batch
 from batchfit._data.scan import is_text
 
-#: Turns from 0 up to this one start at different places in the rows.
-TURNS = 8
-#: These turns give the heaviest batches that a run is likely to draw, and not the heaviest that it could.
-LIKELY_TURNS = (-2, -1)
+#: A draw is the number of one of the batches that trials can get at each size. Those from 0 up to this one start
+#: at different places in the rows.
+DRAWS = 8
+#: These draws give the heaviest batches that a run is likely to draw, and not the heaviest that it could.
+LIKELY_DRAWS = (-2, -1)
 #: These give the heaviest that a long run would draw.
-RARE_TURNS = (-4, -3)
-#: This turn gives the first turn's batch of half the size, twice over.
+RARE_DRAWS = (-4, -3)
+#: This draw gives the first draw's batch of half the size, twice over.
 TWICE = -5
 
 
 @dataclasses.dataclass(frozen=True)
 class Rows:
-    #: `batch(size, turn)` has exactly `size` rows. They are distinct while there are enough.
+    #: `batch(size, draw)` has exactly `size` rows. They are distinct while there are enough.
     batch: Callable[[int, int], Any]
-    #: The turns that every trial runs: several where no one batch is the heaviest in every way.
-    heavy_turns: tuple[int, ...] = (0,)
-    #: Other turns give batches of the same shape with other content.
+    #: The draws that every trial runs: several where no one batch is the heaviest in every way.
+    heavy_draws: tuple[int, ...] = (0,)
+    #: Other draws give batches of the same shape with other content.
     has_other_batches: bool = False
     #: Set where batches are not padded, so that one long row does not make its whole batch heavy.
     unpadded: Heaviest | None = None
-    #: `batch` knows the turn `TWICE`, since what it makes may not be cut into rows again.
+    #: `batch` knows the draw `TWICE`, since what it makes may not be cut into rows again.
     makes_twice: bool = False
     #: Of the longest row in the data set, where rows differ.
     longest_index: Any = None
 
 
-def _no_rows(size: int, turn: int) -> Any:
+def _no_rows(size: int, draw: int) -> Any:
     raise NotImplementedError("only data that was scanned is asked for a batch")
 
 
 NO_ROWS = Rows(_no_rows)
 
 
-def window(count: int, size: int, turn: int) -> Any:
-    """Places among `count` rows. A turn starts at the same row at every size."""
-    return (max(0, turn) * count // TURNS + np.arange(size)) % count
+def window(count: int, size: int, draw: int) -> Any:
+    """Places among `count` rows. A draw starts at the same row at every size."""
+    return (max(0, draw) * count // DRAWS + np.arange(size)) % count
 
 
 def at_places(places: Callable[[int, int], Any], put_together: Callable[[Any], Any], **facts: Any) -> Rows:
-    """`put_together` makes a batch of the rows at some places, and `places(size, turn)` chooses those."""
+    """`put_together` makes a batch of the rows at some places, and `places(size, draw)` chooses those."""
 
-    def batch(size: int, turn: int) -> Any:
-        return put_together(np.tile(places(size // 2, 0), 2) if turn == TWICE else places(size, turn))
+    def batch(size: int, draw: int) -> Any:
+        return put_together(np.tile(places(size // 2, 0), 2) if draw == TWICE else places(size, draw))
 
     return Rows(batch, makes_twice=True, **facts)
 
@@ -65,9 +67,9 @@ def in_order(count: int, put_together: Callable[[Any], Any]) -> Rows:
 
 
 def by_weight(heaviest: Heaviest, put_together: Callable[[Any], Any]) -> Rows:
-    def places(size: int, turn: int) -> Any:
-        epochs = RARE_EPOCHS if turn in RARE_TURNS else LIKELY_EPOCHS
-        return heaviest.likely(size, epochs)[turn % 2] if turn < 0 else heaviest.batch(size)
+    def places(size: int, draw: int) -> Any:
+        epochs = RARE_EPOCHS if draw in RARE_DRAWS else LIKELY_EPOCHS
+        return heaviest.likely(size, epochs)[draw % 2] if draw < 0 else heaviest.batch(size)
 
     return at_places(places, put_together, unpadded=heaviest)
 
@@ -76,7 +78,7 @@ def _text_length(value: object) -> int:
     return len(value) if isinstance(value, str | bytes) else 0  # a column may have missing values
 
 
-def row_lengths(batch: Any) -> list[Any]:
+def row_lengths(batch: Batch) -> list[Any]:
     """For each column whose rows differ in length, which within one batch are ragged tensors and text."""
     count, lengths = batches.rows_in(batch), []
     for leaf in batches.leaves(batch):
@@ -91,14 +93,14 @@ def _longest_places(lengths: Sequence[Any]) -> Any:
     return np.unique([column.argmax() for column in lengths])
 
 
-def longest_of(batch: Any) -> Any:
+def longest_of(batch: Batch) -> Any:
     """The whole batch, where its rows do not differ."""
     return batches.take_rows(batch, _longest_places(lengths)) if (lengths := row_lengths(batch)) else batch
 
 
-def repeating(batch: Any) -> Rows:
+def repeating(batch: Batch) -> Rows:
     longest = longest_of(batch)
-    return Rows(lambda size, turn: batches.repeat_rows(longest, size))
+    return Rows(lambda size, draw: batches.repeat_rows(longest, size))
 
 
 def of_ragged(columns: Any, epoch: Sequence[int] | None = None, keeps_order: bool = False) -> Rows:
@@ -114,11 +116,11 @@ def of_arrays(columns: Any, shuffles: bool) -> Rows:
         return of_ragged(columns, keeps_order=not shuffles)
     count = batches.rows_in(columns)
 
-    def batch(size: int, turn: int) -> Any:
+    def batch(size: int, draw: int) -> Any:
         distinct = min(size, count)
-        drawn = np.random.default_rng(abs(turn)).choice(count, distinct, replace=False)
+        drawn = np.random.default_rng(abs(draw)).choice(count, distinct, replace=False)
         # Arrays on disk can be read only in rising order.
-        taken = batches.take_rows(columns, np.sort(drawn if shuffles else window(count, distinct, turn)))
+        taken = batches.take_rows(columns, np.sort(drawn if shuffles else window(count, distinct, draw)))
         return taken if distinct == size else batches.repeat_rows(taken, size)
 
     return Rows(batch, has_other_batches=count > 1)
@@ -140,8 +142,8 @@ def padded_to_the_longest(longest: Sequence[Any]) -> Rows:
 def as_they_are(heaviest: Sequence[Any], own_size: int) -> Rows:
     """For ready-made batches."""
 
-    def batch(size: int, turn: int) -> Any:
-        chosen = heaviest[turn % len(heaviest)]
+    def batch(size: int, draw: int) -> Any:
+        chosen = heaviest[draw % len(heaviest)]
         return batches.map_leaves(lambda leaf: leaf, chosen) if size == own_size else batches.repeat_rows(chosen, size)
 
-    return Rows(batch, heavy_turns=tuple(range(len(heaviest))))
+    return Rows(batch, heavy_draws=tuple(range(len(heaviest))))

@@ -11,6 +11,7 @@ import numpy as np
 
 from batchfit._core.progress import Progress
 from batchfit._data.batches import is_array, leaves
+from batchfit._data.nodes import Batch
 
 READ_FROM_A_STREAM = "the data did not start over: if it is a stream, the rows read here are gone from it"
 SCAN_SECONDS = 30.0
@@ -35,7 +36,7 @@ def holds_prose(row: Any) -> bool:
     return any(" " in text for text in texts) or (bool(texts) and not any(map(is_array, found)))
 
 
-def extents(batch: Any) -> list[int]:
+def extents(batch: Batch) -> list[int]:
     """Every length in a batch other than its number of rows."""
     found: list[int] = []
     for leaf in leaves(batch):

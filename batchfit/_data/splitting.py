@@ -15,7 +15,7 @@ import numpy as np
 
 from batchfit._core.errors import BatchFitError
 from batchfit._data.batches import take
-from batchfit._data.nodes import Node, arrays_in, map_arrays, node_of, shape_of
+from batchfit._data.nodes import Batch, Node, arrays_in, map_arrays, node_of, shape_of
 
 #: A list this short is taken for columns, as in `[inputs, targets]`, and an axis this short for an image's channels.
 _FEW = 4
@@ -40,7 +40,7 @@ def values_in(array: Any) -> int:
     return math.prod(length or 1 for length in shape_of(array) or ())
 
 
-def rows_of(batch: Any) -> int:
+def rows_of(batch: Batch) -> int:
     counts = sorted(_possible_counts(batch, is_whole_batch=True) or ())
     if len(counts) == 1 or (counts and counts[-2] <= _FEW):
         return counts[-1]
@@ -85,7 +85,7 @@ def _kind_of(value: Any) -> object:
 
 
 def _with_some_rows(
-    batch: Any, rows: int, of_array: Callable[[Any, bool], Any], of_list: Callable[[list[Any]], list[Any]]
+    batch: Batch, rows: int, of_array: Callable[[Any, bool], Any], of_list: Callable[[list[Any]], list[Any]]
 ) -> Any:
     """`of_array` is told whether its array has the rows, or is the same for all."""
 
@@ -103,7 +103,7 @@ def _with_some_rows(
     return visit(batch, prefers_columns=True)
 
 
-def cut(batch: Any, rows: int, start: int, stop: int) -> Any:
+def cut(batch: Batch, rows: int, start: int, stop: int) -> Any:
     """`rows` is what `rows_of` has found."""
 
     def of_array(array: Any, has_rows: bool) -> Any:
@@ -112,7 +112,7 @@ def cut(batch: Any, rows: int, start: int, stop: int) -> Any:
     return _with_some_rows(batch, rows, of_array, lambda items: items[start:stop])
 
 
-def picked(batch: Any, rows: int, places: Sequence[int], trim: Callable[[Any], Any]) -> Any:
+def picked(batch: Batch, rows: int, places: Sequence[int], trim: Callable[[Any], Any]) -> Any:
     """A copy of the rows at `places`, of dense arrays that are trimmed first."""
 
     def of_array(array: Any, has_rows: bool) -> Any:
@@ -121,18 +121,18 @@ def picked(batch: Any, rows: int, places: Sequence[int], trim: Callable[[Any], A
     return _with_some_rows(batch, rows, of_array, lambda items: [items[place] for place in places])
 
 
-def width_of(batch: Any) -> int:
+def width_of(batch: Batch) -> int:
     """The longest second axis among its arrays."""
     return max((shape[1] or 0 for array in arrays_in(batch) if len(shape := shape_of(array) or ()) > 1), default=0)
 
 
-def shortened(batch: Any, kept: slice = slice(None, None, _FEW)) -> Any:
+def shortened(batch: Batch, kept: slice = slice(None, None, _FEW)) -> Any:
     """With shorter rows: some entries along the second axis, of the arrays that are longest there."""
     longest = width_of(batch)
     return map_arrays(lambda array: array[:, kept] if (shape_of(array) or ())[1:2] == (longest,) else array, batch)
 
 
-def weight_of(batch: Any) -> int:
+def weight_of(batch: Batch) -> int:
     """The values in a batch: a stand-in for the memory that a step takes on it, which needs no look at the device."""
     if isinstance(batch, str | bytes):
         return max(1, len(batch))

@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from batchfit._core.errors import BatchFitError
+from batchfit._data.nodes import Batch
 from batchfit._recovery import ladder
 from batchfit._recovery.causes import Held
 from batchfit._recovery.intact import Keeper
@@ -58,7 +59,7 @@ class Attempt:
         """A healthy step does not look for the rows of its batch."""
         return self._as_part()
 
-    def run(self, batch: Any, way: Way, earlier: Way) -> Any:
+    def run(self, batch: Batch, way: Way, earlier: Way) -> Any:
         """`earlier` is the way that the latest error led to."""
         work, keeper, self.way = self._work, self._keeper, way
         redoing: Context = contextlib.nullcontext()

@@ -8,6 +8,7 @@ from typing import Any
 
 from batchfit._core.errors import warn
 from batchfit._core.recovery import Recovery
+from batchfit._data.nodes import Batch
 from batchfit._data.splitting import CannotSplitError
 from batchfit._recovery.attempt import Attempt, Policy
 from batchfit._recovery.by_length.cutter import Cut, Cutter
@@ -50,7 +51,7 @@ class Executor:
         # Parts hold gradients that a whole batch does not, so they are risked only where an error is survived.
         self._cutter = cutter if policy is Policy.RECOVERS or self._planned.has_parts else None
 
-    def as_part(self, batch: Any, work: Work) -> Part:
+    def as_part(self, batch: Batch, work: Work) -> Part:
         try:
             if self._splitting.refusal:
                 raise CannotSplitError(self._splitting.refusal)
@@ -58,7 +59,7 @@ class Executor:
         except CannotSplitError as reason:
             return Uncut(batch, str(reason))
 
-    def run(self, batch: Any, step: int, work: Work) -> Any:
+    def run(self, batch: Batch, step: int, work: Work) -> Any:
         self._held.before_step()
         if self._gauge:
             self._measure(self._gauge, batch, work)
@@ -78,7 +79,7 @@ class Executor:
         cut = self._cut(batches, work, way)
         return cut and self._run_cut(cut, step, work, way, after_error)
 
-    def _way_for(self, batch: Any, whole: Callable[[], Part], work: Work) -> tuple[Way, bool]:
+    def _way_for(self, batch: Batch, whole: Callable[[], Part], work: Work) -> tuple[Way, bool]:
         """And whether an earlier error has set it."""
         if self._splitting.evidence:
             work.trust(self._splitting.evidence)
@@ -100,7 +101,7 @@ class Executor:
             self._learn_from(attempt, [one.batch for one in cut.whole.as_drawn], step, work, after_error)
         return output
 
-    def _learn_from(self, attempt: Attempt, batch: Any, step: int, work: Work, after_error: bool) -> None:
+    def _learn_from(self, attempt: Attempt, batch: Batch, step: int, work: Work, after_error: bool) -> None:
         if attempt.has_lost_parts_for_good:
             self._planned = attempt.way if self._planned.has_parts else self._planned
             self._shortage.way = attempt.way
@@ -112,7 +113,7 @@ class Executor:
         if attempt.error or not (self._planned.has_parts or work.recipe_rows):
             self._warn_once(step, attempt, work)
 
-    def _measure(self, gauge: Gauge, batch: Any, work: Work) -> None:
+    def _measure(self, gauge: Gauge, batch: Batch, work: Work) -> None:
         """It runs the step more often than the user asked for, so not on a batch that a fit has shown to be small."""
         self._gauge, whole = None, self.as_part(batch, work)
         if not isinstance(whole, Uncut) and whole.rows > max(1, self._splitting.rows_in_fit):

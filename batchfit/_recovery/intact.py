@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from batchfit._data.nodes import holds_plain_values, node_of, shape_of
+from batchfit._data.nodes import Batch, holds_plain_values, node_of, shape_of
 from batchfit._trial.objects import CONTAINERS, Undo, shallow_restorer, values_of
 
 
@@ -31,7 +31,7 @@ def write(array: Any, values: Any) -> None:
     array[...] = values
 
 
-def fresh(batch: Any) -> Any:
+def fresh(batch: Batch) -> Any:
     """A copy for a step to do with as it likes."""
     if shape_of(batch) is not None:
         return copied(batch)
@@ -64,7 +64,7 @@ class Keeper:
         self._counts: list[tuple[Any, int | None]] = []
 
     @contextlib.contextmanager
-    def keeping(self, batch: Any) -> Iterator[None]:
+    def keeping(self, batch: Batch) -> Iterator[None]:
         self._forget()
         for part in _parts_of(batch):
             if isinstance(part, CONTAINERS):

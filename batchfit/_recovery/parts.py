@@ -12,6 +12,7 @@ from typing import Any
 
 from batchfit._core.errors import InputError
 from batchfit._data import splitting
+from batchfit._data.nodes import Batch
 
 SplitBatch = Callable[[Any, int], Iterable[Any]]
 
@@ -66,7 +67,7 @@ class Part(abc.ABC):
 class Uncut(Part):
     """A batch that must stay in one piece."""
 
-    def __init__(self, batch: Any, reason: str) -> None:
+    def __init__(self, batch: Batch, reason: str) -> None:
         self._batch, self.reason, self.rows = batch, reason, 1
         with contextlib.suppress(splitting.CannotSplitError):
             self.rows = splitting.rows_of(batch)
@@ -82,7 +83,7 @@ class Uncut(Part):
         return [self]
 
 
-def split_by_user(batch: Any, split_batch: SplitBatch) -> Part:
+def split_by_user(batch: Batch, split_batch: SplitBatch) -> Part:
     return _SplitByUser(batch, split_batch)
 
 
@@ -93,7 +94,7 @@ class Slice(Part):
         self._whole, self._all_rows, self._start, self.rows = whole, all_rows, start, stop - start
 
     @classmethod
-    def of(cls, batch: Any) -> Slice:
+    def of(cls, batch: Batch) -> Slice:
         rows = splitting.rows_of(batch)
         return cls(batch, rows, 0, rows)
 
@@ -129,7 +130,7 @@ class Slice(Part):
 class _SplitByUser(Part):
     advice = "Check that the step can take the parts that your split_batch makes."
 
-    def __init__(self, batch: Any, split_batch: SplitBatch) -> None:
+    def __init__(self, batch: Batch, split_batch: SplitBatch) -> None:
         self._batch, self._split_batch = batch, split_batch
         self.rows = sum(1 for _ in split_batch(batch, 1))
         if not self.rows:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from batchfit._core.errors import BatchFitError
+from batchfit._data.nodes import Batch
 from batchfit._recovery.parts import Part
 from batchfit._recovery.way import Way
 
@@ -70,5 +71,5 @@ class Probe(abc.ABC):
         """Gives a function that runs a part as the executor would, and waits for the device."""
 
     @abc.abstractmethod
-    def bytes_of(self, batch: Any) -> float:
+    def bytes_of(self, batch: Batch) -> float:
         """Any measure that follows a pass's memory."""

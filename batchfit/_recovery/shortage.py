@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from batchfit._core.result import Result
-from batchfit._data.nodes import arrays_in, shape_of
+from batchfit._data.nodes import Batch, arrays_in, shape_of
 from batchfit._data.padding import Shapes
 from batchfit._data.splitting import weight_of
 from batchfit._plan.run import Sizes
@@ -25,7 +25,7 @@ class Shortage:
         self.way = Way()
         self._wait, self._split_in_a_row, self._since_error = _FIRST_WAIT // 2, 0, 0
 
-    def way_for(self, batch: Any, may_relax: bool) -> Way | None:
+    def way_for(self, batch: Batch, may_relax: bool) -> Way | None:
         """Called once for each batch. Until there has been an error, it does not look at it."""
         self._since_error += 1
         if self._lightest_failed == math.inf or weight_of(batch) < self._lightest_failed:
@@ -36,7 +36,7 @@ class Shortage:
             return None
         return self.way
 
-    def note_error(self, batch: Any, way: Way, was_relaxed: bool) -> None:
+    def note_error(self, batch: Batch, way: Way, was_relaxed: bool) -> None:
         self._lightest_failed, self.way = min(self._lightest_failed, weight_of(batch)), way
         if was_relaxed:
             is_new = self._split_in_a_row <= self._wait and self._since_error > _CALM * self._wait
@@ -57,7 +57,7 @@ class Sized:
     def of(cls, batches: Iterable[Any], headroom: float = 1) -> "Sized":
         return cls(tuple(map(_shapes, batches)), headroom)
 
-    def parts_for(self, batch: Any) -> int:
+    def parts_for(self, batch: Batch) -> int:
         shapes = _shapes(batch)
         if shapes in self.batches and self.headroom >= 1:
             return 1
@@ -94,7 +94,7 @@ class Splitting:
         return cls(rows_in_fit=max(result.batch_size, result.val_batch_size or 0) if result else 0)
 
 
-def _shapes(batch: Any) -> tuple[tuple[int, ...], ...]:
+def _shapes(batch: Batch) -> tuple[tuple[int, ...], ...]:
     return tuple(tuple(length or 1 for length in shape_of(array) or ()) for array in arrays_in(batch))
 
 

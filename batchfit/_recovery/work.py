@@ -6,6 +6,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 from batchfit._core.errors import BatchFitError
+from batchfit._data.nodes import Batch
 from batchfit._recovery.merging import Path, Rules
 from batchfit._recovery.parts import Part, Slice
 from batchfit._recovery.probe import Probe, Seen
@@ -51,7 +52,7 @@ class Work(abc.ABC):
     def whole(self) -> Any:
         """The step as it is without batchfit."""
 
-    def as_part(self, batch: Any) -> Part:
+    def as_part(self, batch: Batch) -> Part:
         """Raises `CannotSplitError`."""
         return Slice.of(batch)
 
@@ -66,7 +67,7 @@ class Work(abc.ABC):
         """After `NewPathError`. Raises `DoesNotAddUpError` if the earlier parts cannot stand."""
         raise NotImplementedError("only work that raises NewPathError is asked for this")
 
-    def evidence_for_regrouping(self, batch: Any, pieces: Sequence[Any]) -> Evidence:
+    def evidence_for_regrouping(self, batch: Batch, pieces: Sequence[Any]) -> Evidence:
         """`pieces` are batches that hold the rows of `batch` between them."""
         raise NotImplementedError("only a trainer whose accumulation is checked is asked for this")
 

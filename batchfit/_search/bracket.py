@@ -30,7 +30,7 @@ _NEAR_ENOUGH = 12
 _LEAP, _CAUTIOUS_LEAP = 2, 1.3
 #: Trials that the forecast may choose after one has failed. Bisection does the rest. Tuned on a CPU.
 _SECOND_CHANCES = 3
-#: After this many foreseen answers that their own trials belie, the boundary is searched for.
+#: After this many foreseen answers that their trials show to be off target, the boundary is searched for.
 _FORESEEN_ANSWERS = 2
 
 
@@ -67,10 +67,10 @@ def search(
 ) -> Found | None:
     """Try sizes until there is an answer, those in `opening` first. None means that no allowed size fits."""
     trials = _open_with(opening, run)
-    top, belied = space.at_most(space.maximum), 0
+    top, misses = space.at_most(space.maximum), 0
     # Bisecting down from a failed leap would meet more errors, so it counts only once the search comes near it again.
     failed_leap: MeasuredTrial | None = None
-    while move := _next_move(trials, space, options, may_leap=not failed_leap, may_foresee=belied < _FORESEEN_ANSWERS):
+    while move := _next_move(trials, space, options, may_leap=not failed_leap, may_foresee=misses < _FORESEEN_ANSWERS):
         if failed_leap and failed_leap.batch_size <= max(move.size, move.foreseen_limit):
             trials.append(failed_leap)
             failed_leap = None
@@ -85,9 +85,9 @@ def search(
         max_fit, _ = _bracket(trials)
         if move.foreseen_limit:
             forecast = Forecast(trials, max_fit)
-            if not shortcuts.is_belied(move.size, forecast, space, options, outlives_errors):
+            if not shortcuts.is_off_target(move.size, forecast, space, options, outlives_errors):
                 return Found(move.size, "memory", max_fit, forecast.limit)
-            belied += 1
+            misses += 1
         elif move.limited_by:
             return Found(move.size, move.limited_by, max_fit, max_fit)
     return None
@@ -166,7 +166,7 @@ def _instead_of(probe: int, low: int, forecast: Forecast, space: Space, options:
     size = space.at_most(max(wanted, 2))
     if size is None or size == space.at_most(space.maximum) or probe == space.own_size:
         return None
-    if shortcuts.is_borne_out(low, forecast, options):
+    if shortcuts.is_supported(low, forecast, options):
         return Move(size, "memory", foreseen_limit=forecast.limit)
     return Move(min(probe, max(low + 1, forecast.limit // 2)))
 

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Sequence
 
 from batchfit._core.options import Options
-from batchfit._data.rows import TURNS
+from batchfit._data.rows import DRAWS
 from batchfit._plan.space import Space
 from batchfit._search.bracket import Found, search, surveying
 from batchfit._trial.forecast import Forecast
@@ -17,9 +17,9 @@ from batchfit._trial.runner import Runner
 _ROOM_TO_SPARE = 4
 #: Readings that differ by less are alike. Whole peaks vary more from step to step than those by op.
 _ALIKE_BY_OP, _ALIKE = 1.02, 1.1
-_HEAVY_TURNS, _TELLING_ROWS = 3, 8
+_HEAVY_DRAWS, _TELLING_ROWS = 3, 8
 #: So many batches that are alike will do for a run that can outlive a rare heavy one.
-_FEW_TURNS = 3
+_FEW_DRAWS = 3
 _NOTE = "batches of one shape differ in the memory that they take, so the size is for the heavier ones"
 
 
@@ -29,32 +29,32 @@ def for_heavier_batches(runner: Runner, space: Space, found: Found, options: Opt
         return found
     if found.limited_by != "memory" and Forecast(runner.training, found.max_fit).limit > _ROOM_TO_SPARE * found.size:
         return found
-    if not (turns := _heavier_turns(runner, found)):
+    if not (draws := _heavier_draws(runner, found)):
         return found
-    again = _search_on(turns, runner, space, found, options)
+    again = _search_on(draws, runner, space, found, options)
     # The heaviest few rows need not be the start of the heaviest batch.
-    if again and (turns := _heavier_still(runner, again.size)):
-        again = _search_on(turns, runner, space, again, options)
+    if again and (draws := _heavier_still(runner, again.size)):
+        again = _search_on(draws, runner, space, again, options)
     return again and dataclasses.replace(again, notes=(*found.notes, _NOTE))
 
 
-def _search_on(turns: tuple[int, ...], runner: Runner, space: Space, found: Found, options: Options) -> Found | None:
-    runner.turns = turns
+def _search_on(draws: tuple[int, ...], runner: Runner, space: Space, found: Found, options: Options) -> Found | None:
+    runner.draws = draws
     runner.set_trials_aside()
     lower = dataclasses.replace(space, maximum=found.size, capped_by=found.limited_by)
     return search(surveying(runner.train, options), lower, options)
 
 
 def _heavier_still(runner: Runner, size: int) -> tuple[int, ...]:
-    """The heaviest turns at `size`, if those that the search ran are not among them."""
+    """The heaviest draws at `size`, if those that the search ran are not among them."""
     growth = {}
-    for turn in range(TURNS):
-        trial = runner.look_at(size, turn)
+    for draw in range(DRAWS):
+        trial = runner.look_at(size, draw)
         reading = trial.readings.get(DEVICE)
-        growth[turn] = (reading.peak - reading.resident if reading else 0) if trial.fits else math.inf
-    if max(growth.values()) <= _ALIKE_BY_OP * max(growth[turn] for turn in runner.turns):
+        growth[draw] = (reading.peak - reading.resident if reading else 0) if trial.fits else math.inf
+    if max(growth.values()) <= _ALIKE_BY_OP * max(growth[draw] for draw in runner.draws):
         return ()
-    return tuple(sorted(growth, key=growth.__getitem__)[-_HEAVY_TURNS:])
+    return tuple(sorted(growth, key=growth.__getitem__)[-_HEAVY_DRAWS:])
 
 
 def _weight(reading: Reading) -> float:
@@ -67,25 +67,25 @@ def _are_alike(readings: Sequence[Reading]) -> bool:
     return max(weights) - min(weights) <= (alike - 1) * abs(max(weights))
 
 
-def _heavier_turns(runner: Runner, found: Found) -> tuple[int, ...]:
+def _heavier_draws(runner: Runner, found: Found) -> tuple[int, ...]:
     tried = sorted({trial.batch_size for trial in runner.training if trial.fits and trial.batch_size <= found.size})
-    # Enough rows for content to matter, but all turns together no more than about one batch of the answer.
-    size = next((size for size in tried if size >= min(_TELLING_ROWS, found.size // TURNS)), found.size)
+    # Enough rows for content to matter, but all draws together no more than about one batch of the answer.
+    size = next((size for size in tried if size >= min(_TELLING_ROWS, found.size // DRAWS)), found.size)
     if not any(DEVICE in trial.readings for trial in runner.training):
         return ()
     readings = []
-    for turn in (0, *range(TURNS)):  # the first may still free what another size left
-        reading = runner.look_at(size, turn).readings.get(DEVICE)
+    for draw in (0, *range(DRAWS)):  # the first may still free what another size left
+        reading = runner.look_at(size, draw).readings.get(DEVICE)
         if reading is None:
-            return (turn, 0)  # it ran out of memory, where the usual batch did not
+            return (draw, 0)  # it ran out of memory, where the usual batch did not
         if reading.noise > (reading.peak - reading.resident) * (_ALIKE - 1):
             return ()
         readings.append(reading)
-        if runner.workload.outlives_errors and len(readings) == 1 + _FEW_TURNS and _are_alike(readings[1:]):
+        if runner.workload.outlives_errors and len(readings) == 1 + _FEW_DRAWS and _are_alike(readings[1:]):
             return ()
     if _are_alike(readings[1:]):
         return ()
     weights = list(map(_weight, readings[1:]))
     # A batch that leaves some ops with nothing to do can have the higher mean, so both ends are taken.
-    by_weight = sorted(range(TURNS), key=weights.__getitem__)
-    return (by_weight[0], *by_weight[1 - _HEAVY_TURNS :])
+    by_weight = sorted(range(DRAWS), key=weights.__getitem__)
+    return (by_weight[0], *by_weight[1 - _HEAVY_DRAWS :])

@@ -7,6 +7,7 @@ from typing import Any
 
 from batchfit._core.options import Options
 from batchfit._data.data import Data
+from batchfit._data.nodes import Batch
 from batchfit._data.padding import shapes_of
 from batchfit._data.splitting import SEVERAL_ROWS_FOR_EACH, CannotSplitError, rows_of
 from batchfit._recovery.parts import Part, Slice, split_by_user
@@ -44,7 +45,7 @@ def has_a_row_for_each_sample(data: Data, size: int) -> bool:
     return not (data.trial_rows.unpadded or data.sample_rows) and _rows_for_each_sample(data, size) == 1
 
 
-def _as_part(batch: Any, options: Options) -> Part:
+def _as_part(batch: Batch, options: Options) -> Part:
     return split_by_user(batch, options.split_batch) if options.split_batch else Slice.of(batch)
 
 
@@ -60,8 +61,8 @@ def _can_be_split(data: Data, own: int | None, options: Options) -> bool:
 def _cut_from_own(data: Data, own: int, options: Options) -> Data:
     """Whose smaller batches are parts of its own, as the run will cut them."""
 
-    def batch(size: int, turn: int) -> Any:
-        whole = data.batch(own, turn)
+    def batch(size: int, draw: int) -> Any:
+        whole = data.batch(own, draw)
         if size >= own:
             return whole
         parts = _as_part(whole, options).split(math.ceil(own / size))
@@ -103,10 +104,10 @@ def for_the_run(runner: Runner, found: Found, options: Options, fitted: Splittin
     answer = next(trial for trial in reversed(runner.training) if trial.batch_size == found.size)
     if not workload.survives_errors(meter.spare_bytes(answer.readings)) and not fitted.way.has_parts:
         workload.run = run.with_note(_NO_ROOM)
-        sized["training"] = Sized.of(run.data.batch(found.size, turn) for turn in runner.turns)
+        sized["training"] = Sized.of(run.data.batch(found.size, draw) for draw in runner.draws)
     if run.validation and run.val_part_size:
-        turns = run.validation.trial_rows.heavy_turns
-        sized["validation"] = Sized.of(run.validation.batch(run.val_part_size, turn) for turn in turns)
+        draws = run.validation.trial_rows.heavy_draws
+        sized["validation"] = Sized.of(run.validation.batch(run.val_part_size, draw) for draw in draws)
     is_cut = options.by_length and workload.has_executor and not run.data.trial_rows.unpadded
-    longest = shapes_of(run.data.batch(found.size, runner.turns[0])) if is_cut else None
+    longest = shapes_of(run.data.batch(found.size, runner.draws[0])) if is_cut else None
     return dataclasses.replace(fitted, sized=sized, refusal=refusal(runner, run.data.fixed, options), longest=longest)

@@ -23,7 +23,7 @@ def _shapes(data: Data | None, size: int) -> object:
     if data is None or data.trial_rows is NO_ROWS:
         return None
     rows = (data.fixed and data.batch_size) or size
-    batches = (data.batch(rows, turn) for turn in data.trial_rows.heavy_turns)
+    batches = (data.batch(rows, draw) for draw in data.trial_rows.heavy_draws)
     return [[(shape_of(array), str(getattr(array, "dtype", ""))) for array in arrays_in(one)] for one in batches]
 
 

@@ -8,7 +8,7 @@ from batchfit._core.options import Options
 from batchfit._core.report import NothingFitsError
 from batchfit._data.batches import LARGEST_BATCH
 from batchfit._data.heaviest import RARE_EPOCHS
-from batchfit._data.rows import RARE_TURNS
+from batchfit._data.rows import RARE_DRAWS
 from batchfit._explain import explain
 from batchfit._plan.space import Space, training_space
 from batchfit._search import accumulation, content, orders, own_batches
@@ -50,7 +50,7 @@ def largest_safe(
     if settled and _stays_at(settled, found, runner, space, options):
         limited_by = space.capped_by if settled == top and space.capped_by else found.limited_by
         return Found(settled, limited_by, max(found.max_fit, settled), max(found.limit, settled), found.notes)
-    return _not_shrunk_for_what_will_not_come(runner, space, found, options)
+    return _keep_users_size_if_real_batches_fit(runner, space, found, options)
 
 
 def _own_size(runner: Runner, options: Options) -> Found | None:
@@ -72,15 +72,15 @@ def _own_size(runner: Runner, options: Options) -> Found | None:
     ) from runner.error
 
 
-def _not_shrunk_for_what_will_not_come(runner: Runner, space: Space, found: Found, options: Options) -> Found:
+def _keep_users_size_if_real_batches_fit(runner: Runner, space: Space, found: Found, options: Options) -> Found:
     """Unpadded rows are sized for the heaviest all in one batch. Up to the user's size, real batches are enough."""
-    run, turns = runner.workload.run, runner.turns
+    run, draws = runner.workload.run, runner.draws
     own, unpadded = run.batch_size, run.data.trial_rows.unpadded
     if not (unpadded and own and found.size < own == space.at_most(own) and found.limited_by == "memory"):
         return found
     if unpadded.likely_share(own, found.limit) <= UNCERTAIN_EDGE and own_batches.own_size_runs(runner, options):
         return Found(own, "memory", max(own, found.max_fit), max(own, found.limit), found.notes)
-    worst_cases, runner.training, runner.turns = runner.training, [], RARE_TURNS
+    worst_cases, runner.training, runner.draws = runner.training, [], RARE_DRAWS
     drawn = search(
         surveying(runner.train, options), dataclasses.replace(space, maximum=own - 1, capped_by="memory"), options
     )
@@ -89,7 +89,7 @@ def _not_shrunk_for_what_will_not_come(runner: Runner, space: Space, found: Foun
         note = f"rows differ in size, and the size is for the heaviest batch that {RARE_EPOCHS} epochs would draw"
         return dataclasses.replace(drawn, notes=(*found.notes, note))
     runner.set_trials_aside()
-    runner.training, runner.turns = worst_cases, turns
+    runner.training, runner.draws = worst_cases, draws
     return found
 
 

@@ -17,7 +17,7 @@ def on_the_longest(runner: Runner, fits: Callable[[], bool]) -> str | None:
         return None
 
     def fits_at(length: int) -> bool:
-        short = dataclasses.replace(rows, batch=lambda size, turn: shortened(rows.batch(size, turn), slice(length)))
+        short = dataclasses.replace(rows, batch=lambda size, draw: shortened(rows.batch(size, draw), slice(length)))
         runner.workload.run = dataclasses.replace(run, data=dataclasses.replace(run.data, trial_rows=short))
         try:
             return fits()
@@ -27,7 +27,7 @@ def on_the_longest(runner: Runner, fits: Callable[[], bool]) -> str | None:
             runner.roll_back()
             return False
 
-    length, error = width_of(rows.batch(1, runner.turns[0])), runner.error
+    length, error = width_of(rows.batch(1, runner.draws[0])), runner.error
     try:
         fitting = longest_that_fits(length, fits_at)
     finally:

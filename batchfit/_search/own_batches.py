@@ -4,7 +4,7 @@ from batchfit._core.errors import BatchFitError
 from batchfit._core.options import Options
 from batchfit._core.text import in_one_line
 from batchfit._data.data import Harm, Mismatch
-from batchfit._data.rows import LIKELY_TURNS
+from batchfit._data.rows import LIKELY_DRAWS
 from batchfit._search.bracket import runs
 from batchfit._trial.forecast import Forecast
 from batchfit._trial.oom import Verdict, classify, poisons_the_device
@@ -23,7 +23,7 @@ def own_size_runs(runner: Runner, options: Options) -> bool:
     run = runner.workload.run
     assert run.batch_size
     if run.data.trial_rows.unpadded:
-        runner.turns = LIKELY_TURNS
+        runner.draws = LIKELY_DRAWS
     return runs(runner.train, runner.training, run.batch_size, options)
 
 
@@ -84,7 +84,7 @@ def reason_from(error: Exception, runner: Runner, options: Options) -> str | Non
     if (run.length is None and runner.training) or not is_safe_to_try(runner, run.batch_size or 0):
         return None
     # A step that carries a state to the next fails only after a batch of another size.
-    if not any(_fail_in_turn(runner, sizes) for sizes in ([tried], [*earlier[-1:], tried])):
+    if not any(_fail_in_sequence(runner, sizes) for sizes in ([tried], [*earlier[-1:], tried])):
         return None  # it was not the size
     try:
         own_size_runs(runner, options)
@@ -93,7 +93,7 @@ def reason_from(error: Exception, runner: Runner, options: Options) -> str | Non
     return failure_in_words(error, tried)
 
 
-def _fail_in_turn(runner: Runner, sizes: list[int]) -> bool:
+def _fail_in_sequence(runner: Runner, sizes: list[int]) -> bool:
     runner.roll_back()
     try:
         for size in sizes:

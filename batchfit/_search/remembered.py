@@ -135,13 +135,13 @@ class Remembered:
             record = self._recall(digest("fit", space.maximum, space.divides))
         if record is None or workload.accumulates > record["accumulates"]:
             found = search()
-            record = {"found": found and vars(found), "turns": runner.turns, "accumulates": workload.accumulates}
+            record = {"found": found and vars(found), "draws": runner.draws, "accumulates": workload.accumulates}
             record["trials"] = _trials_as_json(runner.training)
             has_met_the_steps_error = workload.run.data.fixed != run.data.fixed
             if not (has_met_the_steps_error or _has_unforeseen_error(runner.training, found)):
                 self._new[question] = self._latest_size = record
             return found
-        runner.training, runner.turns, self._latest_size = _trials_in(record), tuple(record["turns"]), record
+        runner.training, runner.draws, self._latest_size = _trials_in(record), tuple(record["draws"]), record
         if record["accumulates"] > workload.accumulates:
             workload.accumulates = True
             runner.roll_back()

@@ -43,12 +43,12 @@ def may_be_foreseen(forecast: Forecast, options: Options) -> bool:
     return not wants_the_boundary and forecast.evidence > 1 and forecast.limit < LARGEST_BATCH
 
 
-def is_borne_out(low: int, forecast: Forecast, options: Options) -> bool:
+def is_supported(low: int, forecast: Forecast, options: Options) -> bool:
     """Whether the sizes up to `low` vouch for the answer, whatever the memory that they leave unexplained does."""
     return with_margin(forecast, options) <= max(forecast.reach, _TRUSTED * low)
 
 
-def is_belied(size: int, forecast: Forecast, space: Space, options: Options, outlives_errors: bool) -> bool:
+def is_off_target(size: int, forecast: Forecast, space: Space, options: Options, outlives_errors: bool) -> bool:
     """Whether a foreseen answer, now that it has been measured, has too little margin or leaves too much unused."""
     # Where an error costs only a second try of its batch, half of the margin is not worth another full-size trial.
     least_margin = options.margin / 2 if outlives_errors else options.margin

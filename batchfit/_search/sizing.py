@@ -244,11 +244,11 @@ def _own_size_is_possible(runner: Runner, space: Space, found: Found, options: O
     own = runner.workload.run.batch_size or 1
     if (space.divides or own) % own or not own_batches.is_safe_to_try(runner, own):
         return False
-    turns = runner.turns
+    draws = runner.draws
     if not (own <= UNCERTAIN_EDGE * found.limit or found.limited_by != "memory"):
         return False
     is_possible = own_batches.own_size_runs(runner, options)
-    runner.turns = runner.turns if is_possible else turns
+    runner.draws = runner.draws if is_possible else draws
     return is_possible
 
 

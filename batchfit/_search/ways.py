@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from batchfit._core.options import Options
+from batchfit._data.nodes import Batch
 from batchfit._recovery import ladder
 from batchfit._recovery.attempt import Policy
 from batchfit._recovery.executor import Executor
@@ -48,7 +49,7 @@ class Ways:
     def ask(self, question: Callable[[Part, Work], Value]) -> Value:
         """From inside a train step, which is then abandoned."""
 
-        def instead(batch: Any, work: Work) -> None:
+        def instead(batch: Batch, work: Work) -> None:
             if self.evidence:
                 work.trust(self.evidence)
             raise _AnswerError(question(self._executor(Way()).as_part(batch, work), work))
@@ -91,7 +92,7 @@ class Ways:
         self._runner.workload.under_step = functools.partial(self._run, way)
         self._runner.way = way
 
-    def _run(self, way: Way, batch: Any, work: Work) -> Any:
+    def _run(self, way: Way, batch: Batch, work: Work) -> Any:
         return self._executor(way).run(batch, 0, work)
 
     def fits(self, way: Way) -> bool:

@@ -50,7 +50,7 @@ class StepSeen:
     assigns_rate: bool = False
 
 
-#: Runs a step on a batch of some size, at some turn.
+#: Runs a step on a batch of some size, at some draw.
 Observer = Callable[[int, int], StepSeen]
 
 

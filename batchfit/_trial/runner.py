@@ -39,8 +39,8 @@ class Runner:
         self.last_size = 0
         #: How the executor runs the train steps, if it does. Each way has operations of its own.
         self.way: Hashable = None
-        #: Each step of a training trial goes through the data's batches at these turns.
-        self.turns = workload.run.data.trial_rows.heavy_turns
+        #: Each step of a training trial goes through the data's batches at these draws.
+        self.draws = workload.run.data.trial_rows.heavy_draws
         self._progress = progress
         self._callers_error = sys.exception()
         self._instrument_failure: str | None = None
@@ -79,38 +79,38 @@ class Runner:
         self.training.clear()
 
     def _single_step(self, size: int) -> Step:
-        return self._in_turns(lambda: self.workload.train_once(size), self.turns)
+        return self._on_draws(lambda: self.workload.train_once(size), self.draws)
 
     def _loop(self, size: int) -> Step:
-        return self._in_turns(self.workload.train_loop(size), self.turns)
+        return self._on_draws(self.workload.train_loop(size), self.draws)
 
-    def _in_turns(self, step: Step, turns: Sequence[int]) -> Step:
+    def _on_draws(self, step: Step, draws: Sequence[int]) -> Step:
         def steps() -> object:
-            for self.workload.turn in turns[:-1]:
+            for self.workload.draw in draws[:-1]:
                 self.device.wait(step())
-            self.workload.turn = turns[-1]
+            self.workload.draw = draws[-1]
             return step()
 
         return steps
 
-    def look_at(self, size: int, turn: int) -> MeasuredTrial:
+    def look_at(self, size: int, draw: int) -> MeasuredTrial:
         """One more step at a size that has run, on another batch. The search does not learn from it."""
-        make_step = functools.partial(self._in_turns, lambda: self.workload.train_once(size), [turn])
+        make_step = functools.partial(self._on_draws, lambda: self.workload.train_once(size), [draw])
         steps, self._has_stepped = 1 if self._has_stepped else 2, True
         trial = self._try("batch", lambda _: make_step(), size, steps, [], survey=True, is_shown=False)
-        return trial or self.look_at(size, turn)
+        return trial or self.look_at(size, draw)
 
     def train_with_all_ranks(self, size: int, steps: int) -> Joint:
         """From the run's start, with the real collectives. Nothing is measured, as that may repeat a rank's step."""
         ranks = self.workload.ranks
         self.roll_back()
         self._progress.busy(f"batch {size:,} on all ranks")
-        count = max(steps, 2, *ranks.gather(len(self.turns)))
+        count = max(steps, 2, *ranks.gather(len(self.draws)))
 
         def work() -> None:
             step = self.workload.train_loop(size)
-            for turn in itertools.islice(itertools.cycle(self.turns), count):
-                self.workload.turn = turn
+            for draw in itertools.islice(itertools.cycle(self.draws), count):
+                self.workload.draw = draw
                 self.device.wait(step())
 
         with self.device.trial(survey=False):
@@ -134,7 +134,7 @@ class Runner:
                 self.workload.start_validation(not_started.pop())
             return self.device.run(self.workload.val_step(size))
 
-        return self._in_turns(step, self.workload.run.validation.trial_rows.heavy_turns)
+        return self._on_draws(step, self.workload.run.validation.trial_rows.heavy_draws)
 
     def reorder(self, size: int, recompile: bool) -> MeasuredTrial:
         """A step that the search does not learn from, since its ops may be in another order."""
@@ -159,7 +159,7 @@ class Runner:
         self._progress.trying(label, size)
         self.first_calls(size)
         self.last_size, self._is_in_step = size, False
-        self.device.subject = ((label, len(self.turns), self.way), size)
+        self.device.subject = ((label, len(self.draws), self.way), size)
         started = time.perf_counter()
         readings: dict[str, Reading] = {}
         outcome: Outcome | None
@@ -248,7 +248,7 @@ class Runner:
     def _calls_at(self, size: int) -> list[Call]:
         """As many as the step gets through. A trial will meet any error again, and judge it."""
         calls, callers_error = list[Call](), sys.exception()
-        self.workload.turn, self.workload.under_step, under_step = 0, None, self.workload.under_step
+        self.workload.draw, self.workload.under_step, under_step = 0, None, self.workload.under_step
         try:
             with self.device.trial(survey=True):
                 self.workload.note_calls(size, calls)

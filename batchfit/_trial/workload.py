@@ -68,7 +68,7 @@ class Workload(abc.ABC):
     #: Where it is set, a train step gets its gradients from this. It takes the batch, and the step as a `Work`.
     under_step: Callable[[Any, Any], Any] | None = None
     #: Which of the data's batches the next step gets.
-    turn = 0
+    draw = 0
 
     @abc.abstractmethod
     def train_step(self, size: int) -> Step:
@@ -96,13 +96,13 @@ class Workload(abc.ABC):
         return []
 
     def note_calls(self, size: int, calls: list[Call]) -> None:  # noqa: B027 - optional
-        """Adds those of the model's modules on the first turn's batch, in the order in which they end."""
+        """Adds those of the model's modules on the first draw's batch, in the order in which they end."""
 
     def scaled_optimizers(self) -> Sequence[Any]:
         """The first is the one whose rate the summary gives. Empty where the step's updates cannot be seen."""
         return []
 
-    def step_seen(self, size: int, turn: int) -> StepSeen:
+    def step_seen(self, size: int, draw: int) -> StepSeen:
         raise NotImplementedError("only a workload that has optimizers to scale is asked for this")
 
     @abc.abstractmethod

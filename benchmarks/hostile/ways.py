@@ -34,8 +34,6 @@ def _timed(step, model):
 
 def side_by_side(loss):
     """The two runs take turns, so that other work on the machine slows both."""
-    from tests.exact.runs import seed
-
     torch.set_num_threads(1)
     start = losses.Model(loss is losses.batch_norm, width=192, depth=12)
     rows = losses.rows_of(ROWS * UPDATES, TOKENS, torch.float32)
@@ -46,9 +44,9 @@ def side_by_side(loss):
     guard, seconds = batchfit.Guard(ours, loss), []
     for update, batch in enumerate(batches):
         own.updates = ours.updates = update
-        seed()
+        losses.seed()
         whole = _timed(lambda: loss(own, batch).backward(), own)  # noqa: B023 - it is called at once
-        seed()
+        losses.seed()
         harness.cap_process(int(SHARE * needed.peak) >> 20)
         seconds.append((_timed(lambda: guard.backward(batch), ours), whole))  # noqa: B023
         lift_cap("cpu")

@@ -6,9 +6,9 @@ import pytest
 
 from batchfit._core.options import Options
 from batchfit._core.progress import Progress
-from batchfit._hosts.driver import decide
 from batchfit._plan.history import History
 from batchfit._plan.run import Run
+from batchfit._trainers.driver import decide
 from batchfit._trial.device import Device
 from batchfit._trial.reading import Reading
 from batchfit._trial.snapshot import Snapshot

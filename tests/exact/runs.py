@@ -3,11 +3,9 @@
 import dataclasses
 import math
 import os
-import random
 from unittest import mock
 
 import lightning.pytorch as pl
-import numpy as np
 import torch
 import transformers
 from torch.utils.data import DataLoader, default_collate
@@ -18,6 +16,7 @@ from batchfit.transformers import attach
 from tests.lightning.modules import trainer as lightning_trainer
 from tools.rig import losses
 from tools.rig.failing import Budget
+from tools.rig.losses import seed
 
 ROWS, UPDATES, RATE = 32, 6, 0.05
 
@@ -40,12 +39,6 @@ class Outcome:
     budget: Budget
     result: object = None
     recoveries: list = dataclasses.field(default_factory=list)
-
-
-def seed():
-    torch.manual_seed(1)
-    np.random.seed(1)
-    random.seed(1)
 
 
 def in_a_loop(job, model, before_update, has_batchfit):

@@ -1,5 +1,7 @@
 """Models from other libraries, the most telling first. Each also runs at a tiny size on a CPU."""
 
+import importlib.util
+
 import pytest
 
 from tools.processes import run_module
@@ -27,6 +29,8 @@ def verdict_of(module, *arguments, **environment):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_keras_resnet_50_on_jax(device, record_property):
+    if device == "cuda" and not importlib.util.find_spec("jax"):
+        pytest.skip("JAX is not installed")
     record_property("verdict", verdict_of("keras_resnet", device, KERAS_BACKEND="jax"))
 
 

@@ -73,7 +73,7 @@ def test_dropout_is_on_again_after_the_check(capsys):
 
 
 def test_evaluation_and_prediction_are_cut_and_keep_their_order(monkeypatch):
-    from batchfit._hosts.keras.evaluation import EvaluationStep
+    from batchfit._trainers.keras.evaluation import EvaluationStep
 
     def run(step, part, *arguments, original=EvaluationStep.run):
         widths.add(keras.tree.flatten(part.batch)[0].shape[1])

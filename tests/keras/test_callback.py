@@ -233,7 +233,7 @@ def test_evaluate_ignores_the_callback():
 
 
 def test_a_keras_that_is_not_understood_points_to_the_call(monkeypatch):
-    monkeypatch.setattr("batchfit._hosts.keras.internals._FIT_LOCALS", ("renamed_iterator",))
+    monkeypatch.setattr("batchfit._trainers.keras.internals._FIT_LOCALS", ("renamed_iterator",))
     with pytest.warns(batchfit.BatchFitWarning, match=r"does not understand Keras.*find_max_batch"):
         net().fit(X, Y, callbacks=[sizer()], verbose=0)
 

@@ -9,8 +9,8 @@ import pytest
 from keras.optimizers import SGD, Adam, schedules
 
 import batchfit
-from batchfit._hosts.keras.record import Record
 from batchfit._plan.plan import Plan, WarmUp
+from batchfit._trainers.keras.record import Record
 from tests.keras.models import Gate, Observer, arrays, assert_same_weights, net, rate, sizer
 
 X, Y = arrays()

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from batchfit._hosts.lightning import checkpoints
+from batchfit._trainers.lightning import checkpoints
 
 
 class Marks:

@@ -121,17 +121,5 @@ def write_files():
         print("written by", batchfit.__file__)
 
 
-def write_objects():
-    """A checkpoint holds the like of these when the module's hparams hold its callbacks."""
-    callback = batchfit.lightning.BatchFit(**OPTIONS)
-    lightning_trainer(callback, epochs=1).fit(Module(), loader())
-    trainer, module = lightning_trainer(pl.Callback(), epochs=1), Module()
-    batchfit.lightning.Tuner(trainer).scale_batch_size(module, loader(), **OPTIONS)
-    trainer.fit(module, loader())
-    error = batchfit.NothingFitsError("Nothing fits.", pickle.loads((FILES / "report.pickle").read_bytes()))
-    torch.save({"callback": callback, "tuner's callback": trainer.callbacks[0], "error": error}, FILES / "objects.pt")
-
-
 if __name__ == "__main__":
     write_files()
-    write_objects()

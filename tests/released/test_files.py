@@ -49,17 +49,6 @@ def test_a_pickled_report_opens():
     assert "largest tensors" in str(report)
 
 
-def test_pickled_callbacks_and_errors_open_and_a_callback_fits_again():
-    stored = torch.load(FILES / "objects.pt", weights_only=False)
-    assert (type(stored["error"]), stored["error"].report.batch_size) == (batchfit.NothingFitsError, 40)
-    for name in ("callback", "tuner's callback"):
-        assert sizes_and_factor(stored[name].result) == (20, 2, 10, 4)
-        stored[name].on_save_checkpoint(None, None, checkpoint := {})
-        assert checkpoint["batchfit"] == torch.load(FILES / "lightning.ckpt", weights_only=False)["batchfit"]
-    lightning_trainer(stored["callback"], epochs=1).fit(module := Module(), loader())
-    assert module.sizes == [20] * 10
-
-
 def test_a_lightning_checkpoint_resumes():
     module, callback = Module(), batchfit.lightning.BatchFit()
     lightning_trainer(callback, epochs=2).fit(module, loader(), ckpt_path=FILES / "lightning.ckpt")

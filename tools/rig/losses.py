@@ -1,5 +1,7 @@
 """Ordinary losses, on a small model whose activations are most of its memory. The benchmarks time them too."""
 
+import random
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -210,3 +212,9 @@ ADDITIVE += [masked_in_the_step, with_a_weight_penalty]
 OTHERS = [clamped_count, normalised_weights, label_smoothing, mean_and_sum, annealed_sum, free_bits, in_batch_negatives]
 OTHERS += [a_term_that_joins, a_coefficient_that_leaves_zero, critic, focal_over_positives, dice, mixup]
 OTHERS += [weighted_halves, carried_state, smallest_losses, late_mixup, batch_norm]
+
+
+def seed():
+    torch.manual_seed(1)
+    np.random.seed(1)
+    random.seed(1)

@@ -33,7 +33,7 @@ class Reduction:
     is_counted: bool = False
 
 
-def own_methods(model: Any) -> list[str]:
+def own_methods(model: keras.Model) -> list[str]:
     """Those of a train step that the user has written."""
     present = (name for name in _STEP_METHODS if hasattr(keras.Model, name))
     return [
@@ -44,7 +44,7 @@ def own_methods(model: Any) -> list[str]:
 class Findings:
     """`rows` is the length of the first axis in the batch that was surveyed."""
 
-    def __init__(self, model: Any, survey: Survey, rows: int) -> None:
+    def __init__(self, model: keras.Model, survey: Survey, rows: int) -> None:
         self._model, self._survey, self._rows = model, survey, rows
         self._apart: dict[Call, bool] = {}
 

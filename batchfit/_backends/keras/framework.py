@@ -54,7 +54,7 @@ class Keras(Framework):
             return None
         return rates.facts(internals.parts_of(optimizer)[0])
 
-    def scale(self, optimizer: Any, factor: float) -> None:
+    def scale(self, optimizer: keras.Optimizer, factor: float) -> None:
         for part in internals.parts_of(optimizer):
             if not rates.scale(part, factor):
                 internals.replace_schedule(part, rates.scaled_schedule(part, factor))

@@ -9,6 +9,7 @@ from typing import Any
 
 import keras
 
+from batchfit._data.nodes import Batch
 from batchfit._trial.closures import outer_variables
 from batchfit._trial.objects import is_stateful_class
 from batchfit._trial.snapshot import Snapshot
@@ -51,15 +52,15 @@ def batch_norms_of(layer: Any) -> list[Any]:
     return [part for part in layers_of(layer) if isinstance(part, keras.layers.BatchNormalization) and part.trainable]
 
 
-def has_call(model: Any) -> bool:
+def has_call(model: keras.Model) -> bool:
     return type(model).call is not keras.Model.call
 
 
-def call(model: Any, inputs: Any, training: bool) -> Any:
+def call(model: keras.Model, inputs: Any, training: bool) -> Any:
     return model(inputs, training=training) if model._call_has_training_arg else model(inputs)
 
 
-def build(model: Any, batch: Any, rows: int | None, trains: bool) -> None:
+def build(model: keras.Model, batch: Batch, rows: int | None, trains: bool) -> None:
     """As `fit` does. On TensorFlow that is in the trace of its first step, and so with the user's own `rows`."""
     with strategy_scope(model):
         if keras.backend.backend() != "tensorflow":
@@ -71,7 +72,7 @@ def build(model: Any, batch: Any, rows: int | None, trains: bool) -> None:
             trace_at(rows, functools.partial(call, model, training=trains), inputs)
 
 
-def strategy_scope(model: Any) -> contextlib.AbstractContextManager[Any]:
+def strategy_scope(model: keras.Model) -> contextlib.AbstractContextManager[Any]:
     strategy = getattr(model, "_distribute_strategy", None)
     return strategy.scope() if strategy else contextlib.nullcontext()
 
@@ -84,19 +85,19 @@ def global_seed_generator() -> tuple[Any, Callable[[], None]]:
     return generator, functools.partial(global_state.set_global_attribute, "global_seed_generator", generator)
 
 
-def sync_state(model: Any) -> None:
+def sync_state(model: keras.Model) -> None:
     """On JAX the variables are out of date during an epoch. After this `fit` reads them again."""
     if hasattr(model, "jax_state_sync"):
         model.jax_state_sync()
 
 
-def record_shardings(model: Any) -> None:
+def record_shardings(model: keras.Model) -> None:
     """Older releases' steps on JAX read what `fit` or `evaluate` has recorded of the variables."""
     if hasattr(model, "_record_training_state_sharding_spec"):
         model._record_training_state_sharding_spec()
 
 
-def own_optimizers(model: Any) -> list[Any]:
+def own_optimizers(model: keras.Model) -> list[Any]:
     """Those beside `model.optimizer` that a train step can reach: on the model, or around the step."""
     roots = list(vars(model).values())
     if isinstance(model, keras.Model) and type(model).train_step is not keras.Model.train_step:
@@ -117,13 +118,13 @@ def _items(value: Any, depth: int = 2) -> list[Any]:
     return [*items, *(inner for item in items for inner in _items(item, depth - 1))]
 
 
-def optimizers_of(model: Any) -> list[Any]:
+def optimizers_of(model: keras.Model) -> list[Any]:
     """Those that hold a rate. A model with its own, such as a GAN, has Keras's unused default last."""
     outer = (*own_optimizers(model), getattr(model, "optimizer", None))
     return [part for optimizer in outer if optimizer is not None for part in parts_of(optimizer)]
 
 
-def parts_of(optimizer: Any) -> list[Any]:
+def parts_of(optimizer: keras.Optimizer) -> list[Any]:
     if hasattr(optimizer, "inner_optimizer"):
         return parts_of(optimizer.inner_optimizer)
     return [part for inner in getattr(optimizer, "optimizers", None) or () for part in parts_of(inner)] or [optimizer]
@@ -134,24 +135,24 @@ def unbuilder(part: Any) -> Callable[[], None]:
     return Snapshot([], [vars(part), vars(part._tracker)], generators=False).restore
 
 
-def rate_of(optimizer: Any) -> Any:
+def rate_of(optimizer: keras.Optimizer) -> Any:
     """A variable, a schedule or a function."""
     return optimizer._learning_rate
 
 
-def step_counter(optimizer: Any) -> Any:
+def step_counter(optimizer: keras.Optimizer) -> Any:
     """The variable that schedules are called with. Under accumulation it counts every batch."""
     return optimizer._iterations
 
 
-def replace_schedule(optimizer: Any, rate_at: Callable[[Any], Any] | None) -> None:
+def replace_schedule(optimizer: keras.Optimizer, rate_at: Callable[[Any], Any] | None) -> None:
     """Train at `rate_at(step)`, or stop doing so. A saved model does not show it."""
     vars(optimizer).pop("_get_current_learning_rate", None)
     if rate_at:
         vars(optimizer)["_get_current_learning_rate"] = lambda: rate_at(optimizer._iterations)
 
 
-def set_accumulation(optimizer: Any, steps: int) -> None:
+def set_accumulation(optimizer: keras.Optimizer, steps: int) -> None:
     """Keras takes this only from the constructor. The object stays the same, since the model and the user hold it."""
     old_steps = optimizer.gradient_accumulation_steps or 1
     config = optimizer.get_config() | {"gradient_accumulation_steps": steps if steps > 1 else None}
@@ -174,7 +175,7 @@ def set_accumulation(optimizer: Any, steps: int) -> None:
 
 
 @contextlib.contextmanager
-def parts_left_unbuilt(model: Any) -> Iterator[None]:
+def parts_left_unbuilt(model: keras.Model) -> Iterator[None]:
     """`fit` looks at the data, and so draws random numbers, only if it finds something to build."""
     compiled = [getattr(model, name, None) for name in ("optimizer", "_compile_loss", "_compile_metrics")]
     with contextlib.ExitStack() as stack:

@@ -30,7 +30,7 @@ def replaced(owner: Any, name: str, replacement: Any) -> Iterator[None]:
             vars(owner)[name] = earlier
 
 
-def named_layers(model: Any) -> dict[str, Any]:
+def named_layers(model: keras.Model) -> dict[str, Any]:
     """Each layer once, under its path from the model. The model has its own name."""
     found: dict[str, Any] = {}
     seen, pending = set(), [(model.name, "", model)]
@@ -142,11 +142,11 @@ def stateless_scope() -> Any:
     return global_state.get_global_attribute(_STATELESS)
 
 
-def compiled_losses(model: Any) -> list[Any]:
+def compiled_losses(model: keras.Model) -> list[Any]:
     return [loss for _, loss, *_ in getattr(model._compile_loss, "_flat_losses", None) or ()]
 
 
-def compiled_metrics(model: Any) -> list[Any]:
+def compiled_metrics(model: keras.Model) -> list[Any]:
     return list(getattr(model._compile_metrics, "metrics", ()))
 
 
@@ -154,7 +154,7 @@ def function_of(metric: Any) -> functools.partial[Any] | None:
     return functools.partial(metric._fn, **metric._fn_kwargs) if hasattr(metric, "_fn_kwargs") else None
 
 
-def loss_trackers(model: Any) -> list[Any]:
+def loss_trackers(model: keras.Model) -> list[Any]:
     """With several outputs, each has a loss of its own in the logs."""
     trackers = [model._loss_tracker, *getattr(model._compile_loss, "metrics", ())] if model.compiled else []
     return list(filter(None, trackers))

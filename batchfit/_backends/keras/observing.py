@@ -11,6 +11,7 @@ import numpy as np
 
 from batchfit._backends.keras import internals, layer_internals, steps, updates
 from batchfit._backends.keras.primitives import primitives
+from batchfit._data.nodes import Batch
 from batchfit._trial.observation import FOLDS, MOST_CALLS, Call, StepSeen, generators_stamp, joined
 
 #: The first loss scale overflows, and without any, small gradients vanish in float16.
@@ -32,7 +33,7 @@ def _on_host(vectors: Any) -> Any:
 
 
 @contextlib.contextmanager
-def _eagerly(model: Any) -> Iterator[None]:
+def _eagerly(model: keras.Model) -> Iterator[None]:
     """On one replica, and past the model's own `tf.function`s."""
     with contextlib.ExitStack() as stack:
         if keras.backend.backend() == "tensorflow":
@@ -51,7 +52,7 @@ def _eagerly(model: Any) -> Iterator[None]:
         yield
 
 
-def note_calls(model: Any, batch: Any, trains: bool, calls: list[Call]) -> None:
+def note_calls(model: keras.Model, batch: Batch, trains: bool, calls: list[Call]) -> None:
     """A step that JAX compiles can change nothing but the variables that it is given, and those are saved."""
     if keras.backend.backend() == "jax" and steps.is_jit_compiled(model):
         return
@@ -80,7 +81,7 @@ def note_calls(model: Any, batch: Any, trains: bool, calls: list[Call]) -> None:
 
 
 @contextlib.contextmanager
-def _updates_held_back(model: Any, noted: list[tuple[Any, list[Any]]]) -> Iterator[None]:
+def _updates_held_back(model: keras.Model, noted: list[tuple[Any, list[Any]]]) -> Iterator[None]:
     """Those of every optimizer, since the step may have one that batchfit has not found."""
 
     def note(update: updates.Update) -> Any:
@@ -116,7 +117,7 @@ def _losses_noted(losses: list[float]) -> contextlib.AbstractContextManager[obje
 
 
 class Observer:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: keras.Model) -> None:
         self._model = model
         #: Those that the step has called, for each shape of batch that JAX has compiled it for.
         self._optimizers: list[Any] = []
@@ -132,7 +133,7 @@ class Observer:
         self._optimizers = [optimizer for optimizer, _ in noted]
         return returned, [gradient for _, gradient in noted]
 
-    def step_seen(self, batch: Any) -> StepSeen:
+    def step_seen(self, batch: Batch) -> StepSeen:
         model, losses = self._model, list[float]()
         model.reset_metrics()
         if keras.backend.backend() == "jax":

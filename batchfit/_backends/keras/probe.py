@@ -10,6 +10,7 @@ import numpy as np
 
 from batchfit._backends.keras import internals, probing
 from batchfit._backends.keras.step_functions.base import StepFunction
+from batchfit._data.nodes import Batch
 from batchfit._data.padding import shapes_of
 from batchfit._recovery.parts import Part
 from batchfit._recovery.probe import CannotTellError, Probe, tolerance_for
@@ -38,7 +39,7 @@ class KerasProbe(Probe):
         with self._function.left_as_it_is():
             yield lambda batch: as_numpy(self._run(batch))
 
-    def bytes_of(self, batch: Any) -> float:
+    def bytes_of(self, batch: Batch) -> float:
         return self._kept(batch)
 
 
@@ -61,7 +62,7 @@ class GradientProbe(KerasProbe):
 
     has_gradients, has_outputs = True, False
 
-    def _pass(self, batch: Any) -> _Pass:
+    def _pass(self, batch: Batch) -> _Pass:
         function = self._function
         with function.left_as_it_is(), probing.for_a_probe(function.model), function.compiled_apart():
             function.reset_metrics()

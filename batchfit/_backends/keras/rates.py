@@ -17,21 +17,21 @@ _LENGTHS = ("decay_steps", "first_decay_steps", "warmup_steps", "boundaries")
 _PROBED_STEPS = tuple(4**power for power in range(11))
 
 
-def is_number(optimizer: Any) -> bool:
+def is_number(optimizer: keras.Optimizer) -> bool:
     return isinstance(internals.rate_of(optimizer), keras.Variable)
 
 
-def has_own_schedule(optimizer: Any) -> bool:
+def has_own_schedule(optimizer: keras.Optimizer) -> bool:
     """One of Keras's own, which can be rebuilt from its config and so loads without batchfit."""
     kind = type(internals.rate_of(optimizer))
     return getattr(keras.optimizers.schedules, kind.__name__, None) is kind
 
 
-def counts_steps(optimizer: Any) -> bool:
+def counts_steps(optimizer: keras.Optimizer) -> bool:
     return isinstance(internals.rate_of(optimizer), keras.optimizers.schedules.LearningRateSchedule)
 
 
-def read(optimizer: Any) -> float:
+def read(optimizer: keras.Optimizer) -> float:
     return float(internals.rate_of(optimizer).numpy())
 
 
@@ -40,7 +40,7 @@ def _as_typed(rate: float) -> float:
     return float(f"{rate:.7g}")
 
 
-def scaled_schedule(optimizer: Any, factor: float = 1.0, speed: float = 1.0) -> Callable[[Any], Any]:
+def scaled_schedule(optimizer: keras.Optimizer, factor: float = 1.0, speed: float = 1.0) -> Callable[[Any], Any]:
     """A schedule or a function, times `factor`, in a run that gets through its steps `speed` times as fast."""
     rate = internals.rate_of(optimizer)
 
@@ -54,7 +54,7 @@ def scaled_schedule(optimizer: Any, factor: float = 1.0, speed: float = 1.0) -> 
     return rate_at
 
 
-def as_numbers(optimizer: Any, rate_at: Callable[[Any], Any]) -> Callable[[int], float]:
+def as_numbers(optimizer: keras.Optimizer, rate_at: Callable[[Any], Any]) -> Callable[[int], float]:
     dtype = internals.step_counter(optimizer).dtype
 
     @functools.cache
@@ -74,7 +74,7 @@ def _without_compiling() -> contextlib.AbstractContextManager[Any]:
     return jax.disable_jit()
 
 
-def stored_rate(optimizer: Any) -> float | None:
+def stored_rate(optimizer: keras.Optimizer) -> float | None:
     """The number, or the highest that one of Keras's schedules names. None for a schedule of the user's."""
     if is_number(optimizer):
         return _as_typed(read(optimizer))
@@ -84,7 +84,7 @@ def stored_rate(optimizer: Any) -> float | None:
     return max(map(float, keras.tree.flatten([config[name] for name in _RATES if config.get(name) is not None])))
 
 
-def _peak(optimizer: Any) -> float:
+def _peak(optimizer: keras.Optimizer) -> float:
     """In a run of unknown length. A schedule may do anything past its end, so it is followed only until it falls."""
     if (stored := stored_rate(optimizer)) is not None:
         return stored
@@ -93,7 +93,7 @@ def _peak(optimizer: Any) -> float:
     return highest(rate_at, next(falls, _PROBED_STEPS[-1]))
 
 
-def facts(optimizer: Any, others: Sequence[Any] = ()) -> OptimizerFacts:
+def facts(optimizer: keras.Optimizer, others: Sequence[Any] = ()) -> OptimizerFacts:
     lineage = tuple(kind.__name__ for kind in type(optimizer).__mro__)
     own = OptimizerFacts(lineage, _peak(optimizer), bool(getattr(optimizer, "momentum", 0)))
     return dataclasses.replace(own, others=tuple(map(facts, others)))
@@ -105,7 +105,7 @@ def _stretched(steps: float, ratio: float) -> float:
     return int(length) if length == int(length) else length
 
 
-def scale(optimizer: Any, factor: float, stretch: float = 1.0) -> bool:
+def scale(optimizer: keras.Optimizer, factor: float, stretch: float = 1.0) -> bool:
     """Change the rate for good. False if it is a schedule or function of the user's, which cannot be rebuilt."""
     if is_number(optimizer):
         if factor != 1:

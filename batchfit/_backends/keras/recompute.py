@@ -22,7 +22,7 @@ class _NotByRowsError(Exception):
 
 
 @contextlib.contextmanager
-def recomputing(model: Any, modules: Sequence[Recomputed]) -> Iterator[None]:
+def recomputing(model: keras.Model, modules: Sequence[Recomputed]) -> Iterator[None]:
     """A compiled step meets it only as it is traced. The model is as it was afterwards."""
     named = layer_internals.named_layers(model) if modules else {}
     with contextlib.ExitStack() as stack:

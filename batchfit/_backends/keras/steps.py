@@ -16,11 +16,12 @@ from batchfit._backends.keras.isolation import SMALL_BYTES
 from batchfit._backends.keras.state import variables_in
 from batchfit._core.errors import InputError
 from batchfit._data import batches
+from batchfit._data.nodes import Batch
 from batchfit._data.scan import is_text
 from batchfit._trial.device import Device, Step
 
 
-def is_jit_compiled(model: Any) -> bool:
+def is_jit_compiled(model: keras.Model) -> bool:
     """By XLA, or on torch by `torch.compile`."""
     return bool(model.jit_compile and not model.run_eagerly)
 
@@ -64,7 +65,7 @@ class Backend:
     #: Set where the run will survive errors, and its trials must be like it.
     recovers = False
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: keras.Model) -> None:
         self.model = model
         self.keep_compiled(2)
 
@@ -77,7 +78,7 @@ class Backend:
             updates.wait_for_gradients(self.model, update.gradients)
             return update.make()
 
-        def waiting_step(batch: Any) -> Any:
+        def waiting_step(batch: Batch) -> Any:
             with updates.intercepted(self.model, after_all_gradients):
                 return step(batch)
 
@@ -132,7 +133,7 @@ class Backend:
 
 
 class TensorFlowBackend(Backend):
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: keras.Model) -> None:
         import tensorflow as tf
 
         from batchfit._backends.tensorflow.traces import FirstTraces
@@ -177,7 +178,7 @@ class TensorFlowBackend(Backend):
         step = self._own_step(kind)
 
         @self._tf.autograph.experimental.do_not_convert
-        def run(batch: Any) -> Any:
+        def run(batch: Batch) -> Any:
             with self._inner_traces.noted():
                 return self._strategy.run(step, args=(batch,))
 
@@ -201,7 +202,7 @@ class TorchBackend(Backend):
         if is_jit_compiled(self.model):
             step = torch.compile(step)
 
-        def run(batch: Any) -> Any:
+        def run(batch: Batch) -> Any:
             self.model.train(kind == "train")
             with torch.set_grad_enabled(kind == "train"):
                 return step(batch)
@@ -210,7 +211,7 @@ class TorchBackend(Backend):
 
 
 class JaxBackend(Backend):
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: keras.Model) -> None:
         super().__init__(model)
         self.dies_of_errors = is_jit_compiled(model)
 
@@ -234,7 +235,7 @@ class JaxBackend(Backend):
                 lambda *arguments, step=step: step(*arguments), donate_argnums=() if kind == "predict" else 0
             )
 
-        def run(batch: Any) -> Any:
+        def run(batch: Batch) -> Any:
             groups = [model.trainable_variables, model.non_trainable_variables]
             groups += [model.optimizer.variables] if kind == "train" else []
             groups += [model.metrics_variables] if kind != "predict" else []
@@ -252,7 +253,7 @@ class DataParallelBackend(JaxBackend):
 
     needs_even_batches = True
 
-    def __init__(self, model: Any, distribution: Any) -> None:
+    def __init__(self, model: keras.Model, distribution: Any) -> None:
         import jax
 
         super().__init__(model)
@@ -271,7 +272,7 @@ class DataParallelBackend(JaxBackend):
 _BACKENDS = {"tensorflow": TensorFlowBackend, "torch": TorchBackend, "jax": JaxBackend}
 
 
-def backend_for(model: Any) -> Backend:
+def backend_for(model: keras.Model) -> Backend:
     if (name := keras.backend.backend()) not in _BACKENDS:
         raise InputError(f"Keras's {name} backend cannot train. Use one of {', '.join(_BACKENDS)}.")
     if (distribution := keras.distribution.distribution()) is None:
@@ -289,17 +290,17 @@ def has_ranks() -> bool:
     return torch is not None and torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
-def has_own_function(model: Any, kind: str) -> bool:
+def has_own_function(model: keras.Model, kind: str) -> bool:
     return getattr(type(model), f"make_{kind}_function") is not getattr(keras.Model, f"make_{kind}_function")
 
 
-def can_recover(model: Any) -> bool:
+def can_recover(model: keras.Model) -> bool:
     """Replicas and ranks that did not fail would have gone on without the one that did."""
     strategy = getattr(model, "_distribute_strategy", None)
     return not has_ranks() and (strategy is None or strategy.num_replicas_in_sync == 1)
 
 
-def can_evaluate_in_parts(model: Any) -> bool:
+def can_evaluate_in_parts(model: keras.Model) -> bool:
     """Whether each call of the model's functions takes one batch, in one process and on one device."""
     has_strategy = getattr(model, "_distribute_strategy", None) is not None
     is_distributed = has_ranks() or has_strategy or keras.distribution.distribution() is not None

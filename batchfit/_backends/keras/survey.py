@@ -98,7 +98,7 @@ def runs_foreign_code(layer: Any) -> bool:
 
 
 class Survey:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: keras.Model) -> None:
         self._model = model
         self.step, self._calls = Call(""), list[Call]()
         self._stack = [self.step]

@@ -14,7 +14,7 @@ from batchfit._backends.keras.layer_internals import replaced
 class Update(NamedTuple):
     """A call of an optimizer that has not been made yet."""
 
-    optimizer: Any
+    optimizer: keras.Optimizer
     gradients: Sequence[Any]
     #: On JAX these are values, and the optimizer's own come with them.
     weights: Any
@@ -27,7 +27,7 @@ class Update(NamedTuple):
         return None if self.slots is None else (self.weights, self.slots)
 
 
-def outer_optimizers(model: Any) -> list[Any]:
+def outer_optimizers(model: keras.Model) -> list[Any]:
     found = (model.optimizer, *internals.own_optimizers(model))
     return list({id(value): value for value in found if value is not None}.values())
 
@@ -35,11 +35,17 @@ def outer_optimizers(model: Any) -> list[Any]:
 def stand_in_for_apply(intercept: Callable[[Update], Any]) -> tuple[str, Callable[..., Any]]:
     """The name of the method that makes an update, and a function that takes the optimizer and that method first."""
 
-    def stateful(optimizer: Any, apply: Callable[..., Any], grads: Any, trainable_variables: Any = None) -> Any:
+    def stateful(
+        optimizer: keras.Optimizer, apply: Callable[..., Any], grads: Any, trainable_variables: Any = None
+    ) -> Any:
         return intercept(Update(optimizer, grads, trainable_variables, None, lambda: apply(grads, trainable_variables)))
 
     def stateless(
-        optimizer: Any, apply: Callable[..., Any], optimizer_variables: Any, grads: Any, trainable_variables: Any
+        optimizer: keras.Optimizer,
+        apply: Callable[..., Any],
+        optimizer_variables: Any,
+        grads: Any,
+        trainable_variables: Any,
     ) -> Any:
         def make() -> Any:
             return apply(optimizer_variables, grads, trainable_variables)
@@ -50,7 +56,7 @@ def stand_in_for_apply(intercept: Callable[[Update], Any]) -> tuple[str, Callabl
 
 
 @contextlib.contextmanager
-def intercepted(model: Any, intercept: Callable[[Update], Any]) -> Iterator[None]:
+def intercepted(model: keras.Model, intercept: Callable[[Update], Any]) -> Iterator[None]:
     """A compiled step meets it only as it is traced."""
     name, stand_in = stand_in_for_apply(intercept)
     with contextlib.ExitStack() as stack:
@@ -61,7 +67,7 @@ def intercepted(model: Any, intercept: Callable[[Update], Any]) -> Iterator[None
         yield
 
 
-def wait_for_gradients(model: Any, gradients: Sequence[Any], then: Callable[[], Any] = list) -> None:
+def wait_for_gradients(model: keras.Model, gradients: Sequence[Any], then: Callable[[], Any] = list) -> None:
     """Left alone, TensorFlow updates the last layers first, and an error would leave the update half made.
 
     The writes that follow wait for the gradients and for `then`, since a write waits for earlier reads of its variable.

@@ -16,7 +16,7 @@ from batchfit._backends.keras.probe import GradientProbe
 from batchfit._backends.keras.step_functions.base import Protection, StepFunction, can_update_apart
 from batchfit._core.errors import InputError
 from batchfit._core.text import in_one_line
-from batchfit._data.nodes import arrays_in, shape_of
+from batchfit._data.nodes import Batch, arrays_in, shape_of
 from batchfit._data.splitting import CannotSplitError
 from batchfit._recovery import activations
 from batchfit._recovery.intact import fresh
@@ -34,7 +34,7 @@ _UNDER_XLA = 0.5
 class TrainStep(Work):
     can_recompute = True
 
-    def __init__(self, function: StepFunction, known: Known, batch: Any) -> None:
+    def __init__(self, function: StepFunction, known: Known, batch: Batch) -> None:
         self._function, self._known, self._batch, self._model = function, known, batch, function.model
         self._has_updated = self._has_looked_for_changes = self._is_undone = False
         self._reduction = Reduction()
@@ -48,7 +48,7 @@ class TrainStep(Work):
         self._counts: list[float] = []
         self._added: list[Any] = []
 
-    def as_part(self, batch: Any) -> Part:
+    def as_part(self, batch: Batch) -> Part:
         return self._function.as_part(batch)
 
     def has_batch_norm(self) -> bool:
@@ -66,7 +66,7 @@ class TrainStep(Work):
         if self.goes_by_trust or self.evidence(whole, whole.rows).rules_out(Way()):
             return None
 
-        def run(batch: Any) -> Any:
+        def run(batch: Batch) -> Any:
             with scratch.in_parts():
                 return scratch.run(Slice.of(batch), whole, Rules())
 
@@ -146,7 +146,7 @@ class TrainStep(Work):
             self._known.evidence[arrays] = evidence
         return evidence
 
-    def evidence_for_regrouping(self, batch: Any, pieces: Sequence[Any]) -> Evidence:
+    def evidence_for_regrouping(self, batch: Batch, pieces: Sequence[Any]) -> Evidence:
         return self.evidence(self.as_part(batch), 1)
 
     def _checked(self, batch: Part) -> Evidence:
@@ -280,7 +280,7 @@ class TrainStep(Work):
         return logs
 
 
-def _rows_in(batch: Any) -> int:
+def _rows_in(batch: Batch) -> int:
     return max((shape[0] or 0 for array in arrays_in(batch) if (shape := shape_of(array))), default=0)
 
 

@@ -167,7 +167,7 @@ class KerasWorkload(Workload):
 
     def _step_under(self, execute: Callable[[Any, Any], Any], size: int) -> Step:
         function = self._function = self._function or step_function(self._model, "train")
-        rows = self.run.data.batch(size, self.turn)
+        rows = self.run.data.batch(size, self.draw)
         batch, *others = (self._backend.placed(rows) for _ in range(1 + self._backend.extra_batches()))
 
         def run(own: Any) -> Any:
@@ -180,7 +180,7 @@ class KerasWorkload(Workload):
         return self._step("test", self.run.validation, size)
 
     def _step(self, kind: str, data: Data, size: int) -> Step:
-        rows = data.batch(size, self.turn)
+        rows = data.batch(size, self.draw)
         return self._backend.step(kind, rows, size, static=data.drop_last)
 
     def note_calls(self, size: int, calls: list[Call]) -> None:
@@ -189,12 +189,12 @@ class KerasWorkload(Workload):
     def scaled_optimizers(self) -> Sequence[Any]:
         return self._optimizers
 
-    def step_seen(self, size: int, turn: int) -> StepSeen:
+    def step_seen(self, size: int, draw: int) -> StepSeen:
         self._observer = self._observer or observing.Observer(self._model)
-        return self._observer.step_seen(self._eager_batch(size, turn))
+        return self._observer.step_seen(self._eager_batch(size, draw))
 
-    def _eager_batch(self, size: int, turn: int) -> Any:
-        return self._backend.tensors(keras.tree.lists_to_tuples(self.run.data.batch(size, turn)))
+    def _eager_batch(self, size: int, draw: int) -> Any:
+        return self._backend.tensors(keras.tree.lists_to_tuples(self.run.data.batch(size, draw)))
 
     def layer_inputs(self, sizes: Sequence[int]) -> list[LayerInputs]:
         # A compiled step calls its layers only as it is traced, so these were noted on the way.
@@ -226,7 +226,7 @@ def _rows_built_for(layer: Any) -> object:
     return tuple(shape[1:]) if isinstance(shape, tuple | list) else None
 
 
-def _moving_averages(model: Any) -> tuple[MovingAverage, ...]:
+def _moving_averages(model: keras.Model) -> tuple[MovingAverage, ...]:
     found = [
         MovingAverage(f"{layer.name} ({type(layer).__name__})", layer.momentum, "momentum", follows_batches=True)
         for layer in internals.batch_norms_of(model)
@@ -239,16 +239,18 @@ def _moving_averages(model: Any) -> tuple[MovingAverage, ...]:
     return tuple(average for average in found if 0 < average.decay < 1)
 
 
-def _is_plain(model: Any) -> bool:
+def _is_plain(model: keras.Model) -> bool:
     return all(getattr(type(model), name) is getattr(keras.Model, name) for name in ("train_step", "compute_loss"))
 
 
-def _is_all_kerass_own(model: Any) -> bool:
+def _is_all_kerass_own(model: keras.Model) -> bool:
     layers = [model, *internals.layers_of(model)]
     return all(is_kerass_own(type(layer)) and not isinstance(layer, keras.layers.Lambda) for layer in layers)
 
 
-def for_call(model: Any, data: Any, sample: Any, val_data: Any, options: Options, progress: Progress) -> Workload:
+def for_call(
+    model: keras.Model, data: Any, sample: Any, val_data: Any, options: Options, progress: Progress
+) -> Workload:
     if options.training and not model.compiled:
         raise InputError("The Keras model is not compiled. Call model.compile() first, or pass training=False.")
     backend = steps.backend_for(model)

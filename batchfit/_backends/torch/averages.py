@@ -19,7 +19,7 @@ _INTERVAL_NAMES = ("update_every_n_steps", "update_every")
 _LEAST_DECAY = 0.9
 
 
-def moving_averages(model: Any, beside: Iterable[Any]) -> tuple[MovingAverage, ...]:
+def moving_averages(model: torch.nn.Module, beside: Iterable[Any]) -> tuple[MovingAverage, ...]:
     """`beside` are the other objects of the run, such as callbacks and optimizers."""
     found = [
         MovingAverage(
@@ -58,7 +58,7 @@ def _decays(holder: Any) -> Iterator[tuple[str, float]]:
             yield name, value
 
 
-def _share_kept(model: Any, steps: int) -> float:
+def _share_kept(model: torch.nn.Module, steps: int) -> float:
     """Averages a 1 with a 0."""
     old, new, count = (torch.from_numpy(np.array(value)) for value in ([1.0], [0.0], steps))
     if model.multi_avg_fn:

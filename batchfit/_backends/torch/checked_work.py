@@ -13,6 +13,7 @@ from batchfit._backends.torch.probe import GradientProbe
 from batchfit._backends.torch.reduction import Reduction
 from batchfit._backends.torch.restore_point import switches_of
 from batchfit._backends.torch.work import TrainingWork
+from batchfit._data.nodes import Batch
 from batchfit._data.splitting import rows_of, shortened
 from batchfit._recovery.intact import fresh
 from batchfit._recovery.parts import Part, Uncut
@@ -35,7 +36,7 @@ class CheckedWork(TrainingWork):
     def _checks(self) -> checking.Checks:
         return self.tracked.checks
 
-    def loss_of(self, batch: Any) -> Any:
+    def loss_of(self, batch: Batch) -> Any:
         return loss_in(self.forward(batch))
 
     def outputs_in(self, results: dict[str, Any]) -> Any:
@@ -125,7 +126,7 @@ class CheckedWork(TrainingWork):
     def _on_two_rows(self, pair: Part) -> Evidence:
         """Where they do not fit as they are."""
 
-        def on_shorter_rows(batch: Any, pieces: Sequence[Any], rows: Sequence[int]) -> Evidence:
+        def on_shorter_rows(batch: Batch, pieces: Sequence[Any], rows: Sequence[int]) -> Evidence:
             return self._compare(shortened(batch), list(map(shortened, pieces)), rows)
 
         with self.tracked.recomputing(self.modules_to_recompute(pair, 0)[0]):
@@ -148,7 +149,7 @@ class CheckedWork(TrainingWork):
             NO_ROW_FITS if evidence is checking.TOO_LARGE else PROMISED if evidence is PROMISED else checking.TOO_LARGE
         )
 
-    def _compare(self, batch: Any, pieces: Sequence[Any], rows: Sequence[int]) -> Evidence:
+    def _compare(self, batch: Batch, pieces: Sequence[Any], rows: Sequence[int]) -> Evidence:
         tracked, checks = self.tracked, self._checks
         comparison = Comparison(self, tracked.named, tracked.gradients.weights, checks.counts_vary)
         with self.rehearsal():
@@ -161,7 +162,7 @@ class CheckedWork(TrainingWork):
             checks.look_again()
         return Evidence("each forward pass changes weights") if tracked.step_writes_weights else evidence
 
-    def evidence_for_regrouping(self, batch: Any, pieces: Sequence[Any]) -> Evidence:
+    def evidence_for_regrouping(self, batch: Batch, pieces: Sequence[Any]) -> Evidence:
         if obstacle := self._obstacle_to_accumulation():
             return Evidence(obstacle)
         self._put_promise_before_word(Uncut(pieces[-1], ""))

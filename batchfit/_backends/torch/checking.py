@@ -60,7 +60,7 @@ def on_samples(part: Part, batch: Part, compare: Compare) -> Evidence:
             sample = others.pop()
 
 
-def uses_cuda_graphs(model: Any) -> bool:
+def uses_cuda_graphs(model: torch.nn.Module) -> bool:
     """A second backward pass through one overwrites the gradients of the first."""
     if any(config.get("triton.cudagraphs") for config in compiling.configs_of(model)):
         return True

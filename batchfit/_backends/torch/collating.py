@@ -55,9 +55,9 @@ def of_differing_rows(found: Found, collate: Collate, keeps_order: bool) -> rows
     if sum(lengths_of([longest[0], at_hand[np.argmin(weights)]], collate)) < weights[0] or collate is stack_beside_text:
         return rows.by_weight(heaviest, put_together)
 
-    def padded(size: int, turn: int) -> Any:
+    def padded(size: int, draw: int) -> Any:
         """The longest rows set its shape, whatever the others are."""
-        others = len(at_hand) - len(found.first) + rows.window(len(found.first), size, turn)
-        return [*range(len(longest)), *others][:size] if turn > 0 else heaviest.batch(size)
+        others = len(at_hand) - len(found.first) + rows.window(len(found.first), size, draw)
+        return [*range(len(longest)), *others][:size] if draw > 0 else heaviest.batch(size)
 
     return rows.at_places(padded, put_together, has_other_batches=True, longest_index=found.index)

@@ -17,7 +17,7 @@ from batchfit._backends.torch.rehearsal import WithoutDropout
 from batchfit._backends.torch.restore_point import RestorePoint
 from batchfit._backends.torch.statistics import Statistics
 from batchfit._backends.torch.structure import Count, Node, Structure, copy_of_graph, structure_of
-from batchfit._data.nodes import arrays_in
+from batchfit._data.nodes import Batch, arrays_in
 from batchfit._recovery.intact import fresh
 from batchfit._recovery.way import BATCH_NORM_ROWS, Evidence
 from batchfit._recovery.work import DoesNotAddUpError
@@ -34,7 +34,7 @@ _FEW = 64
 
 
 class Step(Protocol):
-    def loss_of(self, batch: Any) -> Any: ...
+    def loss_of(self, batch: Batch) -> Any: ...
 
     def is_promised(self, loss: Any) -> bool: ...
 
@@ -52,7 +52,7 @@ class _Pass:
     has_class_weights: bool
 
 
-def _labels_in(loss: Any, batch: Any, versions: Sequence[int | None]) -> tuple[dict[loss_graph.Path, Labels], bool]:
+def _labels_in(loss: Any, batch: Batch, versions: Sequence[int | None]) -> tuple[dict[loss_graph.Path, Labels], bool]:
     labels, has_class_weights = {}, False
     for path, node in loss_graph.head_of(loss):
         if not node.name().startswith("NllLoss") or (target := loss_graph.saved(node, "target")) is None:
@@ -116,7 +116,7 @@ def _divisor_at(graph: Node, count: Count) -> float:
 class Comparison:
     """For use inside a rehearsal, where no weight has a gradient."""
 
-    def __init__(self, step: Step, model: Any, weights: Sequence[Any], counts_vary: bool = False) -> None:
+    def __init__(self, step: Step, model: torch.nn.Module, weights: Sequence[Any], counts_vary: bool = False) -> None:
         self._step, self._model, self._weights, self._counts_vary = step, model, weights, counts_vary
         self._quiet = WithoutDropout()
         #: Attributes that count the calls of the step, and so are to move only once for all parts.
@@ -146,7 +146,7 @@ class Comparison:
         gradients = gradients_of(loss, self._weights, self._quiet)
         return _Pass(graph, gradients, statistics, is_promised, *labels)
 
-    def evidence(self, batch: Any, pieces: Sequence[Any], rows: Sequence[int]) -> Evidence:
+    def evidence(self, batch: Batch, pieces: Sequence[Any], rows: Sequence[int]) -> Evidence:
         """`pieces` hold the rows of `batch` between them, so many each. Raises `DoesNotAddUpError`."""
         batch_norms = batch_norms_of(self._model)
         for layer in batch_norms:  # so that the rest of the step can be judged

@@ -44,12 +44,12 @@ def compiled_apart(eagerly: bool) -> Iterator[None]:
         shapes_seen.update(saved)
 
 
-def configs_of(model: Any, functions: Sequence[Any] = ()) -> list[dict[str, Any]]:
+def configs_of(model: torch.nn.Module, functions: Sequence[Any] = ()) -> list[dict[str, Any]]:
     """One for each module or function that `torch.compile` has wrapped."""
     methods = (getattr(module, name, None) for module in model.modules() for name in ("forward", "training_step"))
     wrapped: Any = (*model.modules(), *methods, *functions, *(module._compiled_call_impl for module in model.modules()))
     return [one.get_compiler_config() or {} for one in wrapped if hasattr(one, "get_compiler_config")]
 
 
-def tunes_each_shape(model: Any, functions: Sequence[Any]) -> bool:
+def tunes_each_shape(model: torch.nn.Module, functions: Sequence[Any]) -> bool:
     return bool(torch.backends.cudnn.benchmark or configs_of(model, functions))

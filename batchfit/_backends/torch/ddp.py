@@ -22,7 +22,7 @@ def wrappers_around(weights: Iterable[Any]) -> list[Any]:
 
 
 @contextlib.contextmanager
-def forward_replaced(module: Any, forward: Any) -> Iterator[None]:
+def forward_replaced(module: torch.nn.Module, forward: Any) -> Iterator[None]:
     own = vars(module).get("forward")
     vars(module)["forward"] = forward
     try:

@@ -73,7 +73,7 @@ class Torch(Framework):
             return None
         return optimizers.facts(optimizer, schedules.schedulers_of(optimizer))
 
-    def scale(self, optimizer: Any, factor: float) -> None:
+    def scale(self, optimizer: torch.optim.Optimizer, factor: float) -> None:
         steering.scale_for_good(wrappers.bare(optimizer), factor)
 
     def data(self, source: Any, scan: Scan | None) -> Data | None:

@@ -12,6 +12,7 @@ from batchfit._backends.torch.checked_work import CheckedWork, loss_in
 from batchfit._backends.torch.reduction import CountsVaryError, Reduction, Shares, correction, weighted
 from batchfit._backends.torch.restore_point import RestorePoint
 from batchfit._backends.torch.work import Tracked
+from batchfit._data.nodes import Batch
 from batchfit._recovery.merging import Rules
 from batchfit._recovery.parts import Part
 from batchfit._recovery.way import Recomputed
@@ -53,7 +54,7 @@ class GradientWork(CheckedWork):
         #: Of all that `run` has done so far.
         self.total_loss: Any = None
 
-    def weighed(self, loss: Any, batch: Any, rows: int) -> float:
+    def weighed(self, loss: Any, batch: Batch, rows: int) -> float:
         """What the loss of a batch that runs whole counts for."""
         if self.recipe_rows is None:
             return 1
@@ -67,7 +68,7 @@ class GradientWork(CheckedWork):
             raise DoesNotAddUpError("the rows of a short batch count for more than the others")
         return self._regrouped_share(reduction, loss, batch, rows)
 
-    def _regrouped_share(self, reduction: Reduction, loss: Any, batch: Any, rows: int) -> float:
+    def _regrouped_share(self, reduction: Reduction, loss: Any, batch: Batch, rows: int) -> float:
         checks = self._checks
         assert checks.evidence
         assert self.recipe_rows

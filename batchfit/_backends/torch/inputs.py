@@ -10,7 +10,7 @@ from batchfit._trial.device import Step
 from batchfit._trial.workload import LayerInputs
 
 
-def layer_inputs_of(model: Any, step: Step) -> LayerInputs:
+def layer_inputs_of(model: torch.nn.Module, step: Step) -> LayerInputs:
     seen = LayerInputs()
 
     def note(layer: Any, arguments: Any) -> None:

@@ -15,6 +15,7 @@ from batchfit._backends.torch.in_parts import GradientWork
 from batchfit._backends.torch.work import Tracked
 from batchfit._core.errors import InputError
 from batchfit._core.options import LossReduction
+from batchfit._data.nodes import Batch
 from batchfit._recovery.merging import Rules
 from batchfit._recovery.parts import Part
 from batchfit._recovery.work import Work
@@ -31,7 +32,11 @@ def total_of(loss: Any) -> Any:
 
 class Loop:
     def __init__(
-        self, model: Any, compute_loss: Callable[[Any, Any], Any], scaler: Any, loss_reduction: LossReduction = "auto"
+        self,
+        model: torch.nn.Module,
+        compute_loss: Callable[[Any, Any], Any],
+        scaler: Any,
+        loss_reduction: LossReduction = "auto",
     ) -> None:
         self.tracked, self.compute_loss = Tracked(model, loss_reduction=loss_reduction), compute_loss
         own = wrappers.backward_of(model)
@@ -43,13 +48,13 @@ class Loop:
     def devices(self) -> list[Device]:
         return [device_for(main_device(list(self.tracked.model.parameters())), list)]
 
-    def work_on(self, batch: Any, weight: float) -> Work:
+    def work_on(self, batch: Batch, weight: float) -> Work:
         return _Backward(self, batch, functools.partial(self._scaled, weight))
 
     def _scaled(self, weight: float, loss: Any) -> Any:
         return self.backward.scaled(loss if weight == 1 else loss * weight)
 
-    def loss(self, batch: Any) -> Any:
+    def loss(self, batch: Batch) -> Any:
         loss = total_of(self.compute_loss(self.tracked.model, batch))
         if not (isinstance(loss, torch.Tensor) and loss.numel() == 1):
             got = f"a tensor of shape {list(loss.shape)}" if torch.is_tensor(loss) else f"a {type(loss).__name__}"
@@ -61,7 +66,7 @@ class Loop:
 
 
 class _Backward(GradientWork):
-    def __init__(self, loop: Loop, batch: Any, scaled: Callable[[Any], Any]) -> None:
+    def __init__(self, loop: Loop, batch: Batch, scaled: Callable[[Any], Any]) -> None:
         super().__init__(loop.tracked, torch.Tensor.backward, scaled, functions=[loop.compute_loss])
         self._loop, self._batch = loop, batch
 
@@ -71,7 +76,7 @@ class _Backward(GradientWork):
         self._scaled(loss).backward()
         return loss.detach()
 
-    def forward(self, batch: Any) -> dict[str, Any]:
+    def forward(self, batch: Batch) -> dict[str, Any]:
         return {"output": {"loss": self._loop.loss(batch).reshape(())}}
 
     def finish(self, parts: list[Part], results: list[Any], rules: Rules) -> Any:

@@ -16,6 +16,7 @@ from batchfit._backends.torch.inputs import layer_inputs_of
 from batchfit._backends.torch.loop import Loop, total_of
 from batchfit._core.errors import InputError
 from batchfit._data.batches import map_leaves
+from batchfit._data.nodes import Batch
 from batchfit._plan.run import Run
 from batchfit._trial.device import Step
 from batchfit._trial.observation import Call, StepSeen
@@ -36,7 +37,7 @@ class Recipe:
     autocast: Any = None
     trains: bool = True
 
-    def check(self, model: Any) -> None:
+    def check(self, model: torch.nn.Module) -> None:
         if self.loss_fn and self.compute_loss:
             raise InputError("Both loss_fn and compute_loss were given. Pass one of them.")
         for name, function in (("loss_fn", self.loss_fn), ("compute_loss", self.compute_loss)):
@@ -61,7 +62,7 @@ class Recipe:
 class ModuleWorkload(Workload):
     can_accumulate = can_recompute = True
 
-    def __init__(self, model: Any, recipe: Recipe, run: Run, state: Sequence[object], ranks: Ranks) -> None:
+    def __init__(self, model: torch.nn.Module, recipe: Recipe, run: Run, state: Sequence[object], ranks: Ranks) -> None:
         self._model, self._recipe, self.trains, self.ranks = model, recipe, recipe.trains, ranks
         self._optimizer = wrappers.bare(recipe.optimizer)
         facts = optimizers.facts(self._optimizer) if self._optimizer else None
@@ -104,35 +105,35 @@ class ModuleWorkload(Workload):
     def scaled_optimizers(self) -> Sequence[Any]:
         return [self._optimizer] if self.trains and self._recipe.optimizer else []
 
-    def step_seen(self, size: int, turn: int) -> StepSeen:
-        self.turn = turn
+    def step_seen(self, size: int, draw: int) -> StepSeen:
+        self.draw = draw
         return observing.step_seen(self.train_step(size), [self._optimizer])
 
     def layer_inputs(self, sizes: Sequence[int]) -> list[LayerInputs]:
         return [layer_inputs_of(self._model, self.train_step(size)) for size in sizes[:2]]
 
     def train_step(self, size: int) -> Step:
-        batch = self.run.data.batch(size, self.turn)
+        batch = self.run.data.batch(size, self.draw)
         return (lambda: self._update(batch, {})) if self.trains else (lambda: self._evaluate(batch))
 
     def train_loop(self, size: int) -> Step:
         names: dict[str, Any] = {}
         return (
-            (lambda: self._update(self.run.data.batch(size, self.turn), names))
+            (lambda: self._update(self.run.data.batch(size, self.draw), names))
             if self.trains
             else super().train_loop(size)
         )
 
     def val_step(self, size: int) -> Step:
         assert self.run.validation
-        batch = self.run.validation.batch(size, self.turn)
+        batch = self.run.validation.batch(size, self.draw)
         return lambda: self._evaluate(batch)
 
     def _update(self, host_batch: Any, names: dict[str, Any]) -> None:
         """`names` stands for a loop's variables: each holds its tensor until the next step assigns to it."""
         names["batch"], optimizer = self._on_device(host_batch), self._optimizer
 
-        def loss_of(_: Any, batch: Any) -> Any:
+        def loss_of(_: Any, batch: Batch) -> Any:
             with self._autocast():
                 return self._loss(batch, {})
 
@@ -169,7 +170,7 @@ class ModuleWorkload(Workload):
         dtype = self._recipe.autocast
         return torch.autocast(self._where.type, dtype) if dtype and self.device.is_real else contextlib.nullcontext()
 
-    def _on_device(self, batch: Any) -> Any:
+    def _on_device(self, batch: Batch) -> Any:
         def move(leaf: Any) -> Any:
             if isinstance(leaf, torch.Tensor) and leaf.dtype is torch.float64 and not self._keeps_float64:
                 return leaf.to(self._where, torch.get_default_dtype())  # NumPy's default is not torch's
@@ -186,7 +187,7 @@ class ModuleWorkload(Workload):
             return self._model(*inputs)
         return self._model(inputs)
 
-    def _loss(self, batch: Any, names: dict[str, Any]) -> Any:
+    def _loss(self, batch: Batch, names: dict[str, Any]) -> Any:
         recipe = self._recipe
         if recipe.compute_loss:
             loss = recipe.compute_loss(self._model, batch)
@@ -209,7 +210,7 @@ class ModuleWorkload(Workload):
 
 
 @contextlib.contextmanager
-def in_eval_mode(model: Any) -> Iterator[None]:
+def in_eval_mode(model: torch.nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
@@ -219,7 +220,7 @@ def in_eval_mode(model: Any) -> Iterator[None]:
             module.training = training
 
 
-def _inside(model: Any) -> Any:
+def _inside(model: torch.nn.Module) -> Any:
     """Past the wrappers of DDP, FSDP, Fabric and `torch.compile`, whose `forward` takes anything."""
     if isinstance(model, torch.nn.parallel.DistributedDataParallel) or sharding.is_older_wrapper(model):
         return _inside(model.module)
@@ -227,7 +228,7 @@ def _inside(model: Any) -> Any:
     return next((_inside(inner[name]) for name in ("_original_module", "_orig_mod") if name in inner), model)
 
 
-def _parameters(model: Any) -> tuple[list[str], list[str] | None]:
+def _parameters(model: torch.nn.Module) -> tuple[list[str], list[str] | None]:
     """The names that `forward` requires, and all that it takes (None: anything)."""
     forward = _inside(model).forward
     if isinstance(forward, torch.ScriptMethod):
@@ -242,12 +243,12 @@ def _parameters(model: Any) -> tuple[list[str], list[str] | None]:
     return required, [parameter.name for parameter in named] if len(named) == len(parameters) else None
 
 
-def _without_target(model: Any, batch: Any) -> Any:
+def _without_target(model: torch.nn.Module, batch: Batch) -> Any:
     names = _parameters(model)[1]
     return batch[: len(names)] if type(batch) in (tuple, list) and names else batch
 
 
-def _split(batch: Any) -> tuple[Any, Any]:
+def _split(batch: Batch) -> tuple[Any, Any]:
     if isinstance(batch, Mapping) and (key := next((key for key in _TARGET_KEYS if key in batch), None)):
         inputs = {name: value for name, value in batch.items() if name != key}
         return (next(iter(inputs.values())) if len(inputs) == 1 else inputs), batch[key]

@@ -71,7 +71,7 @@ def _call(name: str, inputs: Any, outputs: Any) -> Call:
 def note_calls(step: Step, layers: Layers, calls: list[Call]) -> None:
     """Runs `step` up to its first backward pass. The model's own call, or else the loss, comes last."""
 
-    def note(module: Any, args: Any, kwargs: Any, output: Any) -> None:
+    def note(module: torch.nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         path, kind = layers.get(id(module), ("", type(module).__name__))
         if len(calls) < MOST_CALLS and (path or calls):
             calls.append(_call(f"{path} ({kind})" if path else kind, (args, kwargs), output))
@@ -93,12 +93,12 @@ def _updates_noted(seen: StepSeen) -> Iterator[None]:
     """They are made at a rate of 0, so that the next step meets the same weights."""
     rates: dict[Any, list[Any]] = {}
 
-    def before(optimizer: Any, *_: object) -> None:
+    def before(optimizer: torch.optim.Optimizer, *_: object) -> None:
         rates.setdefault(optimizer, [group.get("lr") for group in optimizer.param_groups])
         for group in optimizer.param_groups:
             group["lr"] = group.get("lr") and 0.0
 
-    def after(optimizer: Any, *_: object) -> None:
+    def after(optimizer: torch.optim.Optimizer, *_: object) -> None:
         if optimizer not in rates:  # a subclass's step has called that of its base
             return
         for group, rate in zip(optimizer.param_groups, rates.pop(optimizer), strict=False):

@@ -13,7 +13,7 @@ from batchfit._core.errors import InputError
 from batchfit._plan.run import OptimizerFacts
 
 
-def facts(optimizer: Any, schedulers: Iterable[Any] = ()) -> OptimizerFacts:
+def facts(optimizer: torch.optim.Optimizer, schedulers: Iterable[Any] = ()) -> OptimizerFacts:
     group = optimizer.param_groups[0] if optimizer.param_groups else {}
     peaks = [part.max_lrs[0] for part in with_parts(schedulers) if hasattr(part, "max_lrs")]
     rate = next(iter(peaks), group.get("max_lr", group.get("initial_lr", group.get("lr"))))

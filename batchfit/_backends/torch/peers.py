@@ -55,7 +55,7 @@ class Peers:
         """Called when no more batches will come."""
 
 
-def peers_of(model: Any) -> Peers:
+def peers_of(model: torch.nn.Module) -> Peers:
     wrappers = ddp.wrappers_in([model])
     return _OtherRanks(wrappers[0]) if wrappers else Peers()
 

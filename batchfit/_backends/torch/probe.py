@@ -15,6 +15,7 @@ from batchfit._backends.torch.gradients import nodes_of
 from batchfit._backends.torch.rehearsal import EagerMode, WithoutDropout, tensors_in
 from batchfit._backends.torch.restore_point import RestorePoint
 from batchfit._backends.torch.state import started_accelerators
+from batchfit._data.nodes import Batch
 from batchfit._recovery.parts import Part
 from batchfit._recovery.probe import CannotTellError, Probe
 from batchfit._recovery.way import Way
@@ -71,7 +72,7 @@ class StepProbe(Probe):
         if self._quiet.most_drawn > 1:  # one number may only decide whether to drop a layer
             raise DoesNotAddUpError("the step draws random numbers for each position")
 
-    def _forward(self, batch: Any, start: RestorePoint) -> dict[str, Any]:
+    def _forward(self, batch: Batch, start: RestorePoint) -> dict[str, Any]:
         names = set(batch) if isinstance(batch, Mapping) else None
         with self._quiet, effects.without_lasting_writes(start), branches.lines_run() as lines:
             results = self._work.forward(batch)
@@ -101,7 +102,7 @@ class StepProbe(Probe):
 
     @contextlib.contextmanager
     def timing(self, way: Way) -> Iterator[Callable[[Any], None]]:
-        def run(batch: Any) -> None:
+        def run(batch: Batch) -> None:
             self._work.begin()
             self._pass(batch)
             for accelerator in started_accelerators():
@@ -110,11 +111,11 @@ class StepProbe(Probe):
         with self._work.recomputing(way), self._as_a_cut(is_timed=True):
             yield run
 
-    def _pass(self, batch: Any) -> None:
+    def _pass(self, batch: Batch) -> None:
         with branches.lines_run():
             self._work.forward(batch)
 
-    def bytes_of(self, batch: Any) -> float:
+    def bytes_of(self, batch: Batch) -> float:
         with self._as_a_cut(), torch.no_grad(), _BytesMade() as made:
             self._work.forward(batch)
         return made.nbytes
@@ -148,12 +149,12 @@ class GradientProbe(StepProbe):
     def _rehearsal(self, is_timed: bool = False) -> Any:
         return self._work.rehearsal(watches_weights=not is_timed)
 
-    def _pass(self, batch: Any) -> None:
+    def _pass(self, batch: Batch) -> None:
         with branches.lines_run():
             loss = self._work.loss_of(batch)
         loss.backward()
 
-    def _gradients(self, batch: Any, start: RestorePoint) -> _Pass:
+    def _gradients(self, batch: Batch, start: RestorePoint) -> _Pass:
         output = self._forward(batch, start)["output"]
         if (loss := output and output["loss"]) is None or loss.grad_fn is None:
             raise CannotTellError("the row gave no loss")

@@ -95,7 +95,7 @@ class _Trial:
         columns = zip(together, zip(*apart, strict=True), strict=True)
         return tuple(_axis_of_rows(output, pieces, self._quiet.tolerance) for output, pieces in columns)
 
-    def layout(self, module: Any, notes: Sequence[Any]) -> Layout | None:
+    def layout(self, module: torch.nn.Module, notes: Sequence[Any]) -> Layout | None:
         generators = _generators()
         together = self.run(self._call.leaves, whole := Statistics())  # it also fills what the module caches
         pieces = [Statistics(whole, size / sum(self._sizes)) for size in self._sizes]
@@ -111,7 +111,7 @@ class _Trial:
         found = Layout(self._layout.inputs, outputs, self._fills)
         return None if has_effects or may_mix or all(axis is None for axis in found.joined_axes) else found
 
-    def has_the_same_gradients(self, module: Any, layout: Layout) -> bool:
+    def has_the_same_gradients(self, module: torch.nn.Module, layout: Layout) -> bool:
         """Of the small weights. A gate that is still zero hides from the outputs what lies behind it."""
         weights = [weight for weight in module.parameters() if weight.requires_grad and weight.numel() <= _SMALL_WEIGHT]
 
@@ -142,7 +142,9 @@ def _generators() -> object:
     return random.getstate(), state[1].tobytes(), state[2]
 
 
-def layout_of(module: Any, forward: Callable[..., Any], call: Call, notes: Sequence[Any] = ()) -> Layout | None:
+def layout_of(
+    module: torch.nn.Module, forward: Callable[..., Any], call: Call, notes: Sequence[Any] = ()
+) -> Layout | None:
     """None unless the module is seen to keep the rows of this call apart, and to do nothing but return its output.
 
     `notes` are containers that would show another effect, such as logging.

@@ -65,7 +65,7 @@ class _Block:
 class _ByRows(_Block):
     """A call that is not seen to keep its rows apart runs as a block."""
 
-    def __init__(self, module: Any, plan: Recomputed) -> None:
+    def __init__(self, module: torch.nn.Module, plan: Recomputed) -> None:
         super().__init__([module])
         self._plan, self._steps = plan, 0
         self._layouts: dict[Hashable, Layout | None] = {}
@@ -118,7 +118,7 @@ def _in_order(layers: Sequence[Any], value: Any) -> Any:
 class Recomputing:
     """The same wrappers serve every step, so that a compiled model is compiled for them once."""
 
-    def __init__(self, model: Any, modules: Sequence[Recomputed]) -> None:
+    def __init__(self, model: torch.nn.Module, modules: Sequence[Recomputed]) -> None:
         self.modules = tuple(modules)
         whole = ((model.get_submodule(plan.name), plan) for plan in modules if not plan.layers)
         self._wrappers = {module: _ByRows(module, plan) if plan.rows else _Block([module]) for module, plan in whole}
@@ -144,7 +144,7 @@ class Recomputing:
                 stack.enter_context(forward_replaced(module, self._forward_of(module, wrapper)))
             yield
 
-    def _forward_of(self, module: Any, wrapper: _Block) -> Callable[..., Any]:
+    def _forward_of(self, module: torch.nn.Module, wrapper: _Block) -> Callable[..., Any]:
         if module not in self._forwards or self._forwards[module].__wrapped__ != module.forward:
             self._forwards[module] = wrapping(module.forward, wrapper)
         return self._forwards[module]

@@ -11,7 +11,7 @@ from batchfit._backends.torch import loss_graph
 from batchfit._backends.torch.structure import Count
 from batchfit._core.errors import InputError
 from batchfit._core.options import LossReduction
-from batchfit._data.nodes import arrays_in
+from batchfit._data.nodes import Batch, arrays_in
 from batchfit._recovery.parts import Part
 from batchfit._recovery.work import DoesNotAddUpError
 
@@ -27,7 +27,7 @@ class Labels:
     place: int
     ignored: int
 
-    def __call__(self, batch: Any) -> Any:
+    def __call__(self, batch: Batch) -> Any:
         return (arrays_in(batch)[self.place] != self.ignored).sum()
 
 
@@ -67,7 +67,7 @@ class Reduction:
             raise DoesNotAddUpError("the count that the loss divides by cannot be read from its graph")
         return []
 
-    def regrouped_share(self, loss: Any, batch: Any, rows: int, recipe_rows: int) -> float:
+    def regrouped_share(self, loss: Any, batch: Batch, rows: int, recipe_rows: int) -> float:
         """Of a batch that stands for more or fewer rows than the user's own. It may wait for the device."""
         if self.is_sum:
             return 1

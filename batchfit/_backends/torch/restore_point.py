@@ -52,7 +52,7 @@ def _has_tensor_itself(value: Any) -> bool:
     return torch.is_tensor(value) or (isinstance(value, tuple) and _has_tensor(value))
 
 
-def users_hooks(module: Any) -> list[Any]:
+def users_hooks(module: torch.nn.Module) -> list[Any]:
     hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
     return [hook for hook in hooks if not (getattr(hook, "__module__", None) or "").startswith(("torch.", "batchfit."))]
 
@@ -119,7 +119,7 @@ class RestorePoint:
         elif is_argument or _holds_state(value.__class__):
             self._visit(getattr(value, "__dict__", None), depth, is_argument)
 
-    def _visit_module(self, module: Any) -> None:
+    def _visit_module(self, module: torch.nn.Module) -> None:
         if isinstance(module, torch.jit.ScriptModule):
             for buffer in module.buffers():
                 self._visit(buffer, 0, is_argument=False)

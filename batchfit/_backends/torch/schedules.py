@@ -38,7 +38,7 @@ def _steps_like_a_scheduler(kind: type) -> bool:
     return names >= {"step", "state_dict"} and "zero_grad" not in names
 
 
-def schedulers_of(optimizer: Any, among: Sequence[Any] | None = None) -> list[Any]:
+def schedulers_of(optimizer: torch.optim.Optimizer, among: Sequence[Any] | None = None) -> list[Any]:
     """An optimizer does not know its schedulers. They are told by its groups, which its wrappers share."""
     if among is None:
         # The search takes a moment, and each scheduler leaves this mark.
@@ -56,12 +56,12 @@ def _rates_of(optimizers: Iterable[Any]) -> list[float]:
     return [float(group.get("lr") or 0) for optimizer in optimizers for group in optimizer.param_groups]
 
 
-def live_rate(optimizer: Any) -> float:
+def live_rate(optimizer: torch.optim.Optimizer) -> float:
     return _rates_of([optimizer])[0]
 
 
 @contextlib.contextmanager
-def ramped(optimizer: Any, share: Callable[[], float]) -> Iterator[None]:
+def ramped(optimizer: torch.optim.Optimizer, share: Callable[[], float]) -> Iterator[None]:
     """Each update gets `share()` of the rate. Between updates the rate is whole, so no scheduler sees it."""
     whole: list[Any] = []
 
@@ -84,7 +84,7 @@ def multiply(holder: dict[str, Any], names: Iterable[str], factor: float) -> Non
             holder[name] = [rate * factor for rate in value] if isinstance(value, list) else value * factor
 
 
-def scale(optimizer: Any, schedulers: Iterable[Any], factor: float) -> None:
+def scale(optimizer: torch.optim.Optimizer, schedulers: Iterable[Any], factor: float) -> None:
     """Multiply every group's rate, now and at each later step of a schedule that keeps its rates as torch's do."""
     for group in optimizer.param_groups:
         multiply(group, _GROUP_RATES, factor)

@@ -24,15 +24,15 @@ def own_part(tensor: Any) -> Any:
     return tensor._local_tensor if is_dtensor(tensor) else tensor
 
 
-def is_older_wrapper(module: Any) -> bool:
+def is_older_wrapper(module: torch.nn.Module) -> bool:
     return registry.is_instance(module, "torch.distributed.fsdp", "FullyShardedDataParallel")
 
 
-def _state_of(module: Any) -> Any:
+def _state_of(module: torch.nn.Module) -> Any:
     return module._get_fsdp_state() if registry.is_instance(module, "torch.distributed.fsdp", "FSDPModule") else None
 
 
-def _groups_of(module: Any) -> list[Any]:
+def _groups_of(module: torch.nn.Module) -> list[Any]:
     """The sets of weights that `fully_shard` gathers at once for this module."""
     if (state := _state_of(module)) is None:
         return []
@@ -41,7 +41,7 @@ def _groups_of(module: Any) -> list[Any]:
     )
 
 
-def is_sharded(model: Any) -> bool:
+def is_sharded(model: torch.nn.Module) -> bool:
     has_fsdp = any(_state_of(layer) or is_older_wrapper(layer) for layer in model.modules())
     return has_fsdp or any(map(is_dtensor, model.parameters()))
 
@@ -59,13 +59,13 @@ def reshard(modules: Iterable[Any]) -> None:
             group._to_sharded()
 
 
-def computing_device(module: Any) -> Any:
+def computing_device(module: torch.nn.Module) -> Any:
     """None if it is not FSDP's. Offloaded weights wait on the host, and say nothing of it."""
     state = _state_of(module)
     return state._device if state else module.compute_device if is_older_wrapper(module) else None
 
 
-def data_parallel_ranks(model: Any) -> int:
+def data_parallel_ranks(model: torch.nn.Module) -> int:
     """Those of FSDP. Under tensor parallelism alone, all ranks get the same rows."""
     counts = [group.mesh_info.mesh.size() for layer in model.modules() for group in _groups_of(layer)]
     for wrapper in filter(is_older_wrapper, model.modules()):
@@ -74,18 +74,18 @@ def data_parallel_ranks(model: Any) -> int:
     return max(counts, default=1)
 
 
-def _weights_of(model: Any) -> list[Any]:
+def _weights_of(model: torch.nn.Module) -> list[Any]:
     return [weight for layer in model.modules() for group in _groups_of(layer) for weight in group.fsdp_params]
 
 
-def ranks_spanned(model: Any) -> int:
+def ranks_spanned(model: torch.nn.Module) -> int:
     shards = [weight.sharded_param for weight in _weights_of(model)]
     meshes = [weight.device_mesh.size() for weight in (*shards, *model.parameters()) if is_dtensor(weight)]
     return max([data_parallel_ranks(model), *meshes])
 
 
 @contextlib.contextmanager
-def padded_with_ones(model: Any) -> Iterator[None]:
+def padded_with_ones(model: torch.nn.Module) -> Iterator[None]:
     """A trial's weight is this rank's shard, repeated. That of a short weight, such as a scale, may be all padding."""
     paddings = [weight._sharded_param_data[own_part(weight.sharded_param).numel() :] for weight in _weights_of(model)]
     try:
@@ -105,7 +105,7 @@ def note_that_errors_end_the_run(error: BaseException) -> None:
         )
 
 
-def save(module: Any, snapshot: Snapshot) -> None:
+def save(module: torch.nn.Module, snapshot: Snapshot) -> None:
     """FSDP's own record of a module, to be called before the module's attributes are saved.
 
     A trial's first step sets FSDP up, a step that fails leaves it half way, and what a trial has gathered is not the
@@ -131,7 +131,7 @@ def _wait_for(device: Any) -> None:
     torch.get_device_module(device).synchronize(device)
 
 
-def _save_state(module: Any, snapshot: Snapshot) -> None:
+def _save_state(module: torch.nn.Module, snapshot: Snapshot) -> None:
     state, groups = _state_of(module), _groups_of(module)
     weights = [weight for group in groups for weight in group.fsdp_params]
 

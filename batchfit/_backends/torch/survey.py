@@ -29,7 +29,7 @@ from batchfit._trial.oom import Verdict, classify
 _MEASURED_ROWS = 5
 
 
-def _involves_other_ranks(module: Any) -> bool:
+def _involves_other_ranks(module: torch.nn.Module) -> bool:
     hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
     is_wrapper = isinstance(module, torch.nn.parallel.DistributedDataParallel) or sharding.is_older_wrapper(module)
     return is_wrapper or any(
@@ -37,7 +37,7 @@ def _involves_other_ranks(module: Any) -> bool:
     )
 
 
-def _is_sequence(module: Any) -> bool:
+def _is_sequence(module: torch.nn.Module) -> bool:
     is_plain = isinstance(module, torch.nn.Sequential) and type(module).forward is torch.nn.Sequential.forward
     return is_plain and "forward" not in vars(module)
 
@@ -55,7 +55,7 @@ class Survey:
     `may_drop` admits those with an output that cannot be joined. The pass then fails if the step uses it.
     """
 
-    def __init__(self, model: Any, through_hooks: bool, may_drop: bool, notes: Sequence[Any]) -> None:
+    def __init__(self, model: torch.nn.Module, through_hooks: bool, may_drop: bool, notes: Sequence[Any]) -> None:
         self._may_drop, self.has_dropped_outputs = may_drop, False
         self._through_hooks, self._notes = through_hooks, notes
         self._names = {module: name for name, module in model.named_modules()}
@@ -97,7 +97,7 @@ class Survey:
             self._kept += storage.nbytes() * self._scale
         return functools.partial(torch.zeros, tensor.shape, dtype=tensor.dtype, device=tensor.device)
 
-    def _bars_its_parents(self, module: Any) -> bool:
+    def _bars_its_parents(self, module: torch.nn.Module) -> bool:
         if module not in self._bars:
             is_watched = bool(users_hooks(module)) and not self._through_hooks
             is_barred = (
@@ -106,14 +106,14 @@ class Survey:
             self._bars[module] = is_barred or any(map(self._bars_its_parents, module.children()))
         return self._bars[module]
 
-    def _record_of(self, module: Any) -> Activations:
+    def _record_of(self, module: torch.nn.Module) -> Activations:
         parent = self._open[-1]
         if (key := (id(parent), module)) not in self._records:
             self._records[key] = record = Activations(self._names[module], is_sequence=module in self._sequences)
             parent.children.append(record)
         return self._records[key]
 
-    def _call(self, module: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _call(self, module: torch.nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._is_trying:
             return forward(*args, **kwargs)
         record, call, before = self._record_of(module), flat((args, kwargs)), self._kept
@@ -142,7 +142,7 @@ class Survey:
             record.rows, record.values = (layout.rows_in(call), layout.values_in(call)) if layout else (0, 0)
         return output
 
-    def _layout(self, module: Any, forward: Callable[..., Any], call: Call) -> Layout | None:
+    def _layout(self, module: torch.nn.Module, forward: Callable[..., Any], call: Call) -> Layout | None:
         if has_batch_norm(module):
             return None
         self._is_trying = True

@@ -24,6 +24,7 @@ from batchfit._backends.torch.survey import Survey
 from batchfit._core.errors import BatchFitError
 from batchfit._core.options import LossReduction
 from batchfit._core.text import in_one_line
+from batchfit._data.nodes import Batch
 from batchfit._recovery import activations
 from batchfit._recovery.intact import fresh
 from batchfit._recovery.merging import Path, Rules, numbers_in
@@ -41,7 +42,9 @@ _WROTE_STATE = "The step changes weights or large buffers in its forward pass, a
 class Tracked:
     """A model, with what is known of its steps."""
 
-    def __init__(self, model: Any, unchanging: Iterable[Any] = (), loss_reduction: LossReduction = "auto") -> None:
+    def __init__(
+        self, model: torch.nn.Module, unchanging: Iterable[Any] = (), loss_reduction: LossReduction = "auto"
+    ) -> None:
         """`unchanging` is what a step can reach, and is too large to save for nothing."""
         self.unchanging = list(unchanging)
         self.model, self.gradients, self.peers = model, Gradients(), peers_of(model)
@@ -82,7 +85,7 @@ class TorchWork(Work):
         tracked.peers.begin_batch()
 
     @abc.abstractmethod
-    def forward(self, batch: Any) -> dict[str, Any]:
+    def forward(self, batch: Batch) -> dict[str, Any]:
         """All that the step gives for a part. What it returns is under "output"."""
 
     def outputs_in(self, results: dict[str, Any]) -> Any:
@@ -210,7 +213,7 @@ class TrainingWork(TorchWork):
         """Surrounds passes that the trainer must not learn of."""
         return contextlib.nullcontext()
 
-    def rehearse(self, batch: Any) -> None:
+    def rehearse(self, batch: Batch) -> None:
         """The step, without its backward passes and updates."""
         self.forward(batch)
 

@@ -16,7 +16,7 @@ _FABRICS = ("lightning.fabric.wrappers", "lightning_fabric.wrappers")
 _INNER_LOADERS = {"accelerate": "base_dataloader", "lightning": "_dataloader", "lightning_fabric": "_dataloader"}
 
 
-def bare(optimizer: Any) -> Any:
+def bare(optimizer: torch.optim.Optimizer) -> Any:
     """The one whose groups a wrapper shares. It has the hooks and the class, and calls no callbacks."""
     inner = getattr(optimizer, "optimizer", None)
     is_wrapper = isinstance(inner, torch.optim.Optimizer) and inner.param_groups is optimizer.param_groups
@@ -43,7 +43,7 @@ def of_accelerator(accelerator: Any) -> Backward:
     return Backward(accelerator.scaler, lambda: accelerator.gradient_accumulation_steps, counters=counters)
 
 
-def backward_of(model: Any) -> Backward:
+def backward_of(model: torch.nn.Module) -> Backward:
     for fabric in filter(None, map(sys.modules.get, _FABRICS)):
         if isinstance(model, fabric._FabricModule):
             scaler = getattr(model._strategy.precision, "scaler", None)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from batchfit._core.options import Options
 from batchfit._data import padding as paddings
-from batchfit._data.nodes import arrays_in
+from batchfit._data.nodes import Batch, arrays_in
 from batchfit._data.padding import Padding, Shapes, shapes_of
 from batchfit._plan.space import divisors
 from batchfit._recovery.by_length import checking
@@ -96,7 +96,7 @@ class Cutter:
     def _wait(self) -> None:
         self._next_look, self._interval = self._batches + self._interval, self._interval * _GROWTH
 
-    def _is_wider(self, batch: Any) -> bool:
+    def _is_wider(self, batch: Batch) -> bool:
         """A rare long row brings the first padding."""
         size = sum(map(sum, shapes_of(batch)))
         is_wider, self._widest_row = size > self._widest_row, max(size, self._widest_row)

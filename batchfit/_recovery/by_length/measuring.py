@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from batchfit._data.nodes import Batch
 from batchfit._recovery.by_length.checking import NoRoomError, looked_at, rows_that_fit
 from batchfit._recovery.by_length.costs import Costs
 from batchfit._recovery.by_length.parts import Padded, RowMemory
@@ -20,7 +21,7 @@ _GROWTH = 4
 _LEAST_SHARE = 0.05
 
 
-def seconds_of(run: Callable[[Any], None], batch: Any) -> float:
+def seconds_of(run: Callable[[Any], None], batch: Batch) -> float:
     started = time.perf_counter()
     run(batch)
     return time.perf_counter() - started

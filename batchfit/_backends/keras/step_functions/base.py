@@ -14,6 +14,7 @@ from batchfit._backends.keras import checking, internals, layer_internals, steps
 from batchfit._backends.keras.isolation import SMALL_BYTES
 from batchfit._backends.keras.survey import Survey
 from batchfit._backends.keras.terms import Term, terms_noted
+from batchfit._data.nodes import Batch
 from batchfit._recovery.parts import Part, Slice
 from batchfit._recovery.way import Recomputed
 from batchfit._recovery.work import CannotRecoverError, DoesNotAddUpError
@@ -36,7 +37,7 @@ class Protection(enum.Enum):
     UPDATES_APART = enum.auto()
 
     @classmethod
-    def within(cls, spare_bytes: float, model: Any) -> "Protection":
+    def within(cls, spare_bytes: float, model: keras.Model) -> "Protection":
         """The fastest for which a step leaves room. The model's optimizers are built."""
         weights = sum(map(internals.variable_bytes, model.trainable_variables))
         slots = (slot for optimizer in updates.outer_optimizers(model) for slot in optimizer.variables)
@@ -45,7 +46,7 @@ class Protection(enum.Enum):
         return cls.UPDATES_APART if weights <= spare_bytes and can_update_apart(model) else cls.NONE
 
 
-def can_update_apart(model: Any) -> bool:
+def can_update_apart(model: keras.Model) -> bool:
     return not (checking.own_methods(model) or steps.has_own_function(model, "train"))
 
 
@@ -82,7 +83,7 @@ class StepFunction(abc.ABC):
     may_read_ahead = False
     _is_apart = False
 
-    def __init__(self, model: Any, kind: str, own: Callable[..., Any] | None) -> None:
+    def __init__(self, model: keras.Model, kind: str, own: Callable[..., Any] | None) -> None:
         self.model, self.kind, self.own = model, kind, own
         self.optimizers = updates.outer_optimizers(model) if kind == "train" else []
         self.uses_xla = steps.is_jit_compiled(model) and keras.backend.backend() != "torch"
@@ -107,15 +108,15 @@ class StepFunction(abc.ABC):
         """What `own(*arguments)` returns, where `run(batch)` gives a batch's logs or outputs."""
 
     @abc.abstractmethod
-    def in_trial(self, batch: Any, run: Run) -> Any:
+    def in_trial(self, batch: Batch, run: Run) -> Any:
         """The same for one batch, on the model's variables as they are."""
 
     @abc.abstractmethod
-    def whole(self, batch: Any) -> Any:
+    def whole(self, batch: Batch) -> Any:
         """The step, with the layers in `recomputed` recomputed."""
 
     @abc.abstractmethod
-    def without_update(self, batch: Any, shares: Sequence[float], counts: bool) -> Pass:
+    def without_update(self, batch: Batch, shares: Sequence[float], counts: bool) -> Pass:
         """The gradients are multiplied by the share, of which each batch in `local_batches` has one."""
 
     @abc.abstractmethod
@@ -127,7 +128,7 @@ class StepFunction(abc.ABC):
         """The call of the optimizer that `without_update` has left out."""
 
     @abc.abstractmethod
-    def survey(self, batch: Any) -> Survey: ...
+    def survey(self, batch: Batch) -> Survey: ...
 
     @abc.abstractmethod
     def values_of(self, variables: Sequence[Any]) -> list[Any]:
@@ -154,10 +155,10 @@ class StepFunction(abc.ABC):
         """Inside it the model's variables have their present values."""
         return contextlib.nullcontext()
 
-    def as_part(self, batch: Any) -> Part:
+    def as_part(self, batch: Batch) -> Part:
         return Slice.of(batch)
 
-    def local_batches(self, batch: Any) -> Sequence[Any]:
+    def local_batches(self, batch: Batch) -> Sequence[Any]:
         """Those that each have a loss of their own."""
         return [batch]
 

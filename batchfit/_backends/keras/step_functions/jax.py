@@ -17,6 +17,7 @@ from batchfit._backends.keras.recompute import recomputing
 from batchfit._backends.keras.step_functions.base import DONATED, Pass, Protection, Run, StepFunction
 from batchfit._backends.keras.survey import Survey
 from batchfit._data import splitting
+from batchfit._data.nodes import Batch
 from batchfit._recovery.parts import Part, Slice
 from batchfit._recovery.work import CannotRecoverError
 
@@ -60,7 +61,7 @@ class _Reader:
 
 
 class Function(StepFunction):
-    def __init__(self, model: Any, kind: str, own: Callable[..., Any] | None) -> None:
+    def __init__(self, model: keras.Model, kind: str, own: Callable[..., Any] | None) -> None:
         super().__init__(model, kind, own)
         self._state: list[list[Any]] = []
         self._reader: _Reader | None = None
@@ -99,7 +100,7 @@ class Function(StepFunction):
         places = range(len(jax.tree.leaves(first)[0]))
         return (jax.tree.map(functools.partial(_entry, place=place), first) for place in places)
 
-    def in_trial(self, batch: Any, run: Run) -> Any:
+    def in_trial(self, batch: Batch, run: Run) -> Any:
         internals.record_shardings(self.model)
         groups = self._groups()
         self._state = [[variable.value for variable in group] for group in groups]
@@ -112,18 +113,18 @@ class Function(StepFunction):
                 variable._value = value
             self._state = []
 
-    def as_part(self, batch: Any) -> Part:
+    def as_part(self, batch: Batch) -> Part:
         rows = splitting.rows_of(batch) // internals.devices_of_a_batch()
         return (_OfEachDevice if internals.devices_of_a_batch() > 1 else Slice)(batch, rows, 0, rows)
 
-    def _step(self, state: Any, batch: Any) -> tuple[Any, Any]:
+    def _step(self, state: Any, batch: Batch) -> tuple[Any, Any]:
         # In a step that is not compiled, each loop and branch would be compiled anew at every call.
         with recomputing(self.model, self.recomputed), jax.disable_jit(bool(self.recomputed) and not self.uses_xla):
             logs, after = getattr(self.model, f"{self.kind}_step")(state, batch)
         return logs, (state[0], after) if self.kind == "predict" else after
 
     def _keeping_program(self) -> Callable[..., Any]:
-        def step(state: Any, batch: Any) -> tuple[Any, Any]:
+        def step(state: Any, batch: Batch) -> tuple[Any, Any]:
             logs, after = self._step(state, batch)
             return logs, _changes(state, after)
 
@@ -140,7 +141,7 @@ class Function(StepFunction):
         for group, changed in zip(self._state, changes, strict=True):
             group[:] = [old if new is None else new for old, new in zip(group, changed, strict=True)]
 
-    def whole(self, batch: Any) -> Any:
+    def whole(self, batch: Batch) -> Any:
         self._has_given_away = self.kind == "train" and self.uses_xla and self.protection is Protection.NONE
         is_wrapped = self.kind == "train" and not is_kerass_own(self.own) and self.model.steps_per_execution == 1
         if self.own and is_wrapped and not self.recomputed:  # the user's function has to be called
@@ -156,14 +157,14 @@ class Function(StepFunction):
             group[:] = values
         return logs
 
-    def without_update(self, batch: Any, shares: Sequence[float], counts: bool) -> Pass:
+    def without_update(self, batch: Batch, shares: Sequence[float], counts: bool) -> Pass:
         self._has_given_away, self._counts = False, counts
         changes, *results = self._program(self._part_program, counts)(tuple(self._state), batch, *shares)
         self._take(changes, *results)
         return Pass(*results)
 
     def _part_program(self) -> Callable[..., Any]:
-        def step(state: Any, batch: Any, share: Any) -> tuple[Any, ...]:
+        def step(state: Any, batch: Batch, share: Any) -> tuple[Any, ...]:
             with self._diverting(self._counts) as (diverted, terms):
                 diverted.share = share
                 logs, after = self._step(state, batch)
@@ -191,7 +192,7 @@ class Function(StepFunction):
         for (group, place), value in zip(itertools.chain(*self._updated_places), itertools.chain(*after), strict=True):
             self._state[group][place] = value
 
-    def survey(self, batch: Any) -> Survey:
+    def survey(self, batch: Batch) -> Survey:
         (survey := Survey(self.model)).run(self.model.train_step, tuple(self._state), batch)
         return survey
 

@@ -18,6 +18,7 @@ from batchfit._backends.keras.step_functions.base import DONATED, HALF_UPDATED, 
 from batchfit._backends.keras.survey import Survey
 from batchfit._backends.tensorflow.traces import forgetting_custom_gradients, inlining
 from batchfit._data import splitting
+from batchfit._data.nodes import Batch
 from batchfit._recovery.parts import Part, Slice
 from batchfit._recovery.work import CannotRecoverError
 
@@ -38,12 +39,12 @@ class _OfEachReplica(Slice):
         return list(map(cut, self._whole))
 
 
-def rows_in(batch: Any) -> int:
+def rows_in(batch: Batch) -> int:
     return splitting.rows_of(batch) if tf.nest.flatten(batch)[0].shape[0] else 0
 
 
 class Function(StepFunction):
-    def __init__(self, model: Any, kind: str, own: Callable[..., Any] | None) -> None:
+    def __init__(self, model: keras.Model, kind: str, own: Callable[..., Any] | None) -> None:
         super().__init__(model, kind, own)
         self._strategy = model.distribute_strategy
         self._is_mirrored = self._strategy.num_replicas_in_sync > 1
@@ -77,7 +78,7 @@ class Function(StepFunction):
         # Each release of Keras has its own way to say that the data has run out.
         return logs if has_drawn else self.own(*arguments)
 
-    def in_trial(self, batch: Any, run: Run) -> Any:
+    def in_trial(self, batch: Batch, run: Run) -> Any:
         if not self._calls and self.protection is not Protection.NONE and self.is_kerass_step:
             self.model._symbolic_build(data_batch=batch)  # variables that the step makes could not be held
         try:
@@ -85,13 +86,13 @@ class Function(StepFunction):
         finally:
             self._saved = []
 
-    def as_part(self, batch: Any) -> Part:
+    def as_part(self, batch: Batch) -> Part:
         if not self._is_mirrored:
             return Slice.of(batch)
         rows = max(map(rows_in, batch))
         return _OfEachReplica(batch, rows, 0, rows)
 
-    def local_batches(self, batch: Any) -> Sequence[Any]:
+    def local_batches(self, batch: Batch) -> Sequence[Any]:
         return batch if self._is_mirrored else [batch]
 
     def _distributed(self, values: Sequence[Any]) -> Any:
@@ -101,7 +102,7 @@ class Function(StepFunction):
             lambda replica: values[replica.replica_id_in_sync_group]
         )
 
-    def whole(self, batch: Any) -> Any:
+    def whole(self, batch: Batch) -> Any:
         self._has_given_away = self.uses_xla and self.kind == "train" and self.protection is not Protection.KEEPS_STATE
         is_as_drawn, batch = batch is self._drawn, self._distributed(self.local_batches(batch))
         if self.kind != "train":
@@ -111,7 +112,7 @@ class Function(StepFunction):
                 return self._own_step(batch, is_as_drawn)
             return self._program(self._whole_program)(batch)
 
-    def _own_step(self, batch: Any, is_as_drawn: bool) -> Any:
+    def _own_step(self, batch: Batch, is_as_drawn: bool) -> Any:
         assert self.own
         if not (is_as_drawn and (_DRAWS_IN_GRAPH or self.model.steps_per_execution > 1)):
             return self.own([batch])
@@ -134,18 +135,18 @@ class Function(StepFunction):
             return self._strategy.run(tf.autograph.experimental.do_not_convert(function), arguments)
 
     def _whole_program(self) -> Callable[..., Any]:
-        def step(batch: Any) -> Any:
+        def step(batch: Batch) -> Any:
             return reduce_per_replica(self._on_replicas(self.model.train_step, batch), self._strategy, "auto")
 
         return self._compiled(step, self.model.jit_compile)
 
-    def without_update(self, batch: Any, shares: Sequence[float], counts: bool) -> Pass:
+    def without_update(self, batch: Batch, shares: Sequence[float], counts: bool) -> Pass:
         self._has_given_away, self._counts = False, counts
         share = self._distributed([tf.constant(share, "float64") for share in shares])
         return Pass(*self._program(self._part_program, counts)(self._distributed(self.local_batches(batch)), share))
 
     def _part_program(self) -> Callable[..., Any]:
-        def step(batch: Any, share: Any) -> tuple[Any, Any, Any]:
+        def step(batch: Batch, share: Any) -> tuple[Any, Any, Any]:
             def on_replica(own_batch: Any, own_share: Any) -> tuple[Any, Any, Any]:
                 diverted.share = own_share
                 logs, update = self.model.train_step(own_batch), self._the_update(diverted)
@@ -182,7 +183,7 @@ class Function(StepFunction):
         self._saved, self._has_given_away = [], self.uses_xla
         self._apply(gradients, tf.constant(factor, "float64"))
 
-    def survey(self, batch: Any) -> Survey:
+    def survey(self, batch: Batch) -> Survey:
         def on_first_replica(own: Any) -> None:
             with tf.distribute.ReplicaContext(self._strategy, 0) if self._is_mirrored else contextlib.nullcontext():
                 self.model.train_step(own)

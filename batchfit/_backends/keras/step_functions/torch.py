@@ -12,13 +12,14 @@ from batchfit._backends.keras.isolation import SMALL_BYTES
 from batchfit._backends.keras.recompute import recomputing
 from batchfit._backends.keras.step_functions.base import HALF_UPDATED, Pass, Run, StepFunction
 from batchfit._backends.keras.survey import Survey
+from batchfit._data.nodes import Batch
 from batchfit._recovery.work import CannotRecoverError
 
 _WROTE_STATE = "It had written to a variable of 1 MiB or more, of which batchfit keeps no copy."
 
 
 class Function(StepFunction):
-    def __init__(self, model: Any, kind: str, own: Callable[..., Any] | None) -> None:
+    def __init__(self, model: keras.Model, kind: str, own: Callable[..., Any] | None) -> None:
         super().__init__(model, kind, own)
         self._calls = 0
         self._counters = [internals.step_counter(part) for part in internals.optimizers_of(model) if kind == "train"]
@@ -26,18 +27,18 @@ class Function(StepFunction):
     def call(self, arguments: tuple[Any, ...], run: Run) -> Any:
         return [run(batch) for batch in arguments[0]][-1]
 
-    def in_trial(self, batch: Any, run: Run) -> Any:
+    def in_trial(self, batch: Batch, run: Run) -> Any:
         self.model.train()
         with torch.enable_grad():
             return run(batch)
 
-    def whole(self, batch: Any) -> Any:
+    def whole(self, batch: Batch) -> Any:
         if self.own and not self.recomputed:
             return self.own([batch])
         with recomputing(self.model, self.recomputed):
             return self.model.train_step(batch)
 
-    def without_update(self, batch: Any, shares: Sequence[float], counts: bool) -> Pass:
+    def without_update(self, batch: Batch, shares: Sequence[float], counts: bool) -> Pass:
         self.model.zero_grad()  # the step does so only after its forward pass, which would then have less room
         with recomputing(self.model, self.recomputed), self._diverting(counts) as (diverted, terms):
             (diverted.share,) = shares
@@ -58,7 +59,7 @@ class Function(StepFunction):
     def update(self, gradients: Any, factor: float) -> None:
         self._optimizer.apply(self.added(None, gradients, factor), self._weights)
 
-    def survey(self, batch: Any) -> Survey:
+    def survey(self, batch: Batch) -> Survey:
         self.model.zero_grad()
         (survey := Survey(self.model)).run(self.model.train_step, batch)
         return survey

@@ -1,1 +1,0 @@
-"""Applies a plan to a running trainer. The driver makes the plan, and a host for each trainer carries it out."""

@@ -1,3 +1,0 @@
-"""Lightning, in either of its namespaces."""
-
-from batchfit._hosts.lightning import base  # noqa: F401 - first, so that a missing Lightning is named before torch

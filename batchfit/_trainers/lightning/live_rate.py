@@ -1,0 +1,69 @@
+"""Ramps the rate of live optimizers, without their schedulers or checkpoints seeing it, and checks it."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import Any
+
+from batchfit._plan.plan import Plan
+from batchfit._plan.rates import report_other_rate
+from batchfit._trainers.lightning import internals
+
+#: After its first updates a run is checked this seldom, since a rate may be a tensor on the device.
+_UPDATES_BETWEEN_CHECKS = 16
+Checker = Callable[[float, int], float | None]
+
+
+class LiveRate:
+    """In the ramp the rate is lowered from the start of a batch to its optimizer step, and is whole at other times."""
+
+    def __init__(self, trainer: Any, plan: Plan, promised_instead: Checker | None) -> None:
+        """`promised_instead(rate, update)` is None for a rate that is as the summary said."""
+        self._trainer, self._warm_up, self._promised_instead = trainer, plan.warm_up, promised_instead
+        self._is_assigned = plan.rule.is_assigned
+        self._lowered: list[tuple[Any, dict[str, Any], Any, Any]] = []
+        self._warned = False
+        self._hooks: contextlib.ExitStack | None = None
+
+    def before_batch(self, batch_idx: int) -> None:
+        done = internals.updates_done(self._trainer)
+        self._lift()
+        is_due = done < _UPDATES_BETWEEN_CHECKS or batch_idx % _UPDATES_BETWEEN_CHECKS == 0
+        if self._promised_instead and is_due and not self._warned:
+            rate = float(self._trainer.optimizers[0].param_groups[0].get("lr") or 0)
+            if (promised := self._promised_instead(rate, done)) is not None:
+                self._warn(rate, promised)
+        # Without a ramp the first update is still watched, in case the step itself replaces the rate.
+        if done >= max(self._warm_up.updates, self._warm_up.factor != 1):
+            self.close()
+            return
+        if self._hooks is None:
+            self._hooks = contextlib.ExitStack()
+            # The first is for modules that step their schedulers themselves, the second for skipped steps.
+            for optimizer in self._trainer.optimizers:
+                self._hooks.enter_context(optimizer.register_step_post_hook(lambda stepped, *_: self._lift(stepped)))
+            self._hooks.callback(internals.before_schedulers_step(self._trainer, self._lift).undo)
+        for optimizer in self._trainer.optimizers:
+            for group in optimizer.param_groups:
+                if (whole := group.get("lr")) is not None:
+                    group["lr"] = whole * self._warm_up.share(done)
+                    self._lowered.append((optimizer, group, whole, group["lr"]))
+
+    def _lift(self, only: Any = None) -> None:
+        for optimizer, group, whole, lowered in self._lowered:
+            if only in (None, optimizer) and group["lr"] is lowered:
+                group["lr"] = whole
+            elif only in (None, optimizer) and not self._warned:
+                self._warn(float(group["lr"]), float(lowered))
+        self._lowered = [entry for entry in self._lowered if only not in (None, entry[0])]
+
+    def _warn(self, rate: float, promised: float) -> None:
+        self._warned = True
+        # Without a curve, the change may be the step of a scheduler.
+        done = internals.updates_done(self._trainer) if self._promised_instead else math.inf
+        report_other_rate(rate, promised, self._warm_up.factor, done, self._is_assigned)
+
+    def close(self) -> None:
+        self._lift()
+        if self._hooks:
+            self._hooks.close()
