@@ -6,6 +6,7 @@ import json
 import os
 import runpy
 import sys
+import types
 from pathlib import Path
 
 from batchfit import __version__
@@ -83,8 +84,11 @@ def _run(program: list[str], is_module: bool) -> None:
     sys.path[0] = os.getcwd() if is_module else str(Path(program[0]).resolve().parent)
     if is_module:
         runpy.run_module(program[0], run_name="__main__", alter_sys=True)
-    else:
-        runpy.run_path(program[0], run_name="__main__")
+        return
+    # Not `runpy.run_path`, whose `__file__` is relative, and whose `__main__` is gone before the exit handlers run.
+    script = sys.modules["__main__"] = types.ModuleType("__main__")
+    script.__file__ = os.path.abspath(program[0])
+    exec(compile(Path(script.__file__).read_bytes(), script.__file__, "exec"), vars(script))
 
 
 def main() -> None:
@@ -93,7 +97,7 @@ def main() -> None:
     program, is_module, is_dry_run = options.pop("program"), options.pop("is_module"), options.pop("dry_run")
     if not program:
         parser.error("give the script to run, as in `batchfit train.py`")
-    if not (is_module or os.path.exists(program[0])):
+    if not (is_module or os.path.isfile(program[0])):
         parser.error(f"there is no file {program[0]!r}. Give a Python script, as in `batchfit train.py`")
     try:
         CALLBACK_OPTIONS.read(options, main)

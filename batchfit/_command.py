@@ -2,7 +2,8 @@
 
 import json
 import os
-from typing import Any, NamedTuple
+import sys
+from typing import Any, NamedTuple, NoReturn
 
 _VARIABLE = "BATCHFIT_COMMAND"
 
@@ -21,3 +22,10 @@ def running_command() -> Command | None:
 
 def is_dry_run() -> bool:
     return (command := running_command()) is not None and command.is_dry_run
+
+
+def end_dry_run(status: int) -> NoReturn:
+    """Without unwinding: a `finally` block or a trainer's hook would save an untrained model over a trained one."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)

@@ -53,7 +53,7 @@ class Patches:
 
     def _lightning_fit(self, fit: Method, trainer: Any, args: Any, kwargs: Any) -> Any:
         """The entry point has added the callback, as it does in the ranks that Lightning starts."""
-        from batchfit._trainers.lightning import callback, strategies
+        from batchfit._trainers.lightning import callback, internals, strategies
 
         if not any(isinstance(one, callback.Sizing) for one in trainer.callbacks):
             raise InputError(
@@ -62,6 +62,8 @@ class Patches:
             )
         if is_dry_run() and strategies.starts_processes_in_fit(trainer):
             raise InputError('--dry-run cannot end the ranks that this strategy spawns. Use strategy="ddp".')
+        if is_dry_run():  # a logger starts a run, or clears the folder of an earlier one, before the search
+            trainer.loggers = [internals.part(trainer, "loggers.logger").DummyLogger() for _ in trainer.loggers]
         return self._fit(lambda: fit(*args, **kwargs))
 
     def _train(self, train: Method, trainer: Any, args: Any, kwargs: Any) -> Any:

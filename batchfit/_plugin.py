@@ -23,10 +23,13 @@ def _is_switched_on() -> bool:
 
 
 def callbacks() -> list[object]:
+    command = running_command()
     for namespace in ("lightning.pytorch", "pytorch_lightning"):
         module = sys.modules.get(f"{namespace}.trainer.connectors.checkpoint_connector")
         _guard_resuming(getattr(module, "_CheckpointConnector", object))
-    command = running_command()
+        if command and command.is_dry_run and (cli := sys.modules.get(f"{namespace}.cli")):
+            # The real run would refuse to start beside the config file of this one.
+            cli.SaveConfigCallback.setup = lambda *_, **__: None
     if not (_is_switched_on() or command):
         return []
     from batchfit.lightning import BatchFit

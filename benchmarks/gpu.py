@@ -5,6 +5,7 @@ import sys
 
 import torch
 
+from benchmarks import harness
 from tools.rig import real_card
 
 
@@ -14,6 +15,7 @@ def main():
     device = "meta" if parser.parse_args().simulated else "cuda"
     if device == "cuda" and not torch.cuda.is_available():
         sys.exit("torch sees no CUDA card.")
+    harness.print_machine()
     rows = {}
     for name in real_card.CASES:
         print(f"{name} ...", file=sys.stderr)

@@ -33,6 +33,9 @@ class Progress:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         if self._live:
             self._live.stop()
         if self._notebook_cell:
@@ -64,7 +67,7 @@ class Progress:
 
     def say(self, text: str) -> None:
         if self._verbose:
-            self.__exit__()
+            self.close()
             print(text, flush=True)
 
     def _show_live(self, doing: str) -> bool:

@@ -32,7 +32,7 @@ _NEAR_THE_LIMIT = 1 / 2
 _MOST_RECORDS = 12
 #: By question: what was found, and its trials, as JSON holds them.
 Records = dict[str, dict[str, Any]]
-#: The job's key and its records, for each model that has been sized in this process.
+#: The job's key with the model's settings, and its records, for each model that has been sized in this process.
 _sized_models: weakref.WeakKeyDictionary[Any, tuple[str, Records]] = weakref.WeakKeyDictionary()
 
 
@@ -116,7 +116,9 @@ class Remembered:
         if self._key and self._may_recall:
             # Something else may have taken memory since the last fit, so the run must be able to outlive an error.
             key, records = _sized_models.get(workload.model, ("", {})) if workload.model is not None else ("", {})
-            self._was_sized_here = key == self._key and workload.has_executor and options.recover
+            self._was_sized_here = (
+                key == digest(self._key, workload.model_settings) and workload.has_executor and options.recover
+            )
             self._earlier = records if self._was_sized_here else store.read(self._key) or {}
         self.is_at_hand = any(workload.ranks.gather(bool(self._earlier)))
 
@@ -205,7 +207,7 @@ class Remembered:
         if self._new:
             store.write(self._key, records)
         if model is not None:
-            _sized_models[model] = self._key, records
+            _sized_models[model] = digest(self._key, runner.workload.model_settings), records
 
     @property
     def note(self) -> list[str]:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import abc
 import dataclasses
 import math
-import sys
+import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
-from batchfit._command import is_dry_run
+from batchfit._command import end_dry_run, is_dry_run
 from batchfit._core.errors import BatchFitWarning, InputError, NotRestoredError, warn
 from batchfit._core.options import Options
 from batchfit._core.progress import Progress
@@ -139,13 +139,15 @@ def decide(workload: Workload, options: Options, progress: Progress, history: Hi
 
 def _report_and_exit(decision: Decision, workload: Workload, progress: Progress) -> NoReturn:
     result, options = decision.result(decision.scaled_rate), decision.request.options
-    progress.say(str(result))
     is_recomputed = bool(result.recomputed)
     report = workload.with_what_it_needs(
         lambda: report_on(workload, result.batch_size, options, progress, is_recomputed)
     )
-    progress.say(f"\n{report}\n\nbatchfit: this was a dry run, so nothing was trained")
-    sys.exit(0)
+    progress.close()
+    if workload.ranks.is_first:
+        print(f"{result}\n\n{report}\n\nbatchfit: this was a dry run, so nothing was trained", flush=True)
+    workload.ranks.gather(None)  # a launcher may end the others once one rank has gone
+    end_dry_run(0)
 
 
 def hyperparameters(result: Result) -> dict[str, float]:
@@ -159,11 +161,12 @@ def may_go_on_after(error: BaseException, earlier: Plan | None) -> bool:
 
     `earlier` is the plan of the training that this run continues.
     """
+    if is_dry_run():
+        traceback.print_exception(error)
+        end_dry_run(1)
     is_refusal = isinstance(error, InputError | NothingFitsError | NotRestoredError | BatchFitWarning)
     is_left_changed = any(note.startswith(NOT_PUT_BACK) for note in getattr(error, "__notes__", ()))
     if is_refusal or is_left_changed or is_oom(error) or poisons_the_device(error) or (earlier and earlier.is_resized):
-        return False
-    if is_dry_run():
         return False
     warn(
         f"batchfit could not try this step before training ({type(error).__name__}: {in_one_line(error):.240}), "

@@ -77,3 +77,10 @@ def test_a_value_of_the_variable_that_means_nothing_is_an_error(monkeypatch):
         trainer()
     monkeypatch.setenv("BATCHFIT", "off")
     assert trainer().callbacks == []
+
+
+def test_the_scripts_file_is_absolute_and_its_classes_outlive_it():
+    job = run(
+        "import atexit, pickle\nclass Own: pass\natexit.register(lambda: print(__file__, bool(pickle.dumps(Own()))))"
+    )
+    assert job.stdout == f"{Path('project/train.py').absolute()} True\n"

@@ -43,6 +43,16 @@ def test_lightnings_loggers(kind, module, own):
         assert {name: value.number_value for name, value in columns.items()} == expected
 
 
+def test_tensorboard_keeps_the_columns_of_a_module_that_logs_its_own_later():
+    class Late(Net):
+        def on_train_start(self):
+            self.logger.log_hyperparams({"width": 8}, {"hp/accuracy": 0})
+
+    trainer(sizer(40), logger=(logger := TensorBoardLogger("logs"))).fit(Late(), loader())
+    first = events_in(logger.log_dir).PluginTagToContent("hparams")["_hparams_/session_start_info"]
+    assert set(parse_session_start_info_plugin_data(first).hparams) == {"width", *as_logged(40, 1, 0.04)}
+
+
 def test_a_logger_that_refuses_them_still_gets_the_modules():
     class Strict(CSVLogger):
         def log_hyperparams(self, params):

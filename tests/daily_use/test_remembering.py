@@ -208,3 +208,15 @@ def test_the_trainer_runs_one_trial():
 
     first, again = train(0.1), train(0.2)
     assert (again.batch_size, again.accumulation_steps > 1, len(again.trials)) == (first.batch_size, True, 1)
+
+
+def test_a_second_fit_whose_settings_have_changed_runs_its_trial():
+    class Phased(Module):
+        scratch = 1
+
+        def training_step(self, x):
+            return super().training_step(x) + torch.ones(len(x), self.scratch).mean()
+
+    first = fit(model := Phased(), 4, objective="memory")
+    model.scratch = 100_000
+    assert fit(model, 4, objective="memory").batch_size < first.batch_size / 2

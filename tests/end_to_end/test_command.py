@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 
@@ -47,3 +48,41 @@ def test_under_torchrun_and_again_from_memory():
     first, again = (torchrun("batchfit", *GROWN, SCRIPTS / "with_transformers.py").stdout for _ in range(2))
     assert updates_in(first) == updates_in(again) == [5, 5]
     assert ("remembered" in first, "remembered" in again) == (False, True)
+
+
+CAREFUL_SCRIPT = """
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.callbacks import OnExceptionCheckpoint
+from lightning.pytorch.cli import LightningCLI
+
+class Module(LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = torch.nn.Linear(4, 1)
+    def training_step(self, x):
+        return self.net(x).square().mean()
+    def train_dataloader(self):
+        return torch.utils.data.DataLoader(torch.rand(96, 4), 48)
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
+
+logger = {"class_path": "CSVLogger", "init_args": {"save_dir": "work", "name": "", "version": "first"}}
+try:
+    LightningCLI(Module, trainer_defaults={"logger": logger, "callbacks": [OnExceptionCheckpoint("work")]})
+finally:
+    open("work/model.pt", "w").close()
+"""
+
+
+@pytest.mark.parametrize(("options", "status"), [((), 0), (("--memory-limit", "1KiB", "--min-batch-size", "48"), 1)])
+def test_a_dry_run_leaves_the_files_of_an_earlier_run(options, status):
+    Path("train.py").write_text(CAREFUL_SCRIPT)
+    Path("work/first").mkdir(parents=True)
+    earlier = [Path("work", name) for name in ("first/metrics.csv", "model.pt")]
+    for path in earlier:
+        path.write_text("days of work")
+    job = run_module("batchfit", "--dry-run", *options, "train.py", "fit", check=False)
+    assert (job.returncode, ("NothingFitsError" in job.stderr) == bool(status)) == (status, True)
+    files = (path for path in Path("work").rglob("*") if path.is_file())
+    assert {path: path.read_text() for path in files} == dict.fromkeys(earlier, "days of work")

@@ -31,3 +31,13 @@ def test_the_history_has_what_ran():
     params = fit(make())[1].params
     names = ("batch_size", "accumulation_steps", "effective_batch_size", "learning_rate")
     assert [params[f"batchfit/{name}"] for name in names] == [40, 1, 40, pytest.approx(0.04)]
+
+
+def test_a_model_that_was_compiled_with_another_loss_is_tried_again():
+    def for_ten_rows(y, scores):
+        return keras.ops.mean(keras.ops.square(keras.ops.reshape(y, (10,)) - keras.ops.reshape(scores, (10,))))
+
+    fit(model := make())
+    model.compile(keras.optimizers.SGD(0.01), for_ten_rows)
+    result, _ = fit(model)
+    assert (result.batch_size, result.limited_by) == (10, "own_batches")

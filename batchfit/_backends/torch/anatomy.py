@@ -1,5 +1,6 @@
-"""The names and sizes of a model's parts, for reports."""
+"""The names, sizes and settings of a model's parts."""
 
+import types
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,3 +38,19 @@ def batch_norms_of(model: torch.nn.Module) -> list[Any]:
 
 def has_batch_norm(model: torch.nn.Module) -> bool:
     return bool(batch_norms_of(model))
+
+
+def settings_of(model: torch.nn.Module, but_for: str = "") -> list[object]:
+    """The types of its modules, with their plain attributes, functions and hyperparameters."""
+    settings: list[object] = []
+    for module in model.modules():
+        hyperparameters = getattr(module, "hparams", None)
+        attributes = {**vars(module), **(hyperparameters if isinstance(hyperparameters, dict) else {})}
+        settings += [
+            (name, value)
+            for name, value in attributes.items()
+            if name not in ("training", but_for) and not name.startswith("_")
+            if isinstance(value, int | float | str | types.FunctionType | types.BuiltinFunctionType | None)
+        ]
+        settings.append(type(module))
+    return settings

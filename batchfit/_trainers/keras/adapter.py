@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from batchfit._backends import registry
-from batchfit._backends.keras import internals, rates, steps
+from batchfit._backends.keras import internals, layer_internals, rates, steps
 from batchfit._backends.keras.workload import KerasWorkload, for_fit, scanned
 from batchfit._core.errors import InputError, warn
 from batchfit._core.options import Options
@@ -114,6 +114,8 @@ class KerasAdapter(TrainerAdapter):
         )
         self.workload = KerasWorkload(backend, run, options, [self._val and self._val.arrays])
         self.workload.has_executor, self.workload.model = True, fit.model
+        numbers = list(map(layer_internals.users_numbers, (fit.model, fit.model.loss, *internals.layers_of(fit.model))))
+        self.workload.model_settings = (fit.model.loss, id(self._optimizers[0]), numbers)
         self.workload.outlives_errors = backend.recovers and not backend.dies_of_errors
         self.workload.can_split = options.recover and steps.can_evaluate_in_parts(fit.model)
         if (

@@ -21,10 +21,11 @@ from batchfit._explain.leaks import Watcher
 from batchfit._recovery.shortage import Splitting
 from batchfit._trainers import driver
 from batchfit._trainers.first_updates import FirstUpdates
-from batchfit._trainers.lightning import checkpoints, hyperparameters, internals, length, strategies
+from batchfit._trainers.lightning import checkpoints, internals, length, strategies
 from batchfit._trainers.lightning.adapter import LightningAdapter
 from batchfit._trainers.lightning.attribute import Attribute, saving_users_value
 from batchfit._trainers.lightning.base import Callback
+from batchfit._trainers.lightning.hyperparameters import Hyperparameters
 from batchfit._trainers.lightning.live_rate import LiveRate
 from batchfit._trainers.lightning.recovery import StepRecovery, recovers
 from batchfit._trainers.lightning.workload import LightningWorkload
@@ -175,14 +176,15 @@ class Sizing(Callback):
         self._raised_for_the_fit = adapter.attributes_for_evaluation(adapter.applied)
         self._attribute_in_validation = adapter.attribute_in_validation()
         self._publish(result, trainer)
-        for logger in trainer.loggers if trainer.is_global_zero else ():
-            hyperparameters.log_with_the_modules(logger, driver.hyperparameters(result), self._cleanup)
+        logged = Hyperparameters(trainer.loggers if trainer.is_global_zero else (), driver.hyperparameters(result))
+        self._cleanup.callback(logged.close)
         if self._saving:
             self._saving.undo()
         self._saving = saving_users_value(trainer, adapter.attribute_name) if result.lr_factor != 1 else None
         first_updates, is_scheduled = FirstUpdates(adapter.applied), length.schedules_accumulation(trainer)
 
         def check(batch: Batch) -> None:
+            logged.log_if_the_user_has_not()
             first_updates.check_batch(batch)
             if not is_scheduled:
                 first_updates.check_accumulation(trainer.accumulate_grad_batches, internals.updates_done(trainer))

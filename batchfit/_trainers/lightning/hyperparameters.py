@@ -1,8 +1,8 @@
 """Gives the loggers the sizes and the learning rate that the run has."""
 
 import argparse
-import contextlib
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from batchfit._core.errors import warn
@@ -10,22 +10,32 @@ from batchfit._core.text import in_one_line
 from batchfit._trainers.overrides import Override
 
 
-def log_with_the_modules(logger: Any, ours: Mapping[str, float], until_teardown: contextlib.ExitStack) -> None:
-    """In the same call as the module's own, since TensorBoard takes its columns from a run's first."""
-    overrides = until_teardown.enter_context(contextlib.ExitStack())
+class Hyperparameters:
+    """They go with the user's first call of `log_hyperparams`, from which TensorBoard takes its columns."""
 
-    def log_hyperparams(log: Callable[..., None], params: Any, *args: Any, **kwargs: Any) -> None:
-        overrides.close()
+    def __init__(self, loggers: Sequence[Any], ours: Mapping[str, float]) -> None:
+        self._ours = ours
+        self._waiting = {
+            id(logger): (logger, Override(logger, "log_hyperparams", functools.partial(self._log, logger)))
+            for logger in loggers
+        }
+        for logger in loggers:
+            if isinstance(getattr(logger, "hparams", None), dict):  # TensorBoard's writes its file only once
+                logger.hparams.update(ours)
+
+    def _log(self, logger: Any, log: Callable[..., None], params: Any, *args: Any, **kwargs: Any) -> None:
+        self._waiting.pop(id(logger))[1].undo()
         own = vars(params) if isinstance(params, argparse.Namespace) else params or {}
         try:
-            log({**own, **ours}, *args, **kwargs)
+            log({**own, **self._ours}, *args, **kwargs)
         except Exception as error:  # MLflow refuses a new value, as when a run resumes on a smaller GPU
             log(params, *args, **kwargs)
             warn(f"{type(logger).__name__} did not take batchfit's hyperparameters: {in_one_line(error):.200}")
 
-    def save(original: Callable[[], None]) -> None:
-        logger.log_hyperparams({})  # the module has none
-        original()
+    def log_if_the_user_has_not(self) -> None:
+        for logger, _ in list(self._waiting.values()):
+            logger.log_hyperparams({})
 
-    overrides.enter_context(Override(logger, "log_hyperparams", log_hyperparams))
-    overrides.enter_context(Override(logger, "save", save))
+    def close(self) -> None:
+        for _, override in self._waiting.values():
+            override.undo()

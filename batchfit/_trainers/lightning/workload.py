@@ -10,7 +10,7 @@ import torch
 
 from batchfit._backends import registry
 from batchfit._backends.torch import averages, observing, optimizers, wrappers
-from batchfit._backends.torch.anatomy import anatomy_of
+from batchfit._backends.torch.anatomy import anatomy_of, settings_of
 from batchfit._backends.torch.devices import device_for
 from batchfit._backends.torch.inputs import layer_inputs_of
 from batchfit._backends.torch.module import in_eval_mode
@@ -69,6 +69,7 @@ class LightningWorkload(Workload):
         self.can_split = options.recover and self.trains and not strategies.shards_the_model(trainer)
         self.can_recompute = self.has_executor = self.trains
         self.model, self.outlives_errors = self._module, self.can_split and self._module.automatic_optimization
+        self.model_settings = settings_of(self._module, but_for=self.attribute.name)
         self.accumulates, self._options = self.run.accumulation > 1, options
         self.schedules = Schedules(self.train, self.attribute)
 

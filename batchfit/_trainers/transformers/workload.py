@@ -9,7 +9,7 @@ import torch
 
 from batchfit._backends import private_names, registry
 from batchfit._backends.torch import averages, observing, optimizers, sharding, wrappers
-from batchfit._backends.torch.anatomy import anatomy_of, has_batch_norm
+from batchfit._backends.torch.anatomy import anatomy_of, has_batch_norm, settings_of
 from batchfit._backends.torch.devices import device_for
 from batchfit._backends.torch.module import in_eval_mode
 from batchfit._backends.torch.ranks import TorchRanks
@@ -56,7 +56,7 @@ class TrainerWorkload(Workload):
         self.ranks = TorchRanks([trainer.model_wrapped], trainer.args.world_size)
         self.device = device_for(trainer.args.device, lambda: [trainer.model, trainer.optimizer, self._buckets])
         self.can_split = self.outlives_errors = options.recover and not self.is_sharded
-        self.model = trainer.model
+        self.model, self.model_settings = trainer.model, (settings_of(trainer.model), trainer.compute_loss_func)
         with self.ranks.together():
             self.run = self._read_data(progress, sample)
 
