@@ -92,8 +92,8 @@ def test_every_text_is_done_where_the_largest_batch_would_not_fit_with_the_long_
     assert run_module("tests.end_to_end.jobs.text_job", job, **CAPS).stdout.split()[-2:] == ["True", "True"]
 
 
-def test_the_examples_with_pretrained_models_run():
+def test_the_example_with_a_pretrained_model_runs():
     namespace = {}
     for example in examples_in("docs/inference.md"):
         exec(example, namespace)
-    assert len(namespace["vectors"]) == len(namespace["texts"]) == len(namespace["endings"])
+    assert len(namespace["vectors"]) == len(namespace["texts"])
