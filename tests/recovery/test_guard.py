@@ -373,3 +373,16 @@ def test_weights_can_be_swapped():
     guard.backward(batches()[0])
     torch.utils.swap_tensors(model[0].bias, nn.Parameter(torch.zeros(8).double()))
     assert not model[0].bias.any()
+
+
+def test_a_large_tensor_of_bytes_on_the_model_is_compared_without_a_wider_copy():
+    model = torch.nn.Linear(4, 1)
+    model.table = torch.ones(8 << 20, dtype=torch.uint8)
+
+    def loss(model, x):
+        return Narrow(rows=4)(model(x)).square().mean()
+
+    with torch.profiler.profile(profile_memory=True) as profile:
+        (guard := batchfit.Guard(model, loss, verbose=False)).backward(torch.rand(8, 4))
+    assert [recovery.way for recovery in guard.recoveries] == ["parts"]
+    assert max(event.self_cpu_memory_usage for event in profile.events()) <= model.table.nbytes

@@ -17,6 +17,7 @@ from batchfit._trial.device import Step
 from batchfit._trial.frames import Layers
 from batchfit._trial.observation import FOLDS, MOST_CALLS, Call, Saving, StepSeen, generators_stamp, joined
 
+_LEAST_SLICE, _MOST_SLICES = 4096, 64
 #: A rate that stays this small was only multiplied.
 _TINY_RATE, _ASSIGNED_RATE = 1e-30, 1e-20
 
@@ -33,7 +34,10 @@ def folded(tensor: Any) -> Any:
     rest, dtype = len(values) % FOLDS, torch.promote_types(values.dtype, torch.float32)
     if rest == len(values):
         return values.to("cpu", dtype, copy=True).double()
-    sums = values[rest:].view(-1, FOLDS).sum(0, dtype=dtype)
+    table = values[rest:].view(-1, FOLDS)
+    # A sum in a wider type first copies its whole input, which is up to four times the tensor.
+    slices = [table] if table.dtype == dtype else table.split(max(_LEAST_SLICE, len(table) // _MOST_SLICES))
+    sums = torch.stack([one.sum(0, dtype=dtype) for one in slices]).sum(0)
     sums[:rest] += values[:rest]
     return sums.cpu().double()
 
