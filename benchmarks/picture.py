@@ -1,4 +1,4 @@
-"""Draws the README's picture: a search for the speed benchmark's ResNet."""
+"""Draws the manual's picture: a search for the speed benchmark's ResNet."""
 
 import torch
 
