@@ -185,10 +185,10 @@ class Remembered:
         return trial.fits and not (has_lost_its_margin or is_far_too_small)
 
     def confirm(self, found: Found) -> None:
-        """Runs the answer, unless it has run. On all ranks together, with the executor's way in place."""
+        """Runs the answer if only its remembered trial vouches for it. On all ranks together, with the way in place."""
         runner, holds = self._runner, True
-        earlier = next(trial for trial in reversed(runner.training) if trial.batch_size == found.size)
-        if earlier.is_remembered and not self._was_sized_here:
+        earlier = next((trial for trial in reversed(runner.training) if trial.batch_size == found.size), None)
+        if earlier and earlier.is_remembered and not self._was_sized_here:
             trial = runner.train(found.size, self._options.steps_per_trial, confirming=True)
             holds = self._is_alike(earlier, trial, runner.way is not None or found.limited_by == "memory")
         if not all(runner.workload.ranks.gather(holds)):
