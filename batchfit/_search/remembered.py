@@ -18,9 +18,10 @@ from batchfit._recovery.way import Recomputed, Way
 from batchfit._search import store
 from batchfit._search.bracket import Found
 from batchfit._search.job_key import digest, job_key
+from batchfit._trial import host_memory
 from batchfit._trial.forecast import Forecast
 from batchfit._trial.oom import poisons_the_device
-from batchfit._trial.reading import MeasuredTrial, Reading
+from batchfit._trial.reading import TENSOR, MeasuredTrial, Reading
 from batchfit._trial.runner import Runner
 
 #: A trial that fills less of the memory than this share of what it did shows that a much larger size would fit.
@@ -44,6 +45,12 @@ def _has_unforeseen_error(trials: Sequence[MeasuredTrial], found: Found | None) 
     """One trial at the answer could not show that its cause has gone, so such a search is not stored."""
     failed = [trial.batch_size for trial in trials if trial.outcome == Outcome.OUT_OF_MEMORY]
     return bool(found and failed and min(failed) < _NEAR_THE_LIMIT * Forecast(trials, found.max_fit).limit)
+
+
+def _is_safe_to_run(trials: Sequence[MeasuredTrial]) -> bool:
+    """If the host has less room now than they took, their size would get the process killed, and raise nothing."""
+    pools = (one for trial in trials if trial.fits for pool, one in trial.readings.items() if pool != TENSOR)
+    return max((one.peak - one.resident for one in pools if one.fatal), default=0) <= host_memory.room().nbytes
 
 
 def _fullness(trial: MeasuredTrial) -> float:
@@ -114,7 +121,7 @@ class Remembered:
             if poisons_the_device(error):
                 raise
         if self._key and self._may_recall:
-            # Something else may have taken memory since the last fit, so the run must be able to outlive an error.
+            # Something else may have taken memory since the last fit, which without a trial only recovery would meet.
             key, records = _sized_models.get(workload.model, ("", {})) if workload.model is not None else ("", {})
             self._was_sized_here = (
                 key == digest(self._key, workload.model_settings) and workload.has_executor and options.recover
@@ -126,7 +133,8 @@ class Remembered:
         """A search that asks the same again has learned something since."""
         is_repeated = question in self._asked
         self._asked.add(question)
-        return None if is_repeated else self._earlier.get(question)
+        record = None if is_repeated else self._earlier.get(question)
+        return record if record and _is_safe_to_run(_trials_in(record)) else None
 
     def training_size(self, space: Space, continues: bool, search: Callable[[], Found | None]) -> Found | None:
         """`continues` means that the space ends at the size of an earlier fit."""

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 
 import batchfit
 from batchfit._search import store
+from batchfit._trial import host_memory
 from batchfit.lightning import BatchFit
 from batchfit.transformers import attach
 from tests.lightning.modules import trainer
@@ -100,6 +101,15 @@ def test_an_error_that_had_a_passing_cause_is_not_believed_for_ever():
 
     (crowded := network()).register_forward_pre_hook(refuse)
     assert search(crowded).batch_size < 10 < search().batch_size
+
+
+def test_an_answer_that_the_host_has_no_room_for_now_is_not_even_tried(monkeypatch):
+    sizes = []
+    (model := network()).register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    options = {"scratch": 100_000, "memory_limit": "200MiB"}
+    earlier = search(**options).batch_size
+    monkeypatch.setattr(host_memory, "room", lambda *_: host_memory.Room(100 << 20, fatal=True))
+    assert search(model, **options).batch_size <= max(sizes) < 0.7 * earlier
 
 
 def test_nothing_is_stored_without_remember_and_no_data_with_it():
