@@ -41,9 +41,9 @@ def pytest_ignore_collect(collection_path, config):
         return collection_path.parent.name != "gpu" or None
 
 
-def pytest_report_teststatus(report):
+def pytest_report_teststatus(report, config):
     """A GPU is often rented by the minute, so its verdicts are printed as they come."""
-    if report.when != "call" or "gpu" not in report.keywords or report.skipped:
+    if report.when != "call" or not config.option.markexpr.startswith("gpu") or report.skipped:
         return None
     verdict = report.longreprtext[-2500:] if report.failed else dict(report.user_properties).get("verdict", "")
     line = f"{report.outcome.upper()} {report.nodeid.rpartition('/')[2]} in {report.duration:.0f} s {verdict}"
