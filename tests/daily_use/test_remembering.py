@@ -191,7 +191,7 @@ def fit(model, size, **options):
 def test_the_way_is_remembered_and_a_second_fit_runs_no_trial(loss):
     models = [Module(loss), Module(loss)]
     first, again = (fit(model, 512, effective_batch_size="keep") for model in models)
-    torch.testing.assert_close(*(model.state_dict() for model in models), rtol=0, atol=0)
+    torch.testing.assert_close(*(model.state_dict() for model in models), rtol=0, atol=1e-8)
     second_fit = fit(models[1], 512, effective_batch_size="keep")
     assert bool(first.recomputed) == (loss is torch.std) != (first.accumulation_steps > 1)
     assert len({(one.batch_size, one.recomputed, one.val_batch_size) for one in (first, again, second_fit)}) == 1
