@@ -63,7 +63,8 @@ class Workload(abc.ABC):
     #: Whether its step can be handed to the executor, and whether the run will be.
     can_recompute = False
     has_executor = False
-    #: The run goes on with the same update after a step has failed, so trials need less insurance.
+    #: The run goes on with the same update after a step has failed, so trials need less insurance. That is not
+    #: known on several ranks, where a step that talks to the others cannot be run again.
     outlives_errors = False
     #: Its trainer may divide the loss by a count over the whole update, which makes its own accumulation exact.
     promises_accumulation = False

@@ -68,7 +68,8 @@ class LightningWorkload(Workload):
         self.can_accumulate = self._module.automatic_optimization
         self.can_split = options.recover and self.trains and not strategies.shards_the_model(trainer)
         self.can_recompute = self.has_executor = self.trains
-        self.model, self.outlives_errors = self._module, self.can_split and self._module.automatic_optimization
+        self.outlives_errors = self.can_split and self.can_accumulate and self.ranks.data_parallel == 1
+        self.model = self._module
         self.model_settings = settings_of(self._module, but_for=self.attribute.name)
         self.accumulates, self._options = self.run.accumulation > 1, options
         self.schedules = Schedules(self.train, self.attribute)

@@ -55,7 +55,8 @@ class TrainerWorkload(Workload):
         self.keeps_whole_gradients = self.is_sharded and internals.defers_reducing(trainer)
         self.ranks = TorchRanks([trainer.model_wrapped], trainer.args.world_size)
         self.device = device_for(trainer.args.device, lambda: [trainer.model, trainer.optimizer, self._buckets])
-        self.can_split = self.outlives_errors = options.recover and not self.is_sharded
+        self.can_split = options.recover and not self.is_sharded
+        self.outlives_errors = self.can_split and self.ranks.data_parallel == 1
         self.model, self.model_settings = trainer.model, (settings_of(trainer.model), trainer.compute_loss_func)
         with self.ranks.together():
             self.run = self._read_data(progress, sample)
