@@ -13,13 +13,15 @@ OLDEST_KERAS_CALL := tests/keras/test_call.py -k "not names_the_layer_and_finds 
 # These tests compile the same small programs over and over, and run each only a few times.
 QUICK_JAX := XLA_FLAGS=--xla_backend_optimization_level=0 JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS=0 \
 	JAX_COMPILATION_CACHE_DIR=$(abspath $(VENV))/jax-cache
+# Whole fits, which `make test` runs on one backend and `make test-end-to-end` on the other two.
+KERAS_PIPELINES := tests/keras/test_same_run.py tests/keras/test_recovery.py
 # TensorFlow's profiler writes out all that XLA has compiled in the process, which would slow the tests after these.
 KERAS_TABLE := tests/keras/test_own_update.py
 # The demo, the notebooks and the benchmarks each show a first search, and leave your cache alone.
 export BATCHFIT_CACHE := /dev/null
 FASHION_MNIST ?= /usr/share/datasets/fashion-mnist
 
-.PHONY: demo test test-backends test-end-to-end test-oldest test-oldest-torch test-libraries test-gpu
+.PHONY: demo test test-end-to-end test-oldest test-oldest-torch test-libraries test-gpu
 .PHONY: notebooks notebook-outputs lint stubs release
 .PHONY: bench bench-card bench-gpu bench-survival bench-ways bench-quality bench-explain bench-trainer bench-ranks
 .PHONY: bench-lengths
@@ -31,13 +33,13 @@ demo: $(VENV)/demo-installed
 test: $(VENV)/dev-installed
 	KERAS_BACKEND=tensorflow $(PYTEST) --ignore tests/end_to_end --ignore tests/gpu --ignore $(KERAS_TABLE)
 	KERAS_BACKEND=tensorflow $(PYTEST) $(KERAS_TABLE)
-
-test-backends: $(VENV)/dev-installed
-	KERAS_BACKEND=jax $(QUICK_JAX) $(PYTEST) tests/keras
-	KERAS_BACKEND=torch $(PYTEST) tests/keras
+	KERAS_BACKEND=jax $(QUICK_JAX) $(PYTEST) tests/keras $(addprefix --ignore ,$(KERAS_PIPELINES))
+	KERAS_BACKEND=torch $(PYTEST) tests/keras $(addprefix --ignore ,$(KERAS_PIPELINES))
 
 test-end-to-end: $(VENV)/dev-installed
 	KERAS_BACKEND=tensorflow $(PYTEST) -m "not gpu" tests/end_to_end tests/gpu
+	KERAS_BACKEND=jax $(QUICK_JAX) $(PYTEST) $(KERAS_PIPELINES)
+	KERAS_BACKEND=torch $(PYTEST) $(KERAS_PIPELINES)
 
 # This transformers does not load beside Keras 3 unless it is told to leave TensorFlow alone.
 test-oldest: $(OLDEST)/installed
