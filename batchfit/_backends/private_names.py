@@ -76,8 +76,8 @@ _LIGHTNING = {
 
 def _of_lightning(namespace: str, fabric: str) -> dict[str, str]:
     saved_arguments = "__pl_saved_args __pl_saved_kwargs __pl_saved_arg_names"
-    own = {namespace + place: names for place, names in _LIGHTNING.items()}
-    return own | {
+    in_namespace = {namespace + place: names for place, names in _LIGHTNING.items()}
+    return in_namespace | {
         f"{fabric}.utilities.data:_wrap_init_method": saved_arguments,
         "torchmetrics:Metric": "_forward_cache",
     }

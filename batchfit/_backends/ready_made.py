@@ -97,16 +97,16 @@ class Survey:
         )
 
 
-def regrouping_check(survey: Survey, own_size: int) -> Any:
+def regrouping_check(survey: Survey, user_size: int) -> Any:
     """The check of data whose rows keep their order at any size."""
-    full = [batch for batch in survey.pool.items if size_of(batch) == own_size]
+    full = [batch for batch in survey.pool.items if size_of(batch) == user_size]
     laid_out = layout.layout_of(full)
     kept = full if laid_out else []
 
     def check(size: int, exact: bool) -> Mismatch | None:
         if exact or not laid_out:
             return None
-        pooled, count = batches.joined(kept), own_size * len(kept)
+        pooled, count = batches.joined(kept), user_size * len(kept)
         new_batches = [batches.take_rows(pooled, np.arange(start, start + size) % count) for start in (0, size)]
         return layout.broken_layout(laid_out, new_batches, size, laid_out_anew=False)
 

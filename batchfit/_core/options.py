@@ -109,7 +109,7 @@ class Options:
         return self.objective == "quality" and self.training and self.effective_batch_size is None
 
     @property
-    def keeps_own_size(self) -> bool:
+    def keeps_user_size(self) -> bool:
         """Whether the user's own size stands if it runs, with or without a margin."""
         return self.guards_quality or self.effective_batch_size == "keep"
 

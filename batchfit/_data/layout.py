@@ -46,9 +46,9 @@ def _merely_cycles(labels: list[bytes]) -> bool:
     return labels[period:] == labels[:-period]
 
 
-def layout_of(own_batches: Sequence[Any]) -> dict[int, int]:
+def layout_of(user_batches: Sequence[Any]) -> dict[int, int]:
     """By their place in a batch: the columns in which every batch has so many rows for each label."""
-    seen = list(map(_labels, own_batches))
+    seen = list(map(_labels, user_batches))
     layout = {}
     for place in seen[0] if len(seen) >= _LEAST_BATCHES else ():
         columns = [labels.get(place, []) for labels in seen]
@@ -76,9 +76,9 @@ def _shapes(batch: Batch) -> list[Any]:
     return [tuple(leaf.shape) for leaf in batches.leaves(batch) if batches.is_array(leaf)]
 
 
-def ignored_size(own_batch: Any, new_batch: Any, size: int) -> Mismatch | None:
+def ignored_size(user_batch: Any, new_batch: Any, size: int) -> Mismatch | None:
     """For a batch that was asked for at another size than the user's own."""
-    if _shapes(own_batch) and _shapes(own_batch) == _shapes(new_batch):
+    if _shapes(user_batch) and _shapes(user_batch) == _shapes(new_batch):
         return Mismatch(f"asked for {size:,} rows, the data yields batches of the same shape as before", Harm.FAILURE)
     return None
 

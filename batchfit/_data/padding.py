@@ -111,10 +111,10 @@ class Padding:
 
 def _differences(shapes: Shapes, wider: Shapes) -> dict[tuple[int, int], int]:
     return {
-        (place, axis): wide - own
+        (place, axis): wide - narrow
         for place, pair in enumerate(zip(shapes, wider, strict=True))
-        for axis, (own, wide) in enumerate(zip(*pair, strict=True), start=1)
-        if wide > own
+        for axis, (narrow, wide) in enumerate(zip(*pair, strict=True), start=1)
+        if wide > narrow
     }
 
 

@@ -139,11 +139,11 @@ def padded_to_the_longest(longest: Sequence[Any]) -> Rows:
     return repeating(optree.tree_map(widen, *as_arrays))
 
 
-def as_they_are(heaviest: Sequence[Any], own_size: int) -> Rows:
+def as_they_are(heaviest: Sequence[Any], user_size: int) -> Rows:
     """For ready-made batches."""
 
     def batch(size: int, draw: int) -> Any:
         chosen = heaviest[draw % len(heaviest)]
-        return batches.map_leaves(lambda leaf: leaf, chosen) if size == own_size else batches.repeat_rows(chosen, size)
+        return batches.map_leaves(lambda leaf: leaf, chosen) if size == user_size else batches.repeat_rows(chosen, size)
 
     return Rows(batch, heavy_draws=tuple(range(len(heaviest))))

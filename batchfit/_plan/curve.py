@@ -83,8 +83,8 @@ class RateCurve:
         last = math.ceil(update * speed + reach) // self.stride
         nearby = self.rates[first : last + 1] or self.rates[-1:]
         return all(
-            min(own) * (1 - tolerance) - 1e-12 <= rate <= max(own) * (1 + tolerance) + 1e-12
-            for rate, own in zip(rates, zip(*nearby, strict=True), strict=False)
+            min(near) * (1 - tolerance) - 1e-12 <= rate <= max(near) * (1 + tolerance) + 1e-12
+            for rate, near in zip(rates, zip(*nearby, strict=True), strict=False)
         )
 
     def is_followed_by(self, other: RateCurve, updates: float, speed: float, factor: float) -> bool:

@@ -40,8 +40,10 @@ class Request:
     @classmethod
     def after(cls, history: History, options: Options, run: Run) -> Request:
         if history.restores_rate:
-            own = run.sizes_at(quality.own_size(options, run) or 1, run.accumulation)
-            history = replace(history, plan=history.plan or Plan.by_rule(own, RateRule(own.effective_batch_size)))
+            user_sizes = run.sizes_at(quality.user_size(options, run) or 1, run.accumulation)
+            history = replace(
+                history, plan=history.plan or Plan.by_rule(user_sizes, RateRule(user_sizes.effective_batch_size))
+            )
         if (earlier := history.plan) is None:
             return cls(options, history)
         if not history.restores_rate:
@@ -100,9 +102,9 @@ def _recipe(earlier: Plan, history: History, run: Run) -> int | Literal["keep"]:
     """The effective batch to keep, now that the optimizer's accumulation may be ours and not the user's."""
     if history.resumes:
         return earlier.effective_batch_size
-    own, base = run.data.batch_size or 1, earlier.base_batch_size or earlier.effective_batch_size
-    wanted = base if base % own == 0 else own
-    return "keep" if wanted == own * run.accumulation else wanted
+    written_size, base = run.data.batch_size or 1, earlier.base_batch_size or earlier.effective_batch_size
+    wanted = base if base % written_size == 0 else written_size
+    return "keep" if wanted == written_size * run.accumulation else wanted
 
 
 def _still_suits(earlier: Plan, history: History, options: Options, run: Run) -> bool:

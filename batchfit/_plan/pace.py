@@ -26,7 +26,7 @@ class Pace:
         return self.max_steps < math.inf and self.max_steps <= self.epochs * self.before
 
     @property
-    def own_steps(self) -> float:
+    def user_steps(self) -> float:
         return min(self.epochs * self.before, self.max_steps)
 
     @property
@@ -45,8 +45,8 @@ class Pace:
     @property
     def stretch(self) -> float:
         """The factor for a schedule's lengths that makes it end on the run's last step."""
-        if 0 < self.max_steps < math.inf and self.max_steps in (self.steps, self.own_steps):
-            return self.steps / self.own_steps
+        if 0 < self.max_steps < math.inf and self.max_steps in (self.steps, self.user_steps):
+            return self.steps / self.user_steps
         return self.epoch_stretch
 
     @property

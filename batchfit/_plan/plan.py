@@ -84,10 +84,10 @@ class Plan(Sizes):
             plan = replace(plan, lr_reason="by an earlier fit; this one leaves the rate as it finds it")
         if earlier and self.continues(earlier):
             return replace(plan, warm_up=replace(earlier.warm_up, factor=self.lr_factor))
-        has_own_warm_up = rate.first < 0.99 * rate.peak
+        has_user_warm_up = rate.first < 0.99 * rate.peak
         if options.warmup_steps != "auto":
             updates = options.warmup_steps if growth != 1 else 0
-        elif growth <= 1 or has_own_warm_up:
+        elif growth <= 1 or has_user_warm_up:
             updates = 0
         elif 0 < sure_updates < math.inf:
             updates = math.ceil(_WARM_UP_SHARE * sure_updates)

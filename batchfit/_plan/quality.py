@@ -35,7 +35,7 @@ class Ceiling:
     reason: str
 
 
-def own_size(options: Options, run: Run) -> int | None:
+def user_size(options: Options, run: Run) -> int | None:
     """The rows that a batch of the user's own run has on one device."""
     size = run.batch_size or (options.base_batch_size or 0) // (run.devices * run.accumulation)
     return (min(size, math.ceil(run.rows / run.devices)) if run.rows else size) or None
@@ -50,7 +50,7 @@ def bearable(options: Options, run: Run) -> Ceiling:
         steps = options.min_steps_per_epoch
         ceilings.append(_per_device(rows / steps, run, f"an epoch keeps {steps} updates (min_steps_per_epoch)"))
     lowest = min(ceilings, key=lambda ceiling: ceiling.size)
-    floor = own_size(options, run) or GROWTH_STEP
+    floor = user_size(options, run) or GROWTH_STEP
     return Ceiling(max(floor, lowest.size - lowest.size % GROWTH_STEP), lowest.reason)
 
 
@@ -149,12 +149,12 @@ def _too_large(options: Options, run: Run, sizes: Sizes) -> list[str]:
 
 def _unsettled_averages(options: Options, run: Run, sizes: Sizes) -> list[str]:
     """One line for each kind of average, since a model may have a hundred BatchNorm layers."""
-    own, notes = own_size(options, run), dict[tuple[str, float], str]()
-    if not own:
+    written_size, notes = user_size(options, run), dict[tuple[str, float], str]()
+    if not written_size:
         return []
     for average in run.averages:
         rows = sizes.batch_size * (1 if average.follows_batches else sizes.accumulation_steps)
-        growth = rows / (own if average.follows_batches else own * run.accumulation)
+        growth = rows / (written_size if average.follows_batches else written_size * run.accumulation)
         steps = _samples(run) / (rows * run.devices)
         if growth > 1 and steps < _steps_to_settle(average):
             when = " an epoch; in a run that has fewer," if run.length is None else ";"

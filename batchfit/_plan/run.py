@@ -103,7 +103,7 @@ class Run:
     one_size_for_both: bool = False
     #: The rows that fit at a time, where validation keeps batches that do not.
     val_part_size: int | None = None
-    own_notes: tuple[str, ...] = ()
+    search_notes: tuple[str, ...] = ()
 
     @property
     def rows(self) -> int | None:
@@ -140,10 +140,10 @@ class Run:
     @property
     def notes(self) -> tuple[str, ...]:
         validation_notes = self.validation.notes if self.validation else ()
-        return tuple(dict.fromkeys([*self.data.notes, *validation_notes, *self.own_notes]))
+        return tuple(dict.fromkeys([*self.data.notes, *validation_notes, *self.search_notes]))
 
     def with_note(self, note: str) -> Run:
-        return replace(self, own_notes=(*self.own_notes, note))
+        return replace(self, search_notes=(*self.search_notes, note))
 
-    def keeping_own_batches(self, reason: str) -> Run:
+    def keeping_user_batches(self, reason: str) -> Run:
         return replace(self, data=replace(self.data, fixed=reason))

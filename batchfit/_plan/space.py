@@ -29,7 +29,7 @@ class Space:
     #: Samples per update on one device, which the answer must divide.
     divides: int | None = None
     #: The user's size, where it is to stand if it runs, with or without a margin.
-    own_size: int | None = None
+    user_size: int | None = None
     #: Sizes above this one are multiples of the growth step.
     rounded_above: int = LARGEST_BATCH
 
@@ -68,22 +68,22 @@ def training_space(options: Options, run: Run) -> Space:
     """The answers that the options and the user's run allow. Refuses if there are none."""
     per_update = _per_device_update(options, run)
     if run.data.fixed and run.batch_size:
-        return _own_size_alone(run.batch_size, per_update, run)
-    own_size = quality.own_size(options, run) if options.keeps_own_size else None
+        return _user_size_alone(run.batch_size, per_update, run)
+    user_size = quality.user_size(options, run) if options.keeps_user_size else None
     shape = Space(options.min_batch_size, LARGEST_BATCH, None, options.multiple_of, options.mode == "power", per_update)
     caps: dict[LimitedBy, int | None] = {
         "effective_batch_size": per_update,
         "max_batch_size": options.max_batch_size,
-        "dataset": run.rows and max(own_size or 1, run.rows // run.devices),
+        "dataset": run.rows and max(user_size or 1, run.rows // run.devices),
     }
     rows = run.counted_rows if options.min_steps_per_epoch > 1 else run.rows
     if options.guards_quality:
-        if not (own_size or run.counted_rows):
+        if not (user_size or run.counted_rows):
             raise InputError(
                 'objective="quality" needs to know the run. Pass data= with a length, or base_batch_size=.'
             )
         smallest = shape.at_least(1) or 1
-        shape = dataclasses.replace(shape, rounded_above=max(smallest, own_size or quality.GROWTH_STEP))
+        shape = dataclasses.replace(shape, rounded_above=max(smallest, user_size or quality.GROWTH_STEP))
         caps["quality"] = max(quality.bearable(options, run).size, smallest)
     elif rows and not per_update:
         enough_steps = rows // (options.min_steps_per_epoch * run.devices * run.accumulation)
@@ -91,7 +91,7 @@ def training_space(options: Options, run: Run) -> Space:
     known = {name: cap for name, cap in caps.items() if cap}
     capped_by = min(known, key=known.__getitem__, default=None)
     maximum = known[capped_by] if capped_by else LARGEST_BATCH
-    space = dataclasses.replace(shape, maximum=maximum, capped_by=capped_by, own_size=own_size)
+    space = dataclasses.replace(shape, maximum=maximum, capped_by=capped_by, user_size=user_size)
     if space.at_least(1) is None:
         rules = [f"is at least {space.minimum:,} (min_batch_size)"]
         if capped_by:
@@ -106,13 +106,13 @@ def training_space(options: Options, run: Run) -> Space:
     return space
 
 
-def _own_size_alone(own: int, per_update: int | None, run: Run) -> Space:
-    if per_update and per_update % own:
+def _user_size_alone(user_size: int, per_update: int | None, run: Run) -> Space:
+    if per_update and per_update % user_size:
         raise InputError(
-            f"An effective batch of {per_update * run.devices:,} cannot be made of batches of {own:,}, which the data "
-            f"must keep: {run.data.fixed}. Use a multiple of {own * run.devices:,}."
+            f"An effective batch of {per_update * run.devices:,} cannot be made of batches of {user_size:,}, "
+            f"which the data must keep: {run.data.fixed}. Use a multiple of {user_size * run.devices:,}."
         )
-    return Space(own, own, "own_batches", divides=per_update, own_size=own)
+    return Space(user_size, user_size, "own_batches", divides=per_update, user_size=user_size)
 
 
 def _per_device_update(options: Options, run: Run) -> int | None:
@@ -120,11 +120,11 @@ def _per_device_update(options: Options, run: Run) -> int | None:
     if wanted is None:
         return None
     if wanted == "keep":
-        if (own_size := quality.own_size(options, run)) is None:
+        if (user_size := quality.user_size(options, run)) is None:
             raise InputError(
                 'effective_batch_size="keep" needs your own batch size. Pass a loader as data=, or base_batch_size=.'
             )
-        return own_size * run.accumulation
+        return user_size * run.accumulation
     if spare := wanted % run.devices:
         near = " or ".join(str(size) for size in (wanted - spare, wanted - spare + run.devices) if size)
         raise InputError(

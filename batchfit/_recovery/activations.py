@@ -65,10 +65,10 @@ def _by_rows(module: Activations, bound: float, most_rows: float = math.inf) -> 
     share = rows / module.rows
     # Where one row is over the bound, blocks inside the module are recomputed too.
     inner = _together(list(_choices(module, bound / share, by_rows=False)) if module.peak * share > bound else [])
-    own = Recomputed(module.name, module.layers, rows, math.ceil(module.values * share))
+    recomputed = Recomputed(module.name, module.layers, rows, math.ceil(module.values * share))
     peak = (module.peak - inner.saved / module.calls + inner.peak) * share
     cost = (module.kept + inner.cost) * (1 + _COST_OF_A_PIECE * (1 / share - 1))
-    return _Choice((own, *inner.modules), module.kept - module.inputs, peak, cost)
+    return _Choice((recomputed, *inner.modules), module.kept - module.inputs, peak, cost)
 
 
 def _blocks_of(sequence: Activations, bound: float) -> Iterator[tuple[int, int]]:

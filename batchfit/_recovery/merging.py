@@ -238,7 +238,9 @@ class Rules:
             children = [child for found in nodes for child in found.children]
             return node.rebuilt([children[place] for place in _batchs_order(parts, lengths) or range(len(children))])
         named = [dict(zip(found.names or range(lengths[0]), found.children, strict=True)) for found in nodes]
-        return node.rebuilt([self.merged(parts, [own.get(name) for own in named], (*path, name)) for name in named[0]])
+        return node.rebuilt(
+            [self.merged(parts, [of_part.get(name) for of_part in named], (*path, name)) for name in named[0]]
+        )
 
     def _grows_with_rows(self, path: Path, parts: Sequence[Part], lengths: Sequence[int]) -> bool:
         if path in self._ways and len(set(lengths)) == 1:

@@ -29,11 +29,11 @@ def refuse_unlike_ranks(workload: Workload) -> None:
 
 
 def agreed(
-    runner: Runner, space: Space, own: Found, val_size: int | None, options: Options, is_settled: bool
+    runner: Runner, space: Space, on_this_rank: Found, val_size: int | None, options: Options, is_settled: bool
 ) -> tuple[Found, int | None, Mismatch | None]:
     """The sizes for all ranks, once they have run on this one too, and why they would not do, if so."""
     ranks = runner.workload.ranks
-    found, everyones = least(runner.workload, own) or own, ranks.gather(val_size)
+    found, everyones = least(runner.workload, on_this_rank) or on_this_rank, ranks.gather(val_size)
     val_size = min(filter(None, everyones), default=None)
     if len(everyones) > 1 and val_size and all(everyones):
         val_size = _val_size_with_equal_steps(runner.workload, val_size)
@@ -43,7 +43,7 @@ def agreed(
             found, mismatch = _with_equal_steps(runner.workload, space, found)
         if not runs(runner.train, runner.training, found.size, options):
             raise BatchFitError(
-                f"Batch size {found.size:,} failed here although {own.size:,} had run. "
+                f"Batch size {found.size:,} failed here although {on_this_rank.size:,} had run. "
                 "Something else is taking memory on this device; set memory_limit to leave it room."
             ) from runner.error
         ending = runner.train_with_all_ranks(found.size, options.steps_per_trial) if ranks.share_the_model else None
@@ -73,25 +73,29 @@ def _downwards(size: int | None, space: Space) -> Iterator[int]:
 
 
 def _largest_with_equal_steps(
-    workload: Workload, sizes: list[int], own: int | None, steps_at: Callable[[int], Hashable]
+    workload: Workload, sizes: list[int], user_size: int | None, steps_at: Callable[[int], Hashable]
 ) -> tuple[int | None, bool]:
     """The first of `sizes` at which no rank takes more steps than another, and whether the steps could be counted."""
-    everyones = workload.ranks.gather({size: steps_at(size) for size in filter(None, (*sizes, own))})
+    everyones = workload.ranks.gather({size: steps_at(size) for size in filter(None, (*sizes, user_size))})
     is_known = all(steps[sizes[0]] is not None for steps in everyones)
 
     def is_equal(size: int) -> bool:
         if not is_known:  # whole numbers of the own batches come out as equal as those did
-            return size % (own or 1) == 0
+            return size % (user_size or 1) == 0
         return all(size in steps for steps in everyones) and len({steps[size] for steps in everyones}) == 1
 
-    if own and not is_equal(own):  # the run bears that already
+    if user_size and not is_equal(user_size):  # the run bears that already
         return sizes[0], is_known
-    return next(filter(is_equal, sizes), None if own else sizes[0]), is_known
+    return next(filter(is_equal, sizes), None if user_size else sizes[0]), is_known
 
 
-def _candidates(largest: int, own: int | None, space: Space) -> list[int]:
+def _candidates(largest: int, user_size: int | None, space: Space) -> list[int]:
     near = itertools.islice(_downwards(largest, space), _MOST_CANDIDATES)
-    sure = [size for size in ((largest - largest % own, own) if own else ()) if space.at_most(size) == size <= largest]
+    sure = [
+        size
+        for size in ((largest - largest % user_size, user_size) if user_size else ())
+        if space.at_most(size) == size <= largest
+    ]
     return sorted({*near, *sure}, reverse=True)
 
 
@@ -118,15 +122,17 @@ def unequal_steps_at(workload: Workload, space: Space, size: int) -> Mismatch | 
     return _with_equal_steps(workload, only, Found(size, "memory", size, size))[1]
 
 
-def least(workload: Workload, own: Found | None) -> Found | None:
+def least(workload: Workload, on_this_rank: Found | None) -> Found | None:
     """That of the rank with the least room."""
-    everyones = workload.ranks.gather(own)
+    everyones = workload.ranks.gather(on_this_rank)
     rank, found = min(enumerate(everyones), key=lambda pair: pair[1].size if pair[1] else 0)
-    return dataclasses.replace(found, by_rank=rank) if found and own and found.size < own.size else found
+    return (
+        dataclasses.replace(found, by_rank=rank) if found and on_this_rank and found.size < on_this_rank.size else found
+    )
 
 
 def _val_size_with_equal_steps(workload: Workload, size: int) -> int:
     """The own size comes next after `size`, since it is sure to evaluate the same rows."""
-    own = workload.run.val_batch_size
-    sizes = [size, own] if own and own <= size else _candidates(size, own, Space())
-    return _largest_with_equal_steps(workload, sizes, own, workload.val_batches)[0] or size
+    user_size = workload.run.val_batch_size
+    sizes = [size, user_size] if user_size and user_size <= size else _candidates(size, user_size, Space())
+    return _largest_with_equal_steps(workload, sizes, user_size, workload.val_batches)[0] or size

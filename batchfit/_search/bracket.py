@@ -164,7 +164,7 @@ def _instead_of(probe: int, low: int, forecast: Forecast, space: Space, options:
     if not shortcuts.may_be_foreseen(forecast, options) or probe < int(wanted):
         return None
     size = space.at_most(max(wanted, 2))
-    if size is None or size == space.at_most(space.maximum) or probe == space.own_size:
+    if size is None or size == space.at_most(space.maximum) or probe == space.user_size:
         return None
     if shortcuts.is_supported(low, forecast, options):
         return Move(size, "memory", foreseen_limit=forecast.limit)
@@ -235,7 +235,7 @@ def _narrow(trials: Sequence[MeasuredTrial], forecast: Forecast, tolerance: floa
 def _answer(trials: Sequence[MeasuredTrial], forecast: Forecast, space: Space, options: Options) -> Move | None:
     low, high = _bracket(trials)
     at_top = low == space.at_most(space.maximum)
-    if at_top and low == space.own_size:  # it needs no margin, being no riskier than without batchfit
+    if at_top and low == space.user_size:  # it needs no margin, being no riskier than without batchfit
         return Move(low, space.capped_by)
     limited_by: LimitedBy = "memory"
     if at_top or space.powers_only or (_room_binds(forecast, options) and high > LARGEST_BATCH):

@@ -20,7 +20,7 @@ from batchfit._recovery.parts import Part, Uncut
 from batchfit._recovery.shortage import Splitting
 from batchfit._recovery.way import ACCEPTING_PARTS, Evidence, Way
 from batchfit._recovery.work import Work
-from batchfit._search import agreement, in_parts, long_row, own_batches
+from batchfit._search import agreement, in_parts, long_row, user_batches
 from batchfit._search.bracket import Found
 from batchfit._search.remembered import Remembered
 from batchfit._search.ways import Ways
@@ -44,10 +44,10 @@ class Fitted:
 
 def recipe_of(request: Request, run: Run, space: Space) -> Sizes:
     """The batches that the loss is to see."""
-    own, kept = run.batch_size or 1, request.kept
-    per_update = space.divides or own * run.accumulation
-    if per_update == own * run.accumulation:
-        return run.sizes_at(own, run.accumulation)
+    user_size, kept = run.batch_size or 1, request.kept
+    per_update = space.divides or user_size * run.accumulation
+    if per_update == user_size * run.accumulation:
+        return run.sizes_at(user_size, run.accumulation)
     if kept and kept.accumulation_steps == run.accumulation and per_update % kept.batch_size == 0:
         return run.sizes_at(kept.batch_size, per_update // kept.batch_size)
     return run.sizes_at(per_update, 1)
@@ -85,7 +85,7 @@ class Fitting:
         return fitted or (self._accumulated(smaller) if smaller else None) or self._refuse()
 
     def _mismatch_at(self, size: int, is_exact: bool = False) -> Mismatch | None:
-        mismatch = own_batches.mismatch_at(self._runner, size, is_exact)
+        mismatch = user_batches.mismatch_at(self._runner, size, is_exact)
         unequal = agreement.unequal_steps_at(self._workload, self._space, size)
         return next(filter(None, self._gather(mismatch or unequal)), None)
 
@@ -118,11 +118,11 @@ class Fitting:
         workload, run = self._workload, self._run
         if reason := next(filter(None, self._gather(workload.why_not_regrouped(self._recipe, size))), None):
             return Evidence(reason)
-        is_own_recipe = self._recipe.batch_size == run.batch_size
+        is_user_recipe = self._recipe.batch_size == run.batch_size
         is_accepted = self._options.loss_reduction != "auto" and size < self._recipe.batch_size
-        if is_own_recipe and not (is_accepted or workload.regroups_exactly(self._recipe, size)):
+        if is_user_recipe and not (is_accepted or workload.regroups_exactly(self._recipe, size)):
             return Evidence("other rows would be repeated to fill an epoch's last update")
-        if size != run.batch_size and (mismatch := self._mismatch_at(size, is_exact=is_own_recipe)):
+        if size != run.batch_size and (mismatch := self._mismatch_at(size, is_exact=is_user_recipe)):
             return Evidence(mismatch.reason)
         rows = max(2, min(size, _MOST_COMPARED_ROWS))
         sample = None if run.data.fixed else workload.regrouped_rows(rows)
@@ -202,10 +202,16 @@ class Fitting:
         is_short = self._found is None or self._found.limited_by == "memory"
         share = min(self._usable() / rows or (0.5 if run.data.fixed else 1 / rows), 0.9 if is_short else 1)
         ceiling = self._request.options.max_batch_size if self._space.divides else None
-        own = ways.first_that_fits(self._part_rows(rows) or int(not run.data.fixed and rows > 1), share, ceiling)
-        everyones = self._gather((own, ways.problem))
+        on_this_rank = ways.first_that_fits(
+            self._part_rows(rows) or int(not run.data.fixed and rows > 1), share, ceiling
+        )
+        everyones = self._gather((on_this_rank, ways.problem))
         way = min((way for way, _ in everyones if way), key=lambda way: (way.share, way.rows, way.weight), default=None)
-        if way is None or not all(way for way, _ in everyones) or not all(self._gather(way == own or ways.fits(way))):
+        if (
+            way is None
+            or not all(way for way, _ in everyones)
+            or not all(self._gather(way == on_this_rank or ways.fits(way)))
+        ):
             self._problem = next((problem for way, problem in everyones if not way), self._problem)
             runner.set_aside += ways.trials
             workload.under_step, runner.way, workload.accumulates = None, None, had_room

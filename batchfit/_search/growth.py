@@ -111,7 +111,7 @@ def _of_the_updates(passes: Sequence[StepSeen], scaled: Sequence[Any]) -> StepFa
     for optimizer, _ in (update for seen in passes for update in seen.updates):
         if not any(optimizer is known for known in scaled):
             return StepFacts(f"the step uses an optimizer ({type(optimizer).__name__}) that batchfit cannot scale")
-    if not stepped[0] or any(own != stepped[0] or len(set(own)) < len(own) for own in stepped):
+    if not stepped[0] or any(updated != stepped[0] or len(set(updated)) < len(updated) for updated in stepped):
         return StepFacts("the step does not make one update for each batch", updates_each_batch=False)
     if id(scaled[0]) not in stepped[0]:
         return StepFacts(f"the step does not use the first optimizer ({type(scaled[0]).__name__}) at each batch")
@@ -172,7 +172,7 @@ def changes_the_recipe(runner: Runner, space: Space, found: Found | None, reques
         return False
     if not (workload.has_executor or options.guards_quality or rule_for(run.optimizer) == "linear"):
         return False  # a call's answer would be the same
-    if space.own_size and found.size > space.own_size and options.guards_quality:
+    if space.user_size and found.size > space.user_size and options.guards_quality:
         return True
     return request.base_for(sizes := space.sizes_at(found.size, run), run) not in (None, sizes.effective_batch_size)
 

@@ -12,7 +12,7 @@ from batchfit._data.padding import shapes_of
 from batchfit._data.splitting import SEVERAL_ROWS_FOR_EACH, CannotSplitError, rows_of
 from batchfit._recovery.parts import Part, Slice, split_by_user
 from batchfit._recovery.shortage import Sized, Splitting
-from batchfit._search import own_batches
+from batchfit._search import user_batches
 from batchfit._search.bracket import Found, runs
 from batchfit._trial import meter
 from batchfit._trial.oom import poisons_the_device
@@ -26,7 +26,7 @@ def refusal(runner: Runner, reason: str | None, options: Options) -> str | None:
     run = runner.workload.run
     if options.split_batch or not (runner.workload.can_split or runner.workload.has_executor):
         return None
-    if reason in (own_batches.ROWS_ARE_NOT_FIRST, own_batches.has_a_constant(run.batch_size or 0)):
+    if reason in (user_batches.ROWS_ARE_NOT_FIRST, user_batches.has_a_constant(run.batch_size or 0)):
         return reason
     return SEVERAL_ROWS_FOR_EACH if _rows_for_each_sample(run.data) > 1 else None
 
@@ -49,30 +49,30 @@ def _as_part(batch: Batch, options: Options) -> Part:
     return split_by_user(batch, options.split_batch) if options.split_batch else Slice.of(batch)
 
 
-def _can_be_split(data: Data, own: int | None, options: Options) -> bool:
-    if own is None or (not options.split_batch and _rows_for_each_sample(data) > 1):
+def _can_be_split(data: Data, user_size: int | None, options: Options) -> bool:
+    if user_size is None or (not options.split_batch and _rows_for_each_sample(data) > 1):
         return False
     try:
-        return _as_part(data.batch(own), options).rows > 1
+        return _as_part(data.batch(user_size), options).rows > 1
     except CannotSplitError:
         return False
 
 
-def _cut_from_own(data: Data, own: int, options: Options) -> Data:
+def _cut_from_user_batches(data: Data, user_size: int, options: Options) -> Data:
     """Whose smaller batches are parts of its own, as the run will cut them."""
 
     def batch(size: int, draw: int) -> Any:
-        whole = data.batch(own, draw)
-        if size >= own:
+        whole = data.batch(user_size, draw)
+        if size >= user_size:
             return whole
-        parts = _as_part(whole, options).split(math.ceil(own / size))
+        parts = _as_part(whole, options).split(math.ceil(user_size / size))
         return max(parts, key=lambda part: part.weight).batch
 
     return dataclasses.replace(data, trial_rows=dataclasses.replace(data.trial_rows, batch=batch))
 
 
-def _first_half_that(fits: Callable[[int], bool], own: int, runner: Runner) -> int | None:
-    size = own
+def _first_half_that(fits: Callable[[int], bool], user_size: int, runner: Runner) -> int | None:
+    size = user_size
     while size > 1:
         size = math.ceil(size / 2)
         try:
@@ -89,11 +89,13 @@ def _first_half_that(fits: Callable[[int], bool], own: int, runner: Runner) -> i
 def for_validation(runner: Runner, options: Options) -> bool:
     """Whether validation's own batches fit in parts. If so, the run notes their size."""
     run = runner.workload.run
-    data, own = run.validation, run.val_batch_size
-    if not (data and own and runner.workload.can_split and _can_be_split(data, own, options)):
+    data, user_size = run.validation, run.val_batch_size
+    if not (data and user_size and runner.workload.can_split and _can_be_split(data, user_size, options)):
         return False
-    runner.workload.run = run = dataclasses.replace(run, validation=_cut_from_own(data, own, options))
-    if size := _first_half_that(lambda size: runs(runner.validate, runner.validation, size, options), own, runner):
+    runner.workload.run = run = dataclasses.replace(run, validation=_cut_from_user_batches(data, user_size, options))
+    if size := _first_half_that(
+        lambda size: runs(runner.validate, runner.validation, size, options), user_size, runner
+    ):
         note = f"validation's batches do not fit, so each is run in parts of {size:,} rows"
         runner.workload.run = dataclasses.replace(run, val_part_size=size).with_note(note)
     return size is not None

@@ -11,7 +11,7 @@ from batchfit._data.heaviest import RARE_EPOCHS
 from batchfit._data.rows import RARE_DRAWS
 from batchfit._explain import explain
 from batchfit._plan.space import Space, training_space
-from batchfit._search import accumulation, content, orders, own_batches
+from batchfit._search import accumulation, content, orders, user_batches
 from batchfit._search.bracket import UNCERTAIN_EDGE, Found, runs, search, surveying
 from batchfit._trial.forecast import Forecast
 from batchfit._trial.runner import Runner
@@ -25,17 +25,17 @@ def largest_safe(
     runner: Runner, space: Space, options: Options, continues: bool, opening: Sequence[int]
 ) -> Found | None:
     if runner.workload.run.data.fixed:
-        return _own_size(runner, options)
+        return _user_size(runner, options)
     try:
         trials = accumulation.watched_trials(runner, space, options)
         found = search(trials, space, options, opening, runner.workload.outlives_errors)
     except accumulation.WillAccumulateError:
         raise
     except Exception as error:
-        if reason := own_batches.reason_from(error, runner, options):
-            runner.workload.run, runner.step_error = runner.workload.run.keeping_own_batches(reason), error
+        if reason := user_batches.reason_from(error, runner, options):
+            runner.workload.run, runner.step_error = runner.workload.run.keeping_user_batches(reason), error
             traceback.clear_frames(error.__traceback__)
-            return _own_size(runner, options)
+            return _user_size(runner, options)
         if report := explain.fixed_batch(runner, error):
             raise NothingFitsError(report.findings[0].message, report) from error
         raise
@@ -44,7 +44,7 @@ def largest_safe(
         return None
     # An earlier run's size has its margin from the first search, and the user's own is no riskier than without us.
     top = space.at_most(space.maximum)
-    settled = top if continues else space.own_size
+    settled = top if continues else space.user_size
     if not _stays_at(settled, found, runner, space, options):
         found = _in_any_order(runner, space, found, options)
     if settled and _stays_at(settled, found, runner, space, options):
@@ -53,14 +53,16 @@ def largest_safe(
     return _keep_users_size_if_real_batches_fit(runner, space, found, options)
 
 
-def _own_size(runner: Runner, options: Options) -> Found | None:
+def _user_size(runner: Runner, options: Options) -> Found | None:
     run = runner.workload.run
     space = training_space(options, run)
     has_failed = (
         bool(runner.training) and runner.training[-1].batch_size == space.maximum and not runner.training[-1].fits
     )
-    may_run = not has_failed and (own_batches.is_safe_to_try(runner, space.maximum) or not runner.workload.has_executor)
-    if may_run and own_batches.own_size_runs(runner, options):
+    may_run = not has_failed and (
+        user_batches.is_safe_to_try(runner, space.maximum) or not runner.workload.has_executor
+    )
+    if may_run and user_batches.user_size_runs(runner, options):
         max_fit = max(trial.batch_size for trial in runner.training if trial.fits)
         return Found(space.maximum, "own_batches", max_fit, max_fit)
     if runner.workload.has_executor:
@@ -75,14 +77,16 @@ def _own_size(runner: Runner, options: Options) -> Found | None:
 def _keep_users_size_if_real_batches_fit(runner: Runner, space: Space, found: Found, options: Options) -> Found:
     """Unpadded rows are sized for the heaviest all in one batch. Up to the user's size, real batches are enough."""
     run, draws = runner.workload.run, runner.draws
-    own, unpadded = run.batch_size, run.data.trial_rows.unpadded
-    if not (unpadded and own and found.size < own == space.at_most(own) and found.limited_by == "memory"):
+    user_size, unpadded = run.batch_size, run.data.trial_rows.unpadded
+    if not (
+        unpadded and user_size and found.size < user_size == space.at_most(user_size) and found.limited_by == "memory"
+    ):
         return found
-    if unpadded.likely_share(own, found.limit) <= UNCERTAIN_EDGE and own_batches.own_size_runs(runner, options):
-        return Found(own, "memory", max(own, found.max_fit), max(own, found.limit), found.notes)
+    if unpadded.likely_share(user_size, found.limit) <= UNCERTAIN_EDGE and user_batches.user_size_runs(runner, options):
+        return Found(user_size, "memory", max(user_size, found.max_fit), max(user_size, found.limit), found.notes)
     worst_cases, runner.training, runner.draws = runner.training, [], RARE_DRAWS
     drawn = search(
-        surveying(runner.train, options), dataclasses.replace(space, maximum=own - 1, capped_by="memory"), options
+        surveying(runner.train, options), dataclasses.replace(space, maximum=user_size - 1, capped_by="memory"), options
     )
     if drawn and drawn.size > found.size:
         runner.set_aside += worst_cases

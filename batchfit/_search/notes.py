@@ -28,7 +28,7 @@ def on_answer(runner: Runner, found: Found, sizes: Sizes, space: Space, request:
     elif found.limited_by == "quality":
         stops = (
             f"your size of {found.size:,} stays"
-            if found.size == space.own_size
+            if found.size == space.user_size
             else f"the size stops at {found.size:,}"
         )
         notes.append(f"{stops} because {quality.bearable(options, run).reason}")
@@ -44,7 +44,7 @@ def on_answer(runner: Runner, found: Found, sizes: Sizes, space: Space, request:
     if (
         space.divides
         and sizes.accumulation_steps > 1
-        and found.size != space.own_size
+        and found.size != space.user_size
         and not runner.workload.has_executor
     ):
         if runner.workload.anatomy().has_batch_norm:

@@ -18,7 +18,7 @@ def towards_the_expected(low: int, forecast: Forecast, space: Space) -> int | No
     where a failure would be fatal.
     """
     top = space.at_most(space.maximum) or 0
-    if low >= top or not (top == space.own_size or space.capped_by == "quality"):
+    if low >= top or not (top == space.user_size or space.capped_by == "quality"):
         return None
     if forecast.evidence == 1:
         # The larger the second size, the further it vouches for.

@@ -28,8 +28,8 @@ from batchfit._search import (
     largest,
     long_row,
     notes,
-    own_batches,
     throughput,
+    user_batches,
     validation,
 )
 from batchfit._search.bracket import UNCERTAIN_EDGE, Found, first_size, search
@@ -174,7 +174,7 @@ def _settled(runner: Runner, request: Request, progress: Progress, remembered: R
         if not has_seen_step and any(workload.ranks.gather(growth.changes_the_recipe(runner, space, found, request))):
             found, has_seen_step = growth.as_far_as_the_step_allows(runner, found, options), True
             if any(workload.ranks.gather(growth.shrinks_into_another_loss(runner, found, options))):
-                workload.run = workload.run.keeping_own_batches(growth.NOT_SHRUNK)
+                workload.run = workload.run.keeping_user_batches(growth.NOT_SHRUNK)
                 continue
         opening, space = (), training_space(options, workload.run)
         found, speeds = _fast_enough(runner, space, found, options, progress) if found else (None, {})
@@ -188,15 +188,15 @@ def _settled(runner: Runner, request: Request, progress: Progress, remembered: R
 
 
 def _with_the_executor(
-    runner: Runner, request: Request, space: Space, own: Found | None, remembered: Remembered
+    runner: Runner, request: Request, space: Space, on_this_rank: Found | None, remembered: Remembered
 ) -> tuple[fitting.Fitted, int | None] | None:
     workload, options = runner.workload, request.search_options
-    found = agreement.least(workload, own)
+    found = agreement.least(workload, on_this_rank)
     if accumulation.lacks_room(runner, adds_up=found is not None and found.size < (space.divides or 0)):
         accumulation.make_room(runner)
         return None
     if isinstance(fitted := fitting.Fitting(runner, request, space, found, remembered).fitted(), Mismatch):
-        workload.run = workload.run.keeping_own_batches(fitted.reason)
+        workload.run = workload.run.keeping_user_batches(fitted.reason)
         return None
     with_validation = _with_validation(runner, space, fitted.found, options, remembered, may_shrink=False)
     agreed, val_size, _ = agreement.agreed(runner, space, *with_validation, options, is_settled=True)
@@ -204,19 +204,19 @@ def _with_the_executor(
 
 
 def _by_size_alone(
-    runner: Runner, request: Request, space: Space, own: Found | None, remembered: Remembered
+    runner: Runner, request: Request, space: Space, on_this_rank: Found | None, remembered: Remembered
 ) -> tuple[fitting.Fitted, int | None] | None:
     """The size that memory allows, or else the user's own, if the run would not be theirs at another."""
     workload, options = runner.workload, request.search_options
-    if own is None:
+    if on_this_rank is None:
         advice = fitting.what_would_fit(runner, request, space.at_least(1) or 1) if workload.can_recompute else ""
         on_row = None if space.minimum > 1 else long_row.on_the_longest(runner, lambda: runner.train_apart(1, 1).fits)
         raise explain.nothing_fits(runner, space, advice, on_row) from runner.error
-    with_validation = _with_validation(runner, space, own, options, remembered, may_shrink=True)
+    with_validation = _with_validation(runner, space, on_this_rank, options, remembered, may_shrink=True)
     found, val_size, unequal = agreement.agreed(runner, space, *with_validation, options, is_settled=False)
-    mismatches = workload.ranks.gather(unequal or own_batches.mismatch_at(runner, found.size))
+    mismatches = workload.ranks.gather(unequal or user_batches.mismatch_at(runner, found.size))
     if mismatch := next(filter(None, mismatches), None):
-        found = _unless_own_batches_are_kept(runner, space, found, mismatch, options)
+        found = _unless_user_batches_are_kept(runner, space, found, mismatch, options)
         if workload.run.data.fixed and found.size != workload.run.batch_size and found.limited_by != "own_batches":
             return None
     if accumulation.lacks_room(runner, adds_up=found.size < (space.divides or 0)):
@@ -225,29 +225,29 @@ def _by_size_alone(
     return fitting.Fitted(found, Splitting(), (found.size, 1)), val_size
 
 
-def _unless_own_batches_are_kept(
+def _unless_user_batches_are_kept(
     runner: Runner, space: Space, found: Found, mismatch: Mismatch, options: Options
 ) -> Found:
     workload, gather = runner.workload, runner.workload.ranks.gather
-    own = workload.run.batch_size or 0
+    user_size = workload.run.batch_size or 0
     # Batches that would mean something else at a smaller size are better split.
     is_split = mismatch.harm is Harm.MEANING and workload.has_executor
-    needs_own_size = found.size != own and mismatch.harm is not Harm.FAILURE and not all(gather(is_split))
-    if needs_own_size and not all(gather(_own_size_is_possible(runner, space, found, options))):
-        warn(note := f"your own batch size of {own:,} cannot be kept here, though {mismatch.reason}")
+    needs_user_size = found.size != user_size and mismatch.harm is not Harm.FAILURE and not all(gather(is_split))
+    if needs_user_size and not all(gather(_user_size_is_possible(runner, space, found, options))):
+        warn(note := f"your own batch size of {user_size:,} cannot be kept here, though {mismatch.reason}")
         return dataclasses.replace(found, notes=(*found.notes, note))
-    workload.run = workload.run.keeping_own_batches(mismatch.reason)
+    workload.run = workload.run.keeping_user_batches(mismatch.reason)
     return found
 
 
-def _own_size_is_possible(runner: Runner, space: Space, found: Found, options: Options) -> bool:
-    own = runner.workload.run.batch_size or 1
-    if (space.divides or own) % own or not own_batches.is_safe_to_try(runner, own):
+def _user_size_is_possible(runner: Runner, space: Space, found: Found, options: Options) -> bool:
+    user_size = runner.workload.run.batch_size or 1
+    if (space.divides or user_size) % user_size or not user_batches.is_safe_to_try(runner, user_size):
         return False
     draws = runner.draws
-    if not (own <= UNCERTAIN_EDGE * found.limit or found.limited_by != "memory"):
+    if not (user_size <= UNCERTAIN_EDGE * found.limit or found.limited_by != "memory"):
         return False
-    is_possible = own_batches.own_size_runs(runner, options)
+    is_possible = user_batches.user_size_runs(runner, options)
     runner.draws = runner.draws if is_possible else draws
     return is_possible
 

@@ -11,7 +11,7 @@ from batchfit._explain import explain
 from batchfit._explain.kept import kept_by_validation
 from batchfit._plan.run import Run
 from batchfit._plan.space import Space, divisors
-from batchfit._search import in_parts, own_batches
+from batchfit._search import in_parts, user_batches
 from batchfit._search.bracket import runs, search, surveying
 from batchfit._search.remembered import Remembered
 from batchfit._trial.runner import Runner
@@ -20,12 +20,14 @@ from batchfit._trial.runner import Runner
 def _wanted_size(run: Run, training_size: int, options: Options) -> int:
     if isinstance(options.val_batch_size, int):
         return options.val_batch_size
-    own = run.val_batch_size
+    user_size = run.val_batch_size
     # Validating one row at a time is usually a need: rows of their own shapes, or a metric for each.
-    is_chosen = options.val_batch_size == "keep" or run.val_size_is_chosen or (own == 1 and run.batch_size != 1)
+    is_chosen = options.val_batch_size == "keep" or run.val_size_is_chosen or (user_size == 1 and run.batch_size != 1)
     is_chosen = is_chosen or bool(run.data.fixed)  # what holds training to its size may hold validation too
-    differs_from_training = run.batch_size and own != run.batch_size
-    return own if own and (is_chosen or (options.keeps_own_size and differs_from_training)) else training_size
+    differs_from_training = run.batch_size and user_size != run.batch_size
+    return (
+        user_size if user_size and (is_chosen or (options.keeps_user_size and differs_from_training)) else training_size
+    )
 
 
 def validation_size(runner: Runner, training_size: int, options: Options, remembered: Remembered) -> int:
@@ -47,14 +49,18 @@ def validation_size(runner: Runner, training_size: int, options: Options, rememb
             space, rules, lambda: search(surveying(runner.validate, rules), space, rules)
         )
     except Exception as error:
-        if not _needs_own_size(error, runner, options):
+        if not _needs_user_size(error, runner, options):
             raise
         return validation_size(runner, training_size, options, remembered)
     if found is None:
         raise does_not_fit(runner, "does not fit at any batch size")
-    size, own = found.size, min(run.val_batch_size or 0, space.maximum)
-    if options.keeps_own_size and size < own <= found.limit and runs(runner.validate, runner.validation, own, rules):
-        return wanted if own == space.maximum else own
+    size, user_size = found.size, min(run.val_batch_size or 0, space.maximum)
+    if (
+        options.keeps_user_size
+        and size < user_size <= found.limit
+        and runs(runner.validate, runner.validation, user_size, rules)
+    ):
+        return wanted if user_size == space.maximum else user_size
     if size == space.maximum:
         return wanted
     if is_fixed:
@@ -69,11 +75,11 @@ def _runs(runner: Runner, size: int, options: Options) -> bool:
     return runs(runner.validate, runner.validation, min(size, math.ceil(rows / run.devices)) if rows else size, options)
 
 
-def _needs_own_size(error: Exception, runner: Runner, options: Options) -> bool:
+def _needs_user_size(error: Exception, runner: Runner, options: Options) -> bool:
     """Whether validation runs at its own size, after it raised `error` at another. If so it is held to that."""
     run, tried = runner.workload.run, runner.last_size
     if not (
-        run.validation and run.val_batch_size and own_batches.may_be_for_the_size(error, tried, run.val_batch_size)
+        run.validation and run.val_batch_size and user_batches.may_be_for_the_size(error, tried, run.val_batch_size)
     ):
         return False
     runner.roll_back()
@@ -81,7 +87,7 @@ def _needs_own_size(error: Exception, runner: Runner, options: Options) -> bool:
         _runs(runner, run.val_batch_size, options)
     except Exception:
         return False
-    fixed = dataclasses.replace(run.validation, fixed=own_batches.failure_in_words(error, tried))
+    fixed = dataclasses.replace(run.validation, fixed=user_batches.failure_in_words(error, tried))
     runner.workload.run = dataclasses.replace(runner.workload.run, validation=fixed)
     return True
 
@@ -89,26 +95,26 @@ def _needs_own_size(error: Exception, runner: Runner, options: Options) -> bool:
 def with_the_same_rows(runner: Runner, fitting: int, options: Options) -> tuple[int, list[str]]:
     """A size at which validation evaluates exactly the rows that it would have, and what to say of it."""
     run = runner.workload.run
-    data, own = run.validation, run.val_batch_size
+    data, user_size = run.validation, run.val_batch_size
     assert data
     if data.fixed:
         return fitting, [f"validation keeps its own batches: {data.fixed}"]
-    if own in (None, fitting) or not (mismatch := data.check(fitting * run.devices, True)):
+    if user_size in (None, fitting) or not (mismatch := data.check(fitting * run.devices, True)):
         return fitting, []
-    assert own
-    has_failed = any(trial.batch_size <= own and not trial.fits for trial in runner.validation)
-    if not has_failed and _runs(runner, own, options):
-        return own, [f"validation keeps its own batches: {mismatch.reason}"]
-    for size in reversed(divisors(own)):
+    assert user_size
+    has_failed = any(trial.batch_size <= user_size and not trial.fits for trial in runner.validation)
+    if not has_failed and _runs(runner, user_size, options):
+        return user_size, [f"validation keeps its own batches: {mismatch.reason}"]
+    for size in reversed(divisors(user_size)):
         if size < fitting and not data.check(size * run.devices, True) and _runs(runner, size, options):
             return size, []
     if in_parts.for_validation(runner, options):
-        return own, [f"validation keeps its own batches: {mismatch.reason}"]
+        return user_size, [f"validation keeps its own batches: {mismatch.reason}"]
     if mismatch.harm is Harm.FAILURE:
         raise does_not_fit(
             runner, f"does not fit at its own size, and {mismatch.reason}", "Make it with a smaller one."
         )
-    warn(note := f"validation does not fit at its own batch size of {own:,}, and {mismatch.reason}")
+    warn(note := f"validation does not fit at its own batch size of {user_size:,}, and {mismatch.reason}")
     return fitting, [note]
 
 

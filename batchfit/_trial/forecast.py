@@ -117,10 +117,10 @@ class Curve:
     def headroom(self, size: int) -> float:
         """How many times the step's own memory at `size` fits beside what was there before it."""
         reading = self._readings[size]
-        own = reading.peak - reading.resident
+        by_step = reading.peak - reading.resident
         if self._by_op and len(self.sizes) > 1:  # what is known not to grow is left out
-            own = min(own, self.due_to_batch(size) + max(0, round(reading.peak - self._explained(size))))
-        return (self.aim - reading.resident) / max(1, own, reading.noise)
+            by_step = min(by_step, self.due_to_batch(size) + max(0, round(reading.peak - self._explained(size))))
+        return (self.aim - reading.resident) / max(1, by_step, reading.noise)
 
     def reach(self, size: int) -> float:
         """How far one can go from `size` even if all that is unexplained there grows with the batch."""

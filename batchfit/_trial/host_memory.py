@@ -36,9 +36,9 @@ def cgroup_limits(
         if controller not in _CGROUP_FILES:
             continue
         limit, usage, caches = _CGROUP_FILES[controller]
-        own = Path(path.lstrip("/"))
+        group_path = Path(path.lstrip("/"))
         # A container sees its own group at the top of the mount, whatever its path says.
-        for folder in (mount / controller / level for level in (own, *own.parents)):
+        for folder in (mount / controller / level for level in (group_path, *group_path.parents)):
             with contextlib.suppress(OSError, ValueError):  # no such level, or a limit of "max"
                 stats = dict(row.split() for row in (folder / "memory.stat").read_text().splitlines())
                 used = int((folder / usage).read_text()) - sum(int(stats.get(cache, 0)) for cache in caches)

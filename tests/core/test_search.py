@@ -149,7 +149,7 @@ def test_whole_peaks_of_a_pure_parabola_take_two_and_a_half_times_the_answer_in_
 @given(limit=st.integers(57, 2_000_000), share=st.floats(0.01, 1), fixed=st.floats(0, 0.9), detailed=st.booleans())
 def test_an_own_size_that_fits_takes_three_sizes_even_without_a_margin(limit, share, fixed, detailed):
     machine, own = metered(limit, fixed, detailed=detailed), max(2, int(0.98 * share * limit))
-    assert search(machine, Space(maximum=own, capped_by="quality", own_size=own), Options()).size == own
+    assert search(machine, Space(maximum=own, capped_by="quality", user_size=own), Options()).size == own
     assert len(set(machine.sizes)) <= 3
 
 
@@ -163,7 +163,7 @@ def test_the_search_ends_at_small_limits_beside_a_large_temporary(margin):
 
 def test_an_own_size_that_fits_takes_three_sizes_where_fixed_memory_hides_the_growth():
     machine = Machine(1000, lambda size: Reading(max(GIB // 2, size * (GIB // 1000)), budget=GIB))
-    assert search(machine, Space(maximum=256, capped_by="quality", own_size=256), Options()).size == 256
+    assert search(machine, Space(maximum=256, capped_by="quality", user_size=256), Options()).size == 256
     assert machine.sizes == [2, 4, 256]
 
 
@@ -176,14 +176,14 @@ def test_whole_peaks_whose_growth_is_hidden_take_five_sizes():
 
 def test_a_leap_to_the_own_size_that_a_parabola_defeats_costs_one_error():
     machine = metered(5000, quadratic=1)
-    found = search(machine, Space(maximum=20_000, capped_by="quality", own_size=20_000), Options())
+    found = search(machine, Space(maximum=20_000, capped_by="quality", user_size=20_000), Options())
     assert 0.85 * 5000 <= found.size <= 0.9 * 5000
     assert [each.batch_size for each in machine.trials if not each.fits] == [20_000]
 
 
 def test_no_leap_is_made_where_a_parabola_would_be_fatal():
     machine = Machine(math.inf, lambda size: Reading((1 << 20) + 100 * size**2, budget=GIB, fatal=True))
-    search(machine, Space(maximum=20_000, capped_by="quality", own_size=20_000), Options())
+    search(machine, Space(maximum=20_000, capped_by="quality", user_size=20_000), Options())
     assert all(each.fits for each in machine.trials)
 
 

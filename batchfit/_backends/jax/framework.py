@@ -44,7 +44,7 @@ class Jax(Framework):
             arrays = {path: arrays_in(value_of(variable)) for path, variable in nnx_variables(root).items()}
             if hasattr(root, "tx"):
                 optimizer_bytes = (optimizer_bytes or 0) + sum(
-                    _bytes_of(array) for own in arrays.values() for array in own
+                    _bytes_of(array) for group in arrays.values() for array in group
                 )
                 continue
             for path, variable in nnx_variables(root).items():

@@ -13,7 +13,7 @@ from typing import Any
 import keras
 
 from batchfit._backends.keras import layer_internals, probing
-from batchfit._backends.keras.layer_internals import is_kerass_own
+from batchfit._backends.keras.layer_internals import is_built_in
 from batchfit._backends.keras.survey import Call, Survey
 from batchfit._backends.keras.terms import Term
 from batchfit._recovery.activations import Activations
@@ -148,15 +148,15 @@ class Findings:
 
 
 def _is_of_each_row(term: Term) -> bool:
-    is_known = all(map(is_kerass_own, (type(term.loss), getattr(term.loss, "fn", keras.Loss))))
+    is_known = all(map(is_built_in, (type(term.loss), getattr(term.loss, "fn", keras.Loss))))
     return probing.is_of_each_row(term.loss.call, term.arguments, is_known)
 
 
 def _adds_up(metric: Any, terms: Sequence[Term]) -> bool:
     """Keras's own count their rows, but for those that average what a function gives."""
-    if (function := layer_internals.function_of(metric)) is None or not is_kerass_own(type(metric)):
-        return is_kerass_own(type(metric))
-    return any(probing.is_of_each_row(function, term.arguments, is_kerass_own(function.func)) for term in terms)
+    if (function := layer_internals.function_of(metric)) is None or not is_built_in(type(metric)):
+        return is_built_in(type(metric))
+    return any(probing.is_of_each_row(function, term.arguments, is_built_in(function.func)) for term in terms)
 
 
 def _has_batch_norm(call: Call) -> bool:

@@ -67,7 +67,9 @@ class IsolatedCall:
         outermost = [operation for operation in operations if isinstance(operation, keras.Layer)]
         self._layers = list({id(inner): inner for layer in outermost for inner in internals.layers_of(layer)}.values())
         self.variables = list({id(variable): variable for layer in outermost for variable in layer.variables}.values())
-        self._numbers = [(layer, own) for layer in self._layers if (own := layer_internals.users_numbers(layer))]
+        self._numbers = [
+            (layer, numbers) for layer in self._layers if (numbers := layer_internals.users_numbers(layer))
+        ]
         self._has_run = False
         #: Of the latest run: each variable that it wrote, with the number of writes, and the layer of each loss.
         self.written: list[tuple[Any, int]] = []

@@ -42,7 +42,7 @@ def named_layers(model: keras.Model) -> dict[str, Any]:
     return found
 
 
-def is_kerass_own(code: Any) -> bool:
+def is_built_in(code: Any) -> bool:
     return (getattr(code, "__module__", None) or "").startswith("keras.src.")
 
 
@@ -52,9 +52,9 @@ def is_rematerialized(layer: Any) -> bool:
 
 
 def users_attributes(layer: Any) -> dict[str, Any]:
-    if not isinstance(layer, keras.Layer | keras.Loss) or is_kerass_own(type(layer)):
+    if not isinstance(layer, keras.Layer | keras.Loss) or is_built_in(type(layer)):
         return {}
-    return {name: value for name, value in vars(layer).items() if name not in kerass_own_attributes()}
+    return {name: value for name, value in vars(layer).items() if name not in built_in_attributes()}
 
 
 def users_numbers(layer: Any) -> dict[str, Any]:
@@ -62,7 +62,7 @@ def users_numbers(layer: Any) -> dict[str, Any]:
 
 
 @functools.cache
-def kerass_own_attributes() -> set[str]:
+def built_in_attributes() -> set[str]:
     return {"history", "call", "add_loss", *vars(keras.Model(name="plain"))}
 
 
@@ -118,8 +118,8 @@ class CallContext:
     """What a layer inherits from those that call it, such as `training`, for a second pass to have too."""
 
     def __init__(self) -> None:
-        self._own = global_state.get_global_attribute(_CALL)
-        self._at_first, self._autocast = copy.copy(self._own), global_state.get_global_attribute(_AUTOCAST)
+        self._earlier = global_state.get_global_attribute(_CALL)
+        self._at_first, self._autocast = copy.copy(self._earlier), global_state.get_global_attribute(_AUTOCAST)
         self._latest = self._at_first
 
     def entered(self) -> contextlib.AbstractContextManager[None]:
@@ -128,8 +128,8 @@ class CallContext:
 
     def hand_on(self) -> None:
         """A layer's `training` also holds for the layers that are called after it."""
-        if self._own is not None:
-            vars(self._own).update(vars(self._latest))
+        if self._earlier is not None:
+            vars(self._earlier).update(vars(self._latest))
 
 
 def values_of(variables: Sequence[Any]) -> list[Any]:

@@ -91,7 +91,9 @@ def _updates_held_back(model: keras.Model, noted: list[tuple[Any, list[Any]]]) -
 
     name, stand_in = updates.stand_in_for_apply(note)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(keras.Optimizer, name, lambda own, *args: stand_in(own, None, *args)))
+        stack.enter_context(
+            mock.patch.object(keras.Optimizer, name, lambda called, *args: stand_in(called, None, *args))
+        )
         stack.enter_context(updates.intercepted(model, note))
         for optimizer in updates.outer_optimizers(model):
             if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):

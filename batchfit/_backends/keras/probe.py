@@ -72,15 +72,15 @@ class GradientProbe(KerasProbe):
         return _Pass(gradients, metrics, keras.tree.flatten(as_numpy(logs)))
 
     def require_same_gradient(self, padded: Any, trimmed: Sequence[Any]) -> None:
-        *others, (own, own_metrics, logs) = map(self._pass, (*trimmed, padded))
+        *others, (of_padded, padded_metrics, logs) = map(self._pass, (*trimmed, padded))
         # An output whose sample weight is 0 here may count the padding of other rows.
-        if not (all(map(np.any, own)) and (typical := np.mean(list(map(np.linalg.norm, own)))) < math.inf):
+        if not (all(map(np.any, of_padded)) and (typical := np.mean(list(map(np.linalg.norm, of_padded)))) < math.inf):
             raise CannotTellError("the row gave some weights no gradient")
         for gradients, metrics, _ in others:
-            for expected, found in zip(own, gradients, strict=True):
+            for expected, found in zip(of_padded, gradients, strict=True):
                 if not np.linalg.norm(expected - found) <= self.tolerance * (np.linalg.norm(expected) + typical):
                     raise DoesNotAddUpError("the gradient depends on the padding")
-            if not all(np.allclose(*pair, self.tolerance**1.5, 0) for pair in zip(own_metrics, metrics, strict=True)):
+            if not all(np.allclose(*pair, self.tolerance**1.5, 0) for pair in zip(padded_metrics, metrics, strict=True)):
                 raise DoesNotAddUpError("a metric depends on the padding")
         has_padded_targets = (
             shapes_of(padded[1:]) != shapes_of(trimmed[0][1:]) if isinstance(padded, tuple | list) else True

@@ -72,7 +72,9 @@ def _has_values_of_each_row(function: Function, specs: Sequence[Spec]) -> bool:
     rows, others = _made_up(specs, 2), _made_up(specs, 2, seed=1)
     together = outputs(rows)
     for kept, order in ((0, 1), (1, -1)):
-        among_others = [np.stack([own[kept], other[kept]][::order]) for own, other in zip(rows, others, strict=True)]
+        among_others = [
+            np.stack([column[kept], other[kept]][::order]) for column, other in zip(rows, others, strict=True)
+        ]
         if not _are_close([one[kept] for one in together], [one[kept] for one in outputs(among_others)], _SAME_KERNEL):
             return False
     # In another place, and among fewer.
@@ -121,14 +123,14 @@ def _is_known(operation: Any) -> bool:
 def for_a_probe(operation: Any) -> Iterator[None]:
     """Without dropout and BatchNorm's statistics, and with the operations of Keras's own layers marked."""
 
-    def changed(layer: Any, own: Callable[..., Any]) -> Callable[..., Any]:
+    def changed(layer: Any, original: Callable[..., Any]) -> Callable[..., Any]:
         is_quiet = (drops_values(layer) or is_batch_norm(layer)) and layer._call_has_training_arg
 
         def call(*args: Any, **kwargs: Any) -> Any:
             with primitives().scope(_KERASS_OWN) if _is_known(layer) else contextlib.nullcontext():
-                return own(*args, **kwargs | ({"training": False} if is_quiet else {}))
+                return original(*args, **kwargs | ({"training": False} if is_quiet else {}))
 
-        return functools.wraps(own)(call)
+        return functools.wraps(original)(call)
 
     with contextlib.ExitStack() as stack:
         for layer in internals.layers_of(operation) if isinstance(operation, keras.Layer) else ():

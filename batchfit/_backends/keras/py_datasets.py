@@ -78,14 +78,14 @@ class _Resizer:
     def __init__(self, dataset: Any, data: Data, survey: Survey, has_cursor: bool, is_validation: bool) -> None:
         assert data.batch_size
         self._has_cursor, self._is_validation = has_cursor, is_validation
-        self._dataset, self._rows, self._own_size = dataset, data.rows, data.batch_size
+        self._dataset, self._rows, self._user_size = dataset, data.rows, data.batch_size
         self._layout = layout.layout_of([batch for batch in survey.pool.items if size_of(batch) == data.batch_size])
         self._check_regrouped = regrouping_check(survey, data.batch_size)
         self._by_attribute = functools.cache(self._mismatch_by_attribute)
         self.why_not_cut = survey.why_not_cut()
         self.follows_attribute = isinstance(vars(dataset).get("batch_size"), int)
         if self.follows_attribute:
-            mismatch = self._by_attribute(3 if self._own_size == 2 else 2)
+            mismatch = self._by_attribute(3 if self._user_size == 2 else 2)
             self.follows_attribute = mismatch is None or mismatch.harm is not Harm.FAILURE
 
     def _mismatch_by_attribute(self, size: int) -> Mismatch | None:
@@ -101,7 +101,7 @@ class _Resizer:
                 return failure
             if (
                 size_of(first) != min(size, rows or size)
-                or abs((rows or 0) - (self._rows or 0)) >= size + self._own_size
+                or abs((rows or 0) - (self._rows or 0)) >= size + self._user_size
             ):
                 return failure
             if rows and rows == self._rows and not self._ends_alike(probe):
@@ -113,8 +113,8 @@ class _Resizer:
         """A batch may start where the old size would put it."""
         if self._has_cursor:
             return True
-        own, new = (_labels_of(dataset[dataset.num_batches - 1]) for dataset in (self._dataset, probe))
-        last_rows = ((one[-1:], other[-1:]) for one, other in zip(own, new, strict=False))
+        original, new = (_labels_of(dataset[dataset.num_batches - 1]) for dataset in (self._dataset, probe))
+        last_rows = ((one[-1:], other[-1:]) for one, other in zip(original, new, strict=False))
         return all(one.shape != other.shape or batches.are_equal(one, other) for one, other in last_rows)
 
     def _uses_attribute(self, size: int) -> bool:
@@ -127,11 +127,11 @@ class _Resizer:
         if self._uses_attribute(size):
             mismatch = self._by_attribute(size)
             return None if mismatch and mismatch.harm is Harm.REMAINDER and not exact else mismatch
-        if self._has_cursor and size % self._own_size:  # a batch at a seam would be asked for twice
+        if self._has_cursor and size % self._user_size:  # a batch at a seam would be asked for twice
             return Mismatch("it gives other rows each time that a batch is asked for, so its batches cannot be cut")
         return self._check_regrouped(size, exact)
 
     def resized(self, size: int) -> Any:
         if self._uses_attribute(size):
             return view_of(self._dataset, batch_size=size)
-        return regrouping.Regrouped(self._dataset, self._own_size, self._rows, size)
+        return regrouping.Regrouped(self._dataset, self._user_size, self._rows, size)

@@ -21,7 +21,7 @@ def is_number(optimizer: keras.Optimizer) -> bool:
     return isinstance(internals.rate_of(optimizer), keras.Variable)
 
 
-def has_own_schedule(optimizer: keras.Optimizer) -> bool:
+def has_built_in_schedule(optimizer: keras.Optimizer) -> bool:
     """One of Keras's own, which can be rebuilt from its config and so loads without batchfit."""
     kind = type(internals.rate_of(optimizer))
     return getattr(keras.optimizers.schedules, kind.__name__, None) is kind
@@ -78,7 +78,7 @@ def stored_rate(optimizer: keras.Optimizer) -> float | None:
     """The number, or the highest that one of Keras's schedules names. None for a schedule of the user's."""
     if is_number(optimizer):
         return _as_typed(read(optimizer))
-    if not has_own_schedule(optimizer):
+    if not has_built_in_schedule(optimizer):
         return None
     config = internals.rate_of(optimizer).get_config()
     return max(map(float, keras.tree.flatten([config[name] for name in _RATES if config.get(name) is not None])))
@@ -95,8 +95,8 @@ def _peak(optimizer: keras.Optimizer) -> float:
 
 def facts(optimizer: keras.Optimizer, others: Sequence[Any] = ()) -> OptimizerFacts:
     lineage = tuple(kind.__name__ for kind in type(optimizer).__mro__)
-    own = OptimizerFacts(lineage, _peak(optimizer), bool(getattr(optimizer, "momentum", 0)))
-    return dataclasses.replace(own, others=tuple(map(facts, others)))
+    first = OptimizerFacts(lineage, _peak(optimizer), bool(getattr(optimizer, "momentum", 0)))
+    return dataclasses.replace(first, others=tuple(map(facts, others)))
 
 
 def _stretched(steps: float, ratio: float) -> float:
@@ -111,7 +111,7 @@ def scale(optimizer: keras.Optimizer, factor: float, stretch: float = 1.0) -> bo
         if factor != 1:
             optimizer.learning_rate = _as_typed(read(optimizer)) * factor
         return True
-    if not has_own_schedule(optimizer):
+    if not has_built_in_schedule(optimizer):
         return False
     schedule = internals.rate_of(optimizer)
     config = schedule.get_config()

@@ -27,11 +27,11 @@ def recomputing(model: keras.Model, modules: Sequence[Recomputed]) -> Iterator[N
     named = layer_internals.named_layers(model) if modules else {}
     with contextlib.ExitStack() as stack:
         for name in {module.name for module in modules}:
-            layer, own = named[name], [module for module in modules if module.name == name]
-            if runs := [module for module in own if module.layers]:
+            layer, of_layer = named[name], [module for module in modules if module.name == name]
+            if runs := [module for module in of_layer if module.layers]:
                 graph = layer_internals.graph_of(layer)
                 stack.enter_context(layer_internals.running_graph_by(graph, _Runs(graph, runs)))
-            for module in (module for module in own if not module.layers):
+            for module in (module for module in of_layer if not module.layers):
                 stack.enter_context(layer_internals.replaced(layer, "call", _recomputed_call(layer, module)))
         yield
 
@@ -78,9 +78,9 @@ class _Runs:
         kept = [key for key in made if key in later]
 
         def function(inputs: Sequence[Any]) -> list[Any]:
-            own = dict(zip(needed, inputs, strict=True))
-            self._run(start, stop, inner, own, run_node)
-            return [own[key] for key in kept]
+            given = dict(zip(needed, inputs, strict=True))
+            self._run(start, stop, inner, given, run_node)
+            return [given[key] for key in kept]
 
         outputs = _recomputed(run, function, [tensors[key] for key in needed], [node.operation for node in nodes])
         tensors.update(zip(kept, outputs, strict=True))

@@ -22,8 +22,8 @@ def variables_in(value: Any) -> list[Any]:
     if not isinstance(value, keras.Layer):
         return list(value.variables) if isinstance(value, KINDS) else []
     owners = [*value.metrics, getattr(value, "optimizer", None), *internals.optimizers_of(value)]
-    own = (*value.trainable_variables, *internals.untrained_variables(value))
-    return [*own, *(variable for owner in owners for variable in variables_in(owner))]
+    variables = (*value.trainable_variables, *internals.untrained_variables(value))
+    return [*variables, *(variable for owner in owners for variable in variables_in(owner))]
 
 
 class KerasSaver(Saver):
@@ -85,7 +85,7 @@ def _save_attributes(layer: Any, snapshot: Snapshot) -> None:
         snapshot.add(layer.module)
     if layer.built and is_users_class(type(layer)):
         for name, value in list(attributes.items()):
-            if name in layer_internals.kerass_own_attributes():
+            if name in layer_internals.built_in_attributes():
                 continue
             if type(value) in (int, float, bool, str):
                 snapshot.on_restore(functools.partial(attributes.__setitem__, name, value))

@@ -18,7 +18,7 @@ import numpy as np
 from batchfit._backends import registry
 from batchfit._backends.keras import internals, layer_internals, updates
 from batchfit._backends.keras.isolation import SMALL_BYTES, IsolatedCall, flattened
-from batchfit._backends.keras.layer_internals import RunNode, is_kerass_own
+from batchfit._backends.keras.layer_internals import RunNode, is_built_in
 from batchfit._backends.keras.primitives import Op, primitives
 from batchfit._backends.keras.terms import Term, terms_noted
 
@@ -71,10 +71,10 @@ class Call:
 
     @functools.cached_property
     def may_recompute(self) -> bool:
-        own = {id(variable) for variable in self.isolated.variables} if self.isolated else set()
+        isolated_ids = {id(variable) for variable in self.isolated.variables} if self.isolated else set()
         written = (variable for call in self.walk() for variable in call.written)
-        can_defer = all(id(one) in own and internals.variable_bytes(one) <= SMALL_BYTES for one in written)
-        has_all_weights = all(id(one) in own for call in self.walk() for one in call.read if one.trainable)
+        can_defer = all(id(one) in isolated_ids and internals.variable_bytes(one) <= SMALL_BYTES for one in written)
+        has_all_weights = all(id(one) in isolated_ids for call in self.walk() for one in call.read if one.trainable)
         can_repeat = not any(call.is_impure or call.must_run_once for call in self.walk())
         return self.is_plain and can_defer and has_all_weights and can_repeat
 
@@ -94,7 +94,7 @@ def _hidden_state(layer: Any) -> object:
 
 def runs_foreign_code(layer: Any) -> bool:
     wrappers = keras.layers.Lambda | keras.layers.TorchModuleWrapper
-    return isinstance(layer, keras.Layer) and (isinstance(layer, wrappers) or not is_kerass_own(type(layer)))
+    return isinstance(layer, keras.Layer) and (isinstance(layer, wrappers) or not is_built_in(type(layer)))
 
 
 class Survey:

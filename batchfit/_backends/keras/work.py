@@ -218,8 +218,8 @@ class TrainStep(Work):
         if self._reduction.is_sum:
             return [1.0 for _ in pairs]
         count = self._reduction.count_of or _rows_in
-        counts = ((_number(count(own)), _number(count(whole))) for own, whole in pairs)
-        return [own / whole if whole else part.rows / batch.rows for own, whole in counts]
+        counts = ((_number(count(of_part)), _number(count(whole))) for of_part, whole in pairs)
+        return [of_part / whole if whole else part.rows / batch.rows for of_part, whole in counts]
 
     def run(self, part: Part, batch: Part, rules: Rules) -> Any:
         function, self._reduction = self._function, self.evidence(batch, part.rows).reduction

@@ -14,7 +14,7 @@ from batchfit._backends.keras import inputs, internals, observing, rates, steps
 from batchfit._backends.keras.framework import FRAMEWORK
 from batchfit._backends.keras.generators import refuse_generator
 from batchfit._backends.keras.known import Known
-from batchfit._backends.keras.layer_internals import is_kerass_own
+from batchfit._backends.keras.layer_internals import is_built_in
 from batchfit._backends.keras.step_functions import step_function
 from batchfit._backends.keras.step_functions.base import Protection, StepFunction
 from batchfit._backends.keras.work import TrainStep
@@ -170,8 +170,8 @@ class KerasWorkload(Workload):
         rows = self.run.data.batch(size, self.draw)
         batch, *others = (self._backend.placed(rows) for _ in range(1 + self._backend.extra_batches()))
 
-        def run(own: Any) -> Any:
-            return execute(own, TrainStep(function, self.known, own))
+        def run(given: Any) -> Any:
+            return execute(given, TrainStep(function, self.known, given))
 
         return lambda: (function.in_trial(batch, run), others)[0]
 
@@ -198,7 +198,7 @@ class KerasWorkload(Workload):
 
     def layer_inputs(self, sizes: Sequence[int]) -> list[LayerInputs]:
         # A compiled step calls its layers only as it is traced, so these were noted on the way.
-        if len(self._layer_inputs) < 2 and not _is_all_kerass_own(self._model):  # the trials were remembered
+        if len(self._layer_inputs) < 2 and not _is_all_built_in(self._model):  # the trials were remembered
             for size in sizes[:2]:
                 self.device.wait(self.train_once(size))
         return [seen for size in sizes if (seen := self._layer_inputs.get(size))][:2]
@@ -243,9 +243,9 @@ def _is_plain(model: keras.Model) -> bool:
     return all(getattr(type(model), name) is getattr(keras.Model, name) for name in ("train_step", "compute_loss"))
 
 
-def _is_all_kerass_own(model: keras.Model) -> bool:
+def _is_all_built_in(model: keras.Model) -> bool:
     layers = [model, *internals.layers_of(model)]
-    return all(is_kerass_own(type(layer)) and not isinstance(layer, keras.layers.Lambda) for layer in layers)
+    return all(is_built_in(type(layer)) and not isinstance(layer, keras.layers.Lambda) for layer in layers)
 
 
 def for_call(

@@ -115,11 +115,11 @@ class TensorFlowDevice(Device):
         counted = self.peak() - resident
         if seen and not seen.touched and counted > _SMALL_STATE:
             raise allocations.NoAllocatorEventsError
-        own = seen.needed if seen else counted
+        by_step = seen.needed if seen else counted
         slack = FRAGMENTATION + (self._lost(seen, budget - resident) / budget if seen and budget else 0)
         largest = _HALF_PRECISION_BYTES * seen.most_values if seen and self.largest_tensor else 0
         # Independent ops overlap differently from step to step. The 2% was tuned on a CPU.
-        reading = Reading(resident + own, resident, {}, budget, slack, allocations.BLUR, noise=own // 50)
+        reading = Reading(resident + by_step, resident, {}, budget, slack, allocations.BLUR, noise=by_step // 50)
         return dataclasses.replace(reading, overhead=overhead, largest=largest)
 
     def _lost(self, seen: allocations.Footprint, room: int) -> float:

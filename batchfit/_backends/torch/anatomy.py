@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from batchfit._backends.torch.sharding import own_part
+from batchfit._backends.torch.sharding import local_shard
 from batchfit._backends.torch.state import reachable, storage_bytes
 from batchfit._trial.workload import Anatomy, Weight
 
@@ -19,7 +19,7 @@ def anatomy_of(roots: Sequence[object]) -> Anatomy:
         for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
             if not torch.nn.parameter.is_lazy(tensor):
                 where = f"{path}.{name} ({type(module).__name__})".lstrip(".")
-                nbytes = own_part(tensor).numel() * tensor.element_size()
+                nbytes = local_shard(tensor).numel() * tensor.element_size()
                 weights.setdefault(id(tensor), Weight(where, tuple(tensor.shape), nbytes, tensor.requires_grad))
     layers = {id(module): (path, type(module).__name__) for path, module in modules if path}
     states = [root.state for root in roots if isinstance(root, torch.optim.Optimizer)]

@@ -23,13 +23,13 @@ def _makes_its_own_batches(loader: Any) -> bool:
     return not (loaders.cuts_its_sampler_plainly(loader) and type(loader).__iter__ is DataLoader.__iter__)
 
 
-def has_own_sampler(loader: Any) -> bool:
+def has_custom_sampler(loader: Any) -> bool:
     return not type(getattr(loader.batch_sampler, "sampler", None)).__module__.startswith("torch.")
 
 
 def chooses_its_rows(loader: Any) -> bool:
     """In a way of the user's own, which may follow the batch size."""
-    return _makes_its_own_batches(loader) or has_own_sampler(loader)
+    return _makes_its_own_batches(loader) or has_custom_sampler(loader)
 
 
 def drawn(loader: Any, count: int) -> list[Any]:
@@ -53,34 +53,36 @@ def _epoch(loader: Any) -> tuple[int | None, int | None]:
 
 
 def mismatch(
-    own: Any, new: Any, size: int, exact: bool, read_before: FirstBatches | None, is_stream: bool = False
+    original: Any, new: Any, size: int, exact: bool, read_before: FirstBatches | None, is_stream: bool = False
 ) -> Mismatch | None:
-    """`new` is a view of `own`, or what the user's own code builds at `size`. Nothing is drawn from a stream."""
-    if size == loaders.batch_size_of(own):
+    """`new` is a view of `original`, or what the user's own code builds at `size`. Nothing is drawn from a stream."""
+    if size == loaders.batch_size_of(original):
         return None
     try:
-        return other_epoch(own, new, size, exact) or _other_batches(own, new, size, exact, read_before, is_stream)
+        return other_epoch(original, new, size, exact) or _other_batches(
+            original, new, size, exact, read_before, is_stream
+        )
     except Exception as error:  # it runs at its own size
         return Mismatch(f"at {size:,} the loader fails ({type(error).__name__}: {error!s:.100})", Harm.FAILURE)
 
 
-def other_epoch(own: Any, new: Any, size: int, exact: bool) -> Mismatch | None:
-    (own_rows, own_largest), (rows, largest) = _epoch(own), _epoch(new)
+def other_epoch(original: Any, new: Any, size: int, exact: bool) -> Mismatch | None:
+    (own_rows, own_largest), (rows, largest) = _epoch(original), _epoch(new)
     if largest is not None and (largest > size or largest == 0 or largest == own_largest != size):
         return Mismatch(f"asked for {size:,} rows, the batch sampler gives {largest:,}", Harm.FAILURE)
     # Each worker drops the remainder of its own share of a stream.
-    has_shares = isinstance(own.dataset, IterableDataset) and own.num_workers > 1
+    has_shares = isinstance(original.dataset, IterableDataset) and original.num_workers > 1
     if rows is None or own_rows is None or has_shares:
-        return other_rows(size) if exact and loaders.drops_last(own) else None
-    return _other_count(own_rows, rows, max(size, loaders.batch_size_of(own) or 0), size, exact)
+        return other_rows(size) if exact and loaders.drops_last(original) else None
+    return _other_count(own_rows, rows, max(size, loaders.batch_size_of(original) or 0), size, exact)
 
 
-def other_ready_made_epoch(own: Any, new: Any, own_size: int, size: int, exact: bool) -> Mismatch | None:
+def other_ready_made_epoch(original: Any, new: Any, user_size: int, size: int, exact: bool) -> Mismatch | None:
     """For loaders that the user's own code builds at both sizes, and that make their batches by themselves."""
-    own_rows, rows = _ready_made_rows(own, own_size), _ready_made_rows(new, size)
+    own_rows, rows = _ready_made_rows(original, user_size), _ready_made_rows(new, size)
     if rows is None or own_rows is None:
         return other_rows(size) if exact else None
-    return _other_count(own_rows, rows, max(size, own_size), size, exact)
+    return _other_count(own_rows, rows, max(size, user_size), size, exact)
 
 
 def _ready_made_rows(loader: Any, size: int) -> int | None:
@@ -101,25 +103,25 @@ def _other_count(own_rows: int, rows: int, batch: int, size: int, exact: bool) -
 
 
 def _other_batches(
-    own: Any, new: Any, size: int, exact: bool, read_before: FirstBatches | None, is_stream: bool
+    original: Any, new: Any, size: int, exact: bool, read_before: FirstBatches | None, is_stream: bool
 ) -> Mismatch | None:
-    own_size = loaders.batch_size_of(own) or size
-    sampler, new_sampler = (getattr(loader.batch_sampler, "sampler", None) for loader in (own, new))
+    user_size = loaders.batch_size_of(original) or size
+    sampler, new_sampler = (getattr(loader.batch_sampler, "sampler", None) for loader in (original, new))
     laid_out_for = getattr(new_sampler, "batch_size", None)
-    if not _makes_its_own_batches(own) and laid_out_for not in (None, size):
+    if not _makes_its_own_batches(original) and laid_out_for not in (None, size):
         return Mismatch(f"the sampler {type(sampler).__name__} lays out batches of {laid_out_for}")
-    is_laid_out_anew = _makes_its_own_batches(own) or (has_own_sampler(own) and new_sampler is not sampler)
-    can_draw = not (is_stream or longest.wraps_a_stream(own.dataset) or hasattr(sampler, "__next__"))
-    wanted = layout.batches_to_see(own_size)
-    is_indexed = not isinstance(own.dataset, IterableDataset)
-    has_own_ways = has_own_sampler(own) or (is_indexed and own.collate_fn is not default_collate)
+    is_laid_out_anew = _makes_its_own_batches(original) or (has_custom_sampler(original) and new_sampler is not sampler)
+    can_draw = not (is_stream or longest.wraps_a_stream(original.dataset) or hasattr(sampler, "__next__"))
+    wanted = layout.batches_to_see(user_size)
+    is_indexed = not isinstance(original.dataset, IterableDataset)
+    has_own_ways = has_custom_sampler(original) or (is_indexed and original.collate_fn is not default_collate)
     if can_draw and (is_laid_out_anew or (has_own_ways and not read_before)):
-        own_batches, new_batches = drawn(own, wanted if chooses_its_rows(own) else 1), drawn(new, 1)
+        user_batches, new_batches = drawn(original, wanted if chooses_its_rows(original) else 1), drawn(new, 1)
     elif read_before:
-        own_batches, new_batches = read_before(own_size, wanted), read_before(size, 2)
+        user_batches, new_batches = read_before(user_size, wanted), read_before(size, 2)
     else:
         return None
-    must_differ = min(size, own_size) < (loaders.row_count(own) or _MOST_ROWS) and own_batches and new_batches
-    if must_differ and (ignored := layout.ignored_size(own_batches[0], new_batches[0], size)):
+    must_differ = min(size, user_size) < (loaders.row_count(original) or _MOST_ROWS) and user_batches and new_batches
+    if must_differ and (ignored := layout.ignored_size(user_batches[0], new_batches[0], size)):
         return ignored
-    return None if exact else layout.broken_layout(layout.layout_of(own_batches), new_batches, size, is_laid_out_anew)
+    return None if exact else layout.broken_layout(layout.layout_of(user_batches), new_batches, size, is_laid_out_anew)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from batchfit._backends.torch.sharding import own_part
+from batchfit._backends.torch.sharding import local_shard
 from batchfit._trial.objects import Undo
 from batchfit._trial.stash import Stash
 
@@ -29,14 +29,14 @@ def copy_of(tensor: Any, stash: Stash) -> Callable[[], Any]:
 
 def restorer(tensor: Any, values: Any, stash: Stash) -> Undo:
     """A function that gives `tensor` what `values` holds now. Of a sharded one, only this rank's part."""
-    values = own_part(values)
+    values = local_shard(values)
     read, device, layout = copy_of(values, stash), values.device, values.layout
     # Expanded views and inference tensors cannot be written, by a trial either.
     strides = zip(values.shape, values.stride(), strict=True) if layout == torch.strided else ()
     writable = not values.is_inference() and all(stride or length < 2 for length, stride in strides)
 
     def restore() -> None:
-        saved, target = read(), own_part(tensor)
+        saved, target = read(), local_shard(tensor)
         if layout != torch.strided or (target.shape, target.dtype) != (saved.shape, saved.dtype):
             target.data = saved.to(device, copy=True)
         elif writable:

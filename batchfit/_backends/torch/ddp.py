@@ -16,21 +16,21 @@ def wrappers_in(models: Iterable[Any]) -> list[Any]:
 
 def wrappers_around(weights: Iterable[Any]) -> list[Any]:
     """A module does not know that it is wrapped, and its wrapper's hooks act all the same."""
-    own = set(map(id, weights))
+    weight_ids = set(map(id, weights))
     found = [value for value in gc.get_objects() if issubclass(type(value), DistributedDataParallel)]
-    return [wrapper for wrapper in found if not own.isdisjoint(map(id, wrapper.parameters()))]
+    return [wrapper for wrapper in found if not weight_ids.isdisjoint(map(id, wrapper.parameters()))]
 
 
 @contextlib.contextmanager
 def forward_replaced(module: torch.nn.Module, forward: Any) -> Iterator[None]:
-    own = vars(module).get("forward")
+    original = vars(module).get("forward")
     vars(module)["forward"] = forward
     try:
         yield
     finally:
         del vars(module)["forward"]
-        if own is not None:
-            vars(module)["forward"] = own
+        if original is not None:
+            vars(module)["forward"] = original
 
 
 def bypassed(wrapper: Any) -> contextlib.AbstractContextManager[None]:

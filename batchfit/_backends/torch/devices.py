@@ -31,7 +31,7 @@ class TorchDevice(Device):
         self._compilations = 0
 
     def _tensors(self) -> list[Any]:
-        return [sharding.own_part(value) for value in reachable(self._roots()) if isinstance(value, torch.Tensor)]
+        return [sharding.local_shard(value) for value in reachable(self._roots()) if isinstance(value, torch.Tensor)]
 
     def _traced(self, step: Step, layers: Layers | None = None) -> Tracer:
         with Tracer(self.device, self._tensors(), layers) as tracer:

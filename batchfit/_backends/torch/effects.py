@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from batchfit._backends.torch.frozen import has_own_storage, storage_key, storages_written_by
+from batchfit._backends.torch.frozen import has_plain_storage, storage_key, storages_written_by
 from batchfit._backends.torch.rehearsal import EagerMode, tensors_in
 from batchfit._backends.torch.restore_point import RestorePoint
 from batchfit._data.nodes import node_of, shape_of
@@ -60,9 +60,9 @@ class _OnlyItsOwnTensors(EagerMode):
         ):
             raise _WritesError("its batch, or a tensor that it keeps")
         output = operation(*args, **kwargs)
-        made = set(map(storage_key, filter(has_own_storage, tensors_in(output))))
+        made = set(map(storage_key, filter(has_plain_storage, tensors_in(output))))
         if operation is not torch.ops.aten.lift_fresh.default:
-            made -= set(map(storage_key, filter(has_own_storage, tensors_in((args, kwargs)))))
+            made -= set(map(storage_key, filter(has_plain_storage, tensors_in((args, kwargs)))))
         self._writable |= made
         return output
 
@@ -87,7 +87,7 @@ def without_lasting_writes(start: RestorePoint) -> Iterator[None]:
             array.flags.writeable = True
 
 
-def are_same_totals(own: Mapping[Hashable, Any], others: Mapping[Hashable, Any], tolerance: float) -> bool:
+def are_same_totals(totals: Mapping[Hashable, Any], others: Mapping[Hashable, Any], tolerance: float) -> bool:
     """For two results of `RestorePoint.effects`. Only numbers that end the same may change, as a metric's counts do."""
 
     def is_same(one: Any, other: Any) -> bool:
@@ -97,7 +97,7 @@ def are_same_totals(own: Mapping[Hashable, Any], others: Mapping[Hashable, Any],
         are_numbers = isinstance(one, int | float) and isinstance(other, int | float)
         return are_numbers and math.isclose(one, other, rel_tol=tolerance if isinstance(one, float) else 0)
 
-    return own.keys() == others.keys() and all(is_same(value, others[key]) for key, value in own.items())
+    return totals.keys() == others.keys() and all(is_same(value, others[key]) for key, value in totals.items())
 
 
 def outline_of(value: Any, rows: int | None) -> Hashable:

@@ -24,7 +24,7 @@ def storage_key(tensor: Any) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def has_own_storage(value: Any) -> bool:
+def has_plain_storage(value: Any) -> bool:
     return (
         isinstance(value, torch.Tensor)
         and value.layout == torch.strided
@@ -54,7 +54,7 @@ def _written_arguments(operation: Any) -> list[tuple[int, str]]:
 def storages_written_by(operation: Any, arguments: Any, keywords: Any) -> Iterator[int]:
     for index, name in _written_arguments(operation):
         written = tree_leaves(arguments[index] if index < len(arguments) else keywords.get(name))
-        yield from map(storage_key, filter(has_own_storage, written))
+        yield from map(storage_key, filter(has_plain_storage, written))
 
 
 class _Weight:
@@ -95,7 +95,7 @@ class FrozenWeights(TorchDispatchMode, Watch):
 
     def takes(self, tensor: Any) -> bool:
         """Whether the values of `tensor` are now in this one's care."""
-        if tensor.requires_grad or not has_own_storage(tensor) or tensor.is_quantized:
+        if tensor.requires_grad or not has_plain_storage(tensor) or tensor.is_quantized:
             return False
         if not self.is_worth_leaving_out(min(tensor.nbytes, tensor.untyped_storage().nbytes())):
             return False

@@ -137,8 +137,8 @@ class GradientWork(CheckedWork):
             factor = correction([done.share for done in self._done])
             for weight, earlier in self._earlier.items():
                 if weight.grad is not None:
-                    own = weight.grad.mul_(factor.to(weight.device) if torch.is_tensor(factor) else factor)
-                    self._earlier[weight] = own if earlier is None else earlier.add_(own)
+                    scaled = weight.grad.mul_(factor.to(weight.device) if torch.is_tensor(factor) else factor)
+                    self._earlier[weight] = scaled if earlier is None else earlier.add_(scaled)
         for done in self._done:
             loss = (weighted(done.loss, done.share) * factor).to(done.loss.dtype)
             self.total_loss = loss if self.total_loss is None else self.total_loss + loss

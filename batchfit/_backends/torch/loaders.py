@@ -74,8 +74,8 @@ def _resized(sampler: Any, size: int) -> Any:
 
 def _follows_its_size(sampler: Any, rows: int | None) -> bool:
     """Tried at a multiple of its own size too, since one that lays out groups may not go below a group."""
-    own = sampler.batch_size
-    for sizes in ((2, 3), (2 * own,)):
+    user_size = sampler.batch_size
+    for sizes in ((2, 3), (2 * user_size,)):
         probe = copy.copy(sampler)
         with registry.random_state_kept(probe), contextlib.suppress(Exception):
             if all(_largest_batch(probe, size) == min(size, rows or size) for size in sizes):

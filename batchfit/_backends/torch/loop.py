@@ -39,8 +39,8 @@ class Loop:
         loss_reduction: LossReduction = "auto",
     ) -> None:
         self.tracked, self.compute_loss = Tracked(model, loss_reduction=loss_reduction), compute_loss
-        own = wrappers.backward_of(model)
-        self.backward = dataclasses.replace(own, scaler=scaler or own.scaler)
+        of_wrapper = wrappers.backward_of(model)
+        self.backward = dataclasses.replace(of_wrapper, scaler=scaler or of_wrapper.scaler)
         self.tracked.gradients.watch(model.parameters())
         self._has_seen_a_graph = False
         weakref.finalize(self, self.tracked.close)

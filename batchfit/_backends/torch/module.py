@@ -51,11 +51,15 @@ class Recipe:
             raise InputError(
                 f"optimizer={self.optimizer!r} is not a torch optimizer. Pass the one that you train with."
             )
-        own = {id(weight) for weight in model.parameters() if weight.requires_grad}
-        if self.trains and not own:
+        trainable = {id(weight) for weight in model.parameters() if weight.requires_grad}
+        if self.trains and not trainable:
             raise InputError("The model has no trainable weights. To size inference, pass training=False.")
         groups = self.optimizer.param_groups if self.optimizer else []
-        if self.trains and groups and own.isdisjoint(id(weight) for group in groups for weight in group["params"]):
+        if (
+            self.trains
+            and groups
+            and trainable.isdisjoint(id(weight) for group in groups for weight in group["params"])
+        ):
             raise InputError("The optimizer holds none of the model's weights. Build it from model.parameters().")
 
 

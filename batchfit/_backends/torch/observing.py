@@ -28,7 +28,7 @@ class _ForwardPassEnded(BaseException):
 
 def folded(tensor: Any) -> Any:
     """A short vector that is linear in the tensor, and that every value has a part in."""
-    values = sharding.own_part(tensor.detach())
+    values = sharding.local_shard(tensor.detach())
     values = values.to_dense() if values.layout != torch.strided else values
     values = (torch.view_as_real(values) if values.is_complex() else values).flatten()
     rest, dtype = len(values) % FOLDS, torch.promote_types(values.dtype, torch.float32)

@@ -17,7 +17,7 @@ class _Pool:
 
     def __call__(self, *shape: int, **kind: Any) -> Any:
         key = (shape, kind)
-        place = next((place for place, (own, _) in enumerate(self._spare) if own == key), None)
+        place = next((place for place, (spare_key, _) in enumerate(self._spare) if spare_key == key), None)
         buffer = self._allocate(*shape, **kind) if place is None else self._spare.pop(place)[1]
         if self._lent is not None:
             self._lent.append((key, buffer))

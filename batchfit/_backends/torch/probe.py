@@ -174,12 +174,12 @@ class GradientProbe(StepProbe):
             for batch in (*trimmed, padded):
                 passes.append(self._gradients(batch, start))
                 start.rewind()
-        *others, own = passes
-        if not 0 < sum(float(gradient.norm()) for gradient in own.gradients.values()) < math.inf:
+        *others, last = passes
+        if not 0 < sum(float(gradient.norm()) for gradient in last.gradients.values()) < math.inf:
             raise CannotTellError("the rows gave no gradient")
-        is_close = functools.partial(math.isclose, own.loss, rel_tol=self.tolerance**1.5)
+        is_close = functools.partial(math.isclose, last.loss, rel_tol=self.tolerance**1.5)
         for other in others:
             # A mean over all positions shows in its divisor, however small its term still is.
-            is_same = is_close(other.loss) and other.divisors == own.divisors
-            if not (is_same and add_up(own.gradients, [other.gradients], [1], self.tolerance)):
+            is_same = is_close(other.loss) and other.divisors == last.divisors
+            if not (is_same and add_up(last.gradients, [other.gradients], [1], self.tolerance)):
                 raise DoesNotAddUpError("the gradient depends on the padding")

@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from batchfit._backends.torch import collectives
-from batchfit._backends.torch.frozen import has_own_storage, storage_key, storages_written_by
+from batchfit._backends.torch.frozen import has_plain_storage, storage_key, storages_written_by
 from batchfit._recovery.probe import tolerance_for
 
 _DROPOUT_ARGUMENTS = ("dropout_p", "dropout")
@@ -75,7 +75,7 @@ class WeightsKept(EagerMode):
 
     def __init__(self, weights: Iterable[Any]) -> None:
         super().__init__()
-        self._data = {weight: weight.data for weight in weights if has_own_storage(weight)}
+        self._data = {weight: weight.data for weight in weights if has_plain_storage(weight)}
         self._by_storage: dict[int, list[Any]] = {}
         for data in self._data.values():
             self._by_storage.setdefault(storage_key(data), []).append(data)

@@ -19,7 +19,7 @@ def is_dtensor(value: object) -> bool:
     return module is not None and issubclass(type(value), module.DTensor)
 
 
-def own_part(tensor: Any) -> Any:
+def local_shard(tensor: Any) -> Any:
     """What this rank holds. A DTensor's shape and storage speak of the whole."""
     return tensor._local_tensor if is_dtensor(tensor) else tensor
 
@@ -87,7 +87,9 @@ def ranks_spanned(model: torch.nn.Module) -> int:
 @contextlib.contextmanager
 def padded_with_ones(model: torch.nn.Module) -> Iterator[None]:
     """A trial's weight is this rank's shard, repeated. That of a short weight, such as a scale, may be all padding."""
-    paddings = [weight._sharded_param_data[own_part(weight.sharded_param).numel() :] for weight in _weights_of(model)]
+    paddings = [
+        weight._sharded_param_data[local_shard(weight.sharded_param).numel() :] for weight in _weights_of(model)
+    ]
     try:
         for padding in paddings:
             padding.detach().fill_(1)

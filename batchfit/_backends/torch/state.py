@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from batchfit._backends.torch import copies, paged, sharding
-from batchfit._backends.torch.frozen import FrozenWeights, has_own_storage, storage_key
+from batchfit._backends.torch.frozen import FrozenWeights, has_plain_storage, storage_key
 from batchfit._trial.objects import holds_state, may_be_data, shallow_restorer
 from batchfit._trial.snapshot import MOST_OBJECTS, Saver, Snapshot
 
@@ -51,10 +51,10 @@ def _save_owner(owner: Any, snapshot: Snapshot) -> None:
     """Weights, buffers and optimizer state are saved whatever their size."""
     if isinstance(owner, torch.nn.Module):
         sharding.save(owner, snapshot)
-        own = [*owner.parameters(recurse=False), *owner.buffers(recurse=False)]
+        tensors = [*owner.parameters(recurse=False), *owner.buffers(recurse=False)]
     else:
-        own = [value for state in owner.state.values() for value in state.values() if torch.is_tensor(value)]
-    for tensor in own:
+        tensors = [value for state in owner.state.values() for value in state.values() if torch.is_tensor(value)]
+    for tensor in tensors:
         if torch.nn.parameter.is_lazy(tensor):  # its first call makes it a module of another class
             snapshot.on_restore(functools.partial(setattr, owner, "__class__", type(owner)))
         if not snapshot.has(tensor):
@@ -128,7 +128,7 @@ def _make_lazy_again(tensor: Any, kind: type, placeholder: Any) -> None:
 def _save_attributes(weight: Any, snapshot: Snapshot) -> None:
     """A tensor among them that is the weight's own memory is not copied a second time."""
     for value in vars(weight).values():
-        if has_own_storage(value) and has_own_storage(weight) and storage_key(value) == storage_key(weight):
+        if has_plain_storage(value) and has_plain_storage(weight) and storage_key(value) == storage_key(weight):
             snapshot.skip(value)
         elif not torch.is_tensor(value) and any(map(torch.is_tensor, getattr(value, "__dict__", {}).values())):
             snapshot.add(value, is_root=True)
@@ -170,7 +170,7 @@ def reachable(roots: Iterable[object]) -> Iterator[object]:
 
 def storage_bytes(values: Iterable[Any], device: Any = None) -> int:
     """The memory behind the tensors among `values`, with what they share counted once."""
-    tensors = (sharding.own_part(value) for value in values if issubclass(type(value), torch.Tensor))
+    tensors = (sharding.local_shard(value) for value in values if issubclass(type(value), torch.Tensor))
     built = (tensor for tensor in tensors if not torch.nn.parameter.is_lazy(tensor))
     dense = (tensor for tensor in built if tensor.layout == torch.strided and device in (None, tensor.device))
     # The fake tensors of `torch.compile` claim a device, but their storage is on `meta`.

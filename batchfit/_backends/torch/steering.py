@@ -27,11 +27,11 @@ class Clock:
         """How many steps one call of `step()` stands for."""
         return 1
 
-    def own_time(self, argument: Any) -> Any:
+    def user_time(self, argument: Any) -> Any:
         """What to tell a scheduler that is called with the time."""
         return argument
 
-    def own_run(self) -> contextlib.AbstractContextManager[Any]:
+    def user_run(self) -> contextlib.AbstractContextManager[Any]:
         """Surrounds each step, for a scheduler that looks up the time or the run's length by itself."""
         return contextlib.nullcontext()
 
@@ -67,13 +67,13 @@ def _stepping(plain: Callable[..., Any]) -> Callable[..., Any]:
             return plain(scheduler, *args, **kwargs)
         is_told_the_time = any(value is not None for value in (*args, *kwargs.values()))
         steps = 1 if is_told_the_time else min(clock.steps_due(), _steps_left(scheduler))
-        args = tuple(map(clock.own_time, args))
-        kwargs = {name: clock.own_time(value) for name, value in kwargs.items()}
+        args = tuple(map(clock.user_time, args))
+        kwargs = {name: clock.user_time(value) for name, value in kwargs.items()}
         returned = None
         steering.is_stepping = True
         _multiply_live_rates(scheduler.optimizer, [scheduler], 1 / steering.factor)
         try:
-            with clock.own_run():
+            with clock.user_run():
                 for _ in range(steps):
                     returned = plain(scheduler, *args, **kwargs)
         finally:
@@ -145,7 +145,9 @@ def _keeps_scale(optimizer: Any, schedulers: Sequence[Any], factor: float) -> bo
         for scheduler in schedulers:
             scheduler.step()
 
-    own, scaled = (schedules.preview([optimizer], schedulers, advance, _CHECKED_STEPS, tried) for tried in (1, factor))
-    if own is None or scaled is None:
+    unscaled, scaled = (
+        schedules.preview([optimizer], schedulers, advance, _CHECKED_STEPS, tried) for tried in (1, factor)
+    )
+    if unscaled is None or scaled is None:
         return False
-    return RateCurve(own, 1, True).is_followed_by(RateCurve(scaled, 1, True), _CHECKED_STEPS, 1, factor)
+    return RateCurve(unscaled, 1, True).is_followed_by(RateCurve(scaled, 1, True), _CHECKED_STEPS, 1, factor)

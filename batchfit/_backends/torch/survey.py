@@ -17,7 +17,7 @@ from batchfit._backends.torch import sharding
 from batchfit._backends.torch.anatomy import has_batch_norm
 from batchfit._backends.torch.by_rows import DROPPED, Call, Layout, flat
 from batchfit._backends.torch.ddp import forward_replaced
-from batchfit._backends.torch.frozen import has_own_storage
+from batchfit._backends.torch.frozen import has_plain_storage
 from batchfit._backends.torch.probing import layout_of
 from batchfit._backends.torch.recompute import wrapping
 from batchfit._backends.torch.rehearsal import WeightsKept
@@ -63,7 +63,7 @@ class Survey:
         self.step = Activations("")
         self._open = [self.step]
         self._records: dict[tuple[int, Any], Activations] = {}
-        state = filter(has_own_storage, (*model.parameters(), *model.buffers()))
+        state = filter(has_plain_storage, (*model.parameters(), *model.buffers()))
         self._counted = weakref.WeakSet(tensor.untyped_storage() for tensor in state)
         self._kept, self._scale = 0.0, 1.0
         self._is_by_rows = self._is_trying = False
@@ -90,7 +90,7 @@ class Survey:
 
     def _count(self, tensor: Any) -> Callable[[], Any]:
         """A step that differentiates inside its forward pass gets zeros."""
-        if not has_own_storage(tensor) or tensor.is_nested:
+        if not has_plain_storage(tensor) or tensor.is_nested:
             return tensor.detach().detach
         if (storage := tensor.untyped_storage()) not in self._counted:
             self._counted.add(storage)
@@ -118,7 +118,7 @@ class Survey:
             return forward(*args, **kwargs)
         record, call, before = self._record_of(module), flat((args, kwargs)), self._kept
         tensors = [
-            leaf for leaf in call.leaves if has_own_storage(leaf) and not leaf.is_nested and not leaf.is_inference()
+            leaf for leaf in call.leaves if has_plain_storage(leaf) and not leaf.is_nested and not leaf.is_inference()
         ]
         self._inputs += [(record, _count_of_writes(tensor)) for tensor in tensors]
         record.may_recompute &= not any(map(self._bars_its_parents, module.children()))

@@ -11,7 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from batchfit._backends.torch.sharding import own_part
+from batchfit._backends.torch.sharding import local_shard
 from batchfit._trial.device import TracedTensor
 from batchfit._trial.frames import Layers, place_of_caller
 
@@ -92,7 +92,7 @@ class Tracer(TorchDispatchMode):
         name = func.overloadpacket.__name__
         place = "" if self._layers is None else self._place(name)
         inputs = None
-        for tensor in map(own_part, tree_leaves(output)):
+        for tensor in map(local_shard, tree_leaves(output)):
             if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
                 continue
             if tensor.untyped_storage()._cdata in self._watched:
@@ -100,7 +100,7 @@ class Tracer(TorchDispatchMode):
             # A view of something that is not ours, such as the data set, costs nothing.
             inputs = inputs or {
                 given.untyped_storage()._cdata
-                for given in map(own_part, tree_leaves((args, kwargs)))
+                for given in map(local_shard, tree_leaves((args, kwargs)))
                 if isinstance(given, torch.Tensor) and given.layout == torch.strided
             }
             index = None if self._layers is None else len(self.made)

@@ -123,8 +123,8 @@ def _require_same_outputs(together: Trimmed, pieces: Sequence[Trimmed], probe: P
     expected, found = probe.outputs(together, pieces)
     measured = [(piece, dict(numbers_in(output))) for piece, output in zip(pieces, found, strict=True)]
     rules.learn(dict(numbers_in(expected)), measured)
-    for own, merged in zip(_leaves(expected), _leaves(rules.merged(pieces, found)), strict=True):
-        if not _is_same(own, merged, probe.tolerance):
+    for of_whole, merged in zip(_leaves(expected), _leaves(rules.merged(pieces, found)), strict=True):
+        if not _is_same(of_whole, merged, probe.tolerance):
             raise DoesNotAddUpError("an output or a log depends on the padding, or on which rows share a pass")
     if not (probe.has_gradients or any(map(_is_float, _leaves(expected)))):
         raise DoesNotAddUpError("the step gives only classes or tokens, which hide a small effect of the padding")
@@ -153,12 +153,12 @@ def _is_float(value: Any) -> bool:
     return "float" in str(getattr(value, "dtype", type(value).__name__))
 
 
-def _is_same(own: Any, merged: Any, tolerance: float) -> bool:
-    if (shape_of(own) or ()) != (shape_of(merged) or ()):
+def _is_same(of_whole: Any, merged: Any, tolerance: float) -> bool:
+    if (shape_of(of_whole) or ()) != (shape_of(merged) or ()):
         return False
-    if not _is_float(own):
-        is_equal = own == merged
-        return bool(is_equal.all() if shape_of(own) else is_equal)
-    if not shape_of(own):
-        return abs(float(own) - float(merged)) <= tolerance**_OF_ONE_NUMBER * abs(float(own))
-    return float(abs(own - merged).max()) <= tolerance * float(abs(own).max())
+    if not _is_float(of_whole):
+        is_equal = of_whole == merged
+        return bool(is_equal.all() if shape_of(of_whole) else is_equal)
+    if not shape_of(of_whole):
+        return abs(float(of_whole) - float(merged)) <= tolerance**_OF_ONE_NUMBER * abs(float(of_whole))
+    return float(abs(of_whole - merged).max()) <= tolerance * float(abs(of_whole).max())

@@ -112,8 +112,10 @@ class Trimmed(Part):
         return [Trimmed(self.source, self.places[start : start + rows], self.widths) for start in starts]
 
     def with_a_neighbour(self, batch: Part) -> Part:
-        own = self.places[0]
-        return self.source.part([own, next(place for place in self.source.shortest_first if place != own)])
+        first_place = self.places[0]
+        return self.source.part(
+            [first_place, next(place for place in self.source.shortest_first if place != first_place)]
+        )
 
 
 class Joined(Slice):

@@ -24,7 +24,7 @@ from batchfit._plan.history import History
 from batchfit._plan.pace import MUCH_FASTER, Pace
 from batchfit._plan.plan import FoundRate, Plan, WarmUp
 from batchfit._plan.run import Run
-from batchfit._trainers import own_code
+from batchfit._trainers import user_code
 from batchfit._trainers.driver import TrainerAdapter
 from batchfit._trainers.keras import live_rate
 from batchfit._trainers.keras.internals import Fit, callbacks_in
@@ -44,8 +44,8 @@ def _epoch_of(data: Data, steps: int | None) -> Data:
 
 def _validated_by(data: Data, steps: int | None) -> Data:
     """With a number of steps that stops short of the data's end, another size must come to the same row."""
-    own_batches = data.batches_per_epoch(data.batch_size or 1)
-    if not steps or (own_batches and steps >= own_batches and not data.is_endless):
+    user_batches = data.batches_per_epoch(data.batch_size or 1)
+    if not steps or (user_batches and steps >= user_batches and not data.is_endless):
         return data
     rows = steps * (data.batch_size or 1)
 
@@ -61,8 +61,8 @@ def _validated_by(data: Data, steps: int | None) -> Data:
 def _resized(data: Data, size: int, steps: int | None) -> tuple[Any, int, int | None]:
     """What `fit` is to batch (None: the same arrays), the size, and the steps that cover the same rows."""
     if _keeps_its_batches(data, size):
-        own = data.batch_size or size
-        return data.resized(own) if data.resized else (batch for batch in data.replay), own, steps
+        user_size = data.batch_size or size
+        return data.resized(user_size) if data.resized else (batch for batch in data.replay), user_size, steps
     epoch = Data(_epoch_of(data, steps).rows, drop_last=data.drop_last and data.rows is not None)
     return data.resized(size) if data.resized else None, size, epoch.batches_per_epoch(size) if steps else None
 
@@ -108,7 +108,7 @@ class KerasAdapter(TrainerAdapter):
         run = Run(
             epoch,
             self._val,
-            step=own_code.facts_from([*fit.callbacks, fit.model]),
+            step=user_code.facts_from([*fit.callbacks, fit.model]),
             length=length_of(fit),
             val_size_is_chosen=is_chosen,
         )
@@ -124,7 +124,7 @@ class KerasAdapter(TrainerAdapter):
             self.workload.run = dataclasses.replace(
                 self.workload.run, accumulation=self._applied.plan.users_accumulation
             )
-        self._own_batches = self._batches_per_epoch(self._train.batch_size or 1)
+        self._user_batches = self._batches_per_epoch(self._train.batch_size or 1)
         self._has_new_rate = self._rate_differs_from_record()
 
     def _training_data(self, sample: Any, progress: Progress) -> Data:
@@ -183,8 +183,11 @@ class KerasAdapter(TrainerAdapter):
     def put_drawn_rows_back(self) -> None:
         """For a run that goes on without a plan."""
         run = self.workload.run
-        own = run.sizes_at(run.batch_size or 1, run.accumulation)
-        self.resize(Plan(own.batch_size, own.effective_batch_size, own.accumulation_steps), run.val_batch_size)
+        user_sizes = run.sizes_at(run.batch_size or 1, run.accumulation)
+        self.resize(
+            Plan(user_sizes.batch_size, user_sizes.effective_batch_size, user_sizes.accumulation_steps),
+            run.val_batch_size,
+        )
 
     def rate_was_set_by_user(self, plan: Plan) -> bool:
         return self._has_new_rate
@@ -220,20 +223,20 @@ class KerasAdapter(TrainerAdapter):
 
     def _held_factor(self, plan: Plan, done: int, batches: int | None) -> tuple[float, bool]:
         """The factor that the optimizer's rate holds, and whether its steps so far were of the previous size."""
-        epochs, run, own_batches = self._given["initial_epoch"], self.workload.run, self._own_batches
+        epochs, run, user_batches = self._given["initial_epoch"], self.workload.run, self._user_batches
         if self._has_new_rate:
             return 1.0, False
         if self._applied:
             return self._applied.plan.lr_factor, done > 0
-        if not done or self._model.train_function or (epochs and done == epochs * (own_batches or 0)):
+        if not done or self._model.train_function or (epochs and done == epochs * (user_batches or 0)):
             return 1.0, done > 0
         # Weights alone were loaded. They bring the rate but no record, so the steps per epoch must tell.
         if epochs and run.rows:
             if done == epochs * (batches or 0):
                 return plan.lr_factor, False
             return plan.rule.factor(math.ceil(run.rows * epochs / done) * run.accumulation), False
-        ran_at_own_size = batches and own_batches and done % batches and not done % own_batches
-        if ran_at_own_size or not rates.is_number(self._optimizers[0]) or plan.lr_factor == 1:
+        ran_at_user_size = batches and user_batches and done % batches and not done % user_batches
+        if ran_at_user_size or not rates.is_number(self._optimizers[0]) or plan.lr_factor == 1:
             return 1.0, True
         warn(
             f"The optimizer was loaded with {done:,} steps behind it, and its rate may be scaled already, so it is "
@@ -244,19 +247,19 @@ class KerasAdapter(TrainerAdapter):
     def pace(self, plan: Plan) -> Pace:
         return self._pace(plan, self.workload.run.accumulation, plan.accumulation_steps)
 
-    def _pace(self, plan: Plan, own_batches_per_step: int, batches_per_step: int) -> Pace:
+    def _pace(self, plan: Plan, user_batches_per_step: int, batches_per_step: int) -> Pace:
         size, batches = plan.global_batch_size, self._batches_per_epoch(plan.global_batch_size)
         return Pace(
-            math.ceil(self._own_batches / own_batches_per_step) if self._own_batches else math.inf,
+            math.ceil(self._user_batches / user_batches_per_step) if self._user_batches else math.inf,
             math.ceil(batches / batches_per_step) if batches else math.inf,
-            size * batches_per_step / ((self._train.batch_size or size) * own_batches_per_step),
+            size * batches_per_step / ((self._train.batch_size or size) * user_batches_per_step),
             self._given["epochs"] - self._given["initial_epoch"],
         )
 
     def start(self, plan: Plan) -> float:
         run, done = self.workload.run, self._batches_done()
-        has_own_sizes = (plan.batch_size, plan.accumulation_steps) == (run.batch_size, run.accumulation)
-        is_untouched = has_own_sizes and plan.lr_factor == 1
+        has_user_sizes = (plan.batch_size, plan.accumulation_steps) == (run.batch_size, run.accumulation)
+        is_untouched = has_user_sizes and plan.lr_factor == 1
         if self._earlier or not (is_untouched and self._options.effective_batch_size == "keep"):
             self._record = Record(plan)
             self._record.write_to(self._optimizers)

@@ -15,7 +15,7 @@ import keras
 
 from batchfit._backends import private_names
 from batchfit._backends.keras.internals import release
-from batchfit._backends.keras.layer_internals import is_kerass_own
+from batchfit._backends.keras.layer_internals import is_built_in
 from batchfit._core.errors import BatchFitError
 
 OLDEST = (3, 7)
@@ -80,7 +80,7 @@ class Fit:
         """Keras's own callbacks leave the data alone."""
         hooks = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
         methods = (getattr(one, hook, None) for one in self.callbacks if one is not but_for for hook in hooks)
-        return not all(is_kerass_own(method) for method in methods if method)
+        return not all(is_built_in(method) for method in methods if method)
 
     def training_data(self) -> Any:
         """Arrays with their weights, the generator with what Keras drew from it, or else `x` as it came."""
@@ -126,10 +126,10 @@ class Fit:
             arguments = {"batch_size": batch_size, "steps_per_epoch": steps, **self._iterator_settings()}
             return type(self._iterator)(x=x, y=y, sample_weight=weights, shuffle=False, **arguments)
 
-        own = self.arguments["validation_data"]
-        resized = self.model._eval_epoch_iterator = iterator(own if data is None else data)
+        given = self.arguments["validation_data"]
+        resized = self.model._eval_epoch_iterator = iterator(given if data is None else data)
         if getattr(resized.data_adapter, "_output_signature", None) and not inspect.isgenerator(data):
-            _keep_signature(resized, iterator(own).data_adapter._output_signature)
+            _keep_signature(resized, iterator(given).data_adapter._output_signature)
 
 
 def _keep_signature(iterator: Any, signature: Any) -> None:

@@ -76,14 +76,14 @@ def _run_ahead(functions: Sequence[Callable[..., float]], first_rate: float, epo
 
 def is_sized_for(optimizer: keras.Optimizer, batches: int) -> bool:
     """Whether a schedule of the user's runs down to nothing just as this many batches end."""
-    if not rates.counts_steps(optimizer) or rates.has_own_schedule(optimizer):
+    if not rates.counts_steps(optimizer) or rates.has_built_in_schedule(optimizer):
         return False
     return runs_down_at(rates.as_numbers(optimizer, rates.scaled_schedule(optimizer)), batches)
 
 
 def _live_schedule(optimizer: keras.Optimizer, factor: float, speed: float) -> Callable[[Any], Any]:
     """Keras's own schedules were rebuilt, and already hold the factor and the pace."""
-    if rates.has_own_schedule(optimizer):
+    if rates.has_built_in_schedule(optimizer):
         return rates.scaled_schedule(optimizer)
     return rates.scaled_schedule(optimizer, factor, speed)
 
@@ -114,7 +114,7 @@ class LiveRate:
         #: What the first optimizer should hold, or None until a backup has been loaded.
         self._promised = rates.read(self._numbers[0]) if self._numbers and not restores else None
         for optimizer in self._scheduled:
-            needed = plan.warm_up.updates or (not rates.has_own_schedule(optimizer) and (factor, speed) != (1, 1))
+            needed = plan.warm_up.updates or (not rates.has_built_in_schedule(optimizer) and (factor, speed) != (1, 1))
             ramped = self._ramped(_live_schedule(optimizer, factor, speed))
             internals.replace_schedule(optimizer, ramped if needed else None)
         for callback in self._schedulers:

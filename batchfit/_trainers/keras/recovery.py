@@ -42,19 +42,19 @@ class StepRecovery:
 
     def before_batch(self, may_read_ahead: bool = False) -> None:
         """Stands in for the model's function for one call, so that nothing is left on the model however a run ends."""
-        own = self._attributes[name := f"{self._kind}_function"]
-        if own is None or own == self._call:
+        original = self._attributes[name := f"{self._kind}_function"]
+        if original is None or original == self._call:
             return
-        if self._function is None or own is not self._function.own:  # a callback may have it made anew
-            self._function = self._function_for(own)
+        if self._function is None or original is not self._function.original:  # a callback may have it made anew
+            self._function = self._function_for(original)
         self._attributes[name], self._function.may_read_ahead = self._call, may_read_ahead
 
-    def _function_for(self, own: Callable[..., Any]) -> StepFunction:
-        return step_function(self._model, self._kind, own)
+    def _function_for(self, original: Callable[..., Any]) -> StepFunction:
+        return step_function(self._model, self._kind, original)
 
     def _call(self, *arguments: Any) -> Any:
         assert self._function
-        self._attributes[f"{self._kind}_function"] = self._function.own
+        self._attributes[f"{self._kind}_function"] = self._function.original
         return self._function.call(arguments, self._count_and_run)
 
     def _count_and_run(self, batch: Batch) -> Any:
@@ -75,8 +75,8 @@ class TrainingRecovery(StepRecovery):
         super().__init__(model, "training", options, recoveries, splitting)
         self._known, self._protection, self._way = workload.known, workload.protection, splitting.way
 
-    def _function_for(self, own: Callable[..., Any]) -> StepFunction:
-        function = super()._function_for(own)
+    def _function_for(self, original: Callable[..., Any]) -> StepFunction:
+        function = super()._function_for(original)
         function.protection = self._protection
         return function
 

@@ -25,19 +25,19 @@ def running_oracle() -> Any:
 
 
 _LOST = "This trial's model fits at no batch size"
-_own_patience: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+_user_patience: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
 def forgive_lost_trials(oracle: Any) -> None:
     """Three failed trials in a row end a search. Those that were only too large should not count."""
     lost = sum(_LOST in (trial.message or "") for trial in getattr(oracle, "trials", {}).values())
-    if lost or oracle in _own_patience:
-        own_patience = _own_patience.setdefault(oracle, oracle.max_consecutive_failed_trials)
-        oracle.max_consecutive_failed_trials = own_patience + lost + 1
+    if lost or oracle in _user_patience:
+        user_patience = _user_patience.setdefault(oracle, oracle.max_consecutive_failed_trials)
+        oracle.max_consecutive_failed_trials = user_patience + lost + 1
 
 
 def lost_trial(oracle: Any, cause: BaseException) -> Exception:
-    _own_patience.setdefault(oracle, oracle.max_consecutive_failed_trials)
+    _user_patience.setdefault(oracle, oracle.max_consecutive_failed_trials)
     forgive_lost_trials(oracle)
     return keras_tuner.errors.FailedTrialError(f"{_LOST}. {cause}")
 

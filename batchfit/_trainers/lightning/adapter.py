@@ -35,7 +35,7 @@ class LightningAdapter(driver.TrainerAdapter):
         self._trainer, self._workload, self._options, self._checkpoint = trainer, workload, options, checkpoint
         self._train, self._schedules, self._resumes = workload.train, workload.schedules, bool(checkpoint)
         self._stored, self._stored_schedule_sizes = checkpoints.read(checkpoint or {}, workload.run.devices)
-        self._own = self._stored_schedule_sizes or workload.own
+        self._user_sizes = self._stored_schedule_sizes or workload.user_sizes
         self._rate_follows_size, self.rows_per_rank = False, workload.rows_per_rank
         self.attribute_name = workload.attribute.name
 
@@ -45,7 +45,7 @@ class LightningAdapter(driver.TrainerAdapter):
     def search(self, progress: Progress) -> None:
         self.decision = driver.decide(self._workload, self._options, progress, self.recall())
         if self._workload.trains:
-            self._at_search = self._rehearsal = self._schedules.rehearse(self._trainer, self._own)
+            self._at_search = self._rehearsal = self._schedules.rehearse(self._trainer, self._user_sizes)
 
     def foreseen(self) -> Result:
         """What a fit will get, unless the user changes something first."""
@@ -101,21 +101,21 @@ class LightningAdapter(driver.TrainerAdapter):
 
     def resize(self, plan: Plan, val_batch_size: int | None) -> None:
         trainer, val = self._trainer, self._workload.val
-        if self.searched_earlier and (own := self._val_with_own_attribute) and val_batch_size:
-            value, written = own.attribute.value or 1, own.attribute_value(val_batch_size) or 1
+        if self.searched_earlier and (separate := self._val_with_own_attribute) and val_batch_size:
+            value, written = separate.attribute.value or 1, separate.attribute_value(val_batch_size) or 1
             val_batch_size = max(1, val_batch_size * value // written)  # the user may have set it since
         self.set_attributes(plan.batch_size, val_batch_size)
         trainer.accumulate_grad_batches = plan.accumulation_steps
         self._resize_training(plan.batch_size)
         if val and val_batch_size and internals.DataSource(trainer, "validate").exists:
             self._until_teardown.callback(val.resize(trainer, val_batch_size).undo)
-            if val.row_limit and val_batch_size != val.own_size:
+            if val.row_limit and val_batch_size != val.user_size:
                 self._until_teardown.callback(setattr, trainer, "limit_val_batches", trainer.limit_val_batches)
                 trainer.limit_val_batches = math.ceil(val.row_limit / val_batch_size)
         if isinstance(trainer.val_check_interval, int) and trainer.check_val_every_n_epoch is not None:
             batches = length.batches_per_epoch(trainer, self._train, plan.batch_size)
             trainer.val_check_interval = int(min(trainer.val_check_interval, batches))
-        self.batches_for_one = plan.accumulation_steps / (self._stored or self._workload.own).accumulation_steps
+        self.batches_for_one = plan.accumulation_steps / (self._stored or self._workload.user_sizes).accumulation_steps
         if self._checkpoint:
             internals.recount_batches(self._checkpoint, self.batches_for_one)
         self._checkpoint = None
@@ -126,7 +126,7 @@ class LightningAdapter(driver.TrainerAdapter):
         for name in ("limit_train_batches", "val_check_interval"):
             # The user's own recipe counts its own batches.
             if self._options.effective_batch_size == "keep" and isinstance(count := getattr(trainer, name), int):
-                setattr(trainer, name, math.ceil(count * loaders.own_size / size))
+                setattr(trainer, name, math.ceil(count * loaders.user_size / size))
                 self._until_teardown.callback(setattr, trainer, name, count)
         # Lightning refuses a share that comes to less than one batch.
         if isinstance(share := trainer.limit_train_batches, float) and 0 < share * min(loaders.batches(size)) < 1:
@@ -135,48 +135,51 @@ class LightningAdapter(driver.TrainerAdapter):
     def rate_was_set_by_user(self, plan: Plan) -> bool:
         if not self.searched_earlier:
             return False
-        self._rehearsal = own = self._schedules.rehearse(self._trainer, self._own)
-        self._rate_follows_size = not own.declares(self._schedules.declared_at(self._trainer, plan))
-        return self._rate_follows_size or not own.declares(self._at_search.declared_rates)
+        self._rehearsal = rehearsal = self._schedules.rehearse(self._trainer, self._user_sizes)
+        self._rate_follows_size = not rehearsal.declares(self._schedules.declared_at(self._trainer, plan))
+        return self._rate_follows_size or not rehearsal.declares(self._at_search.declared_rates)
 
     def scale_rate(self, plan: Plan) -> FoundRate:
         trainer = self._trainer
         self._curve = curve = None if self._rate_follows_size else self._rehearsal.curve
-        self._on_own_clock = self._stored_schedule_sizes is not None
-        if not self._on_own_clock:
+        self._on_user_clock = self._stored_schedule_sizes is not None
+        if not self._on_user_clock:
             before_building = self._schedules.saved(trainer)
             with before_building.exits:
                 self._make_optimizers()
                 if not self._follows_by_itself(plan):
-                    self._on_own_clock = True
+                    self._on_user_clock = True
                     before_building.restore()
-        if self._on_own_clock:
-            with self._schedules.as_written(trainer, self._own):
+        if self._on_user_clock:
+            with self._schedules.as_written(trainer, self._user_sizes):
                 self._make_optimizers()
         optimizer, schedulers = trainer.optimizers[0], [config.scheduler for config in trainer.lr_scheduler_configs]
         first = float(optimizer.param_groups[0].get("lr") or 0)
         self._declared = optimizers.facts(optimizer, schedulers).rate
-        if self._on_own_clock:
-            self._schedules.steer(trainer, plan.lr_factor, self.pace(plan), self._own)
+        if self._on_user_clock:
+            self._schedules.steer(trainer, plan.lr_factor, self.pace(plan), self._user_sizes)
         else:
             self._schedules.scale(trainer, plan.lr_factor)
         return FoundRate(curve.at(0)[0], curve.peak) if curve else FoundRate(first, self._declared or 0)
 
     def _follows_by_itself(self, plan: Plan) -> bool:
         """Whether the schedulers that were just built, for the new size, give the user's curve once scaled."""
-        own, pace, factor, curve = self._own, self.pace(plan), plan.lr_factor, self._curve
-        has_own_sizes = (plan.batch_size, plan.accumulation_steps) == (own.batch_size, own.accumulation_steps)
-        if self._resumes or self._rate_follows_size or (factor == 1 and has_own_sizes):
+        user_sizes, pace, factor, curve = self._user_sizes, self.pace(plan), plan.lr_factor, self._curve
+        has_user_sizes = (plan.batch_size, plan.accumulation_steps) == (
+            user_sizes.batch_size,
+            user_sizes.accumulation_steps,
+        )
+        if self._resumes or self._rate_follows_size or (factor == 1 and has_user_sizes):
             return True
         scaled = curve and self._schedules.curve(self._trainer, pace, factor)
         return bool(curve and scaled and curve.is_followed_by(scaled, pace.steps, 1 / pace.stretch, factor))
 
     def pace(self, plan: Plan) -> Pace:
-        return length.pace_of(self._trainer, self._train, self._own, plan)
+        return length.pace_of(self._trainer, self._train, self._user_sizes, plan)
 
     def start(self, plan: Plan) -> float | None:
         trainer, pace, curve, factor = self._trainer, self.pace(plan), self._curve, plan.lr_factor
-        self.record = checkpoints.record_of(plan, self._own if self._on_own_clock else None)
+        self.record = checkpoints.record_of(plan, self._user_sizes if self._on_user_clock else None)
         # A run that goes on is at a place of its own on the curve, and one that we left alone is the user's business.
         goes_on, is_timed = self._resumes or trainer.global_step, self._rehearsal.is_timed
         checker = None

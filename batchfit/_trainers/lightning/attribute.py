@@ -33,8 +33,8 @@ class Attribute:
     def users_value(self) -> int | None:
         """What the rate was tuned for: a second fit must not take the first one's answer for that."""
         earlier = _own_values.get(self._owners[0], {}) if self._owners else {}
-        own, written = earlier.get(self.name, (None, None))
-        return own if written == self.value else self.value
+        original, written = earlier.get(self.name, (None, None))
+        return original if written == self.value else self.value
 
     def _write(self, value: int) -> None:
         for owner in self._owners:

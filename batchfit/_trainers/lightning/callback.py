@@ -56,7 +56,7 @@ class Sizing(Callback):
         self.recoveries: list[Recovery] = []
         self._record: dict[str, Any] | None = None
         self._checkpoint: dict[str, Any] | None = None
-        self._own_accumulation: tuple[int, int] | None = None
+        self._user_accumulation: tuple[int, int] | None = None
         self._cleanup: contextlib.ExitStack | None = None
         self._live_rate: LiveRate | None = None
         self._watcher: Watcher | None = None
@@ -135,8 +135,8 @@ class Sizing(Callback):
         self._checkpoint = checkpoint if self._cleanup and self._watcher is None else None
 
     def _searched(self, trainer: Any, progress: Progress) -> LightningAdapter | None:
-        if self._own_accumulation and trainer.accumulate_grad_batches == self._own_accumulation[1]:
-            trainer.accumulate_grad_batches = self._own_accumulation[0]  # what the previous fit set is not the user's
+        if self._user_accumulation and trainer.accumulate_grad_batches == self._user_accumulation[1]:
+            trainer.accumulate_grad_batches = self._user_accumulation[0]  # what the previous fit set is not the user's
         workload, self._is_left_alone = None, True
         try:
             private_names.require(*internals.libraries_of(trainer))
@@ -149,9 +149,9 @@ class Sizing(Callback):
                 raise
             self._mailbox.zero_()
             for loaders in filter(None, (workload.train, workload.val) if workload else ()):
-                self._until_teardown(loaders.resize(trainer, loaders.own_size))  # with the rows that were drawn
+                self._until_teardown(loaders.resize(trainer, loaders.user_size))  # with the rows that were drawn
             return None
-        self._own_accumulation = (workload.run.accumulation, adapter.decision.plan.accumulation_steps)
+        self._user_accumulation = (workload.run.accumulation, adapter.decision.plan.accumulation_steps)
         self._is_left_alone = False
         return adapter
 

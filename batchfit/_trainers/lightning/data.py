@@ -84,7 +84,7 @@ class Loaders:
         self._sizes = [
             source.batch_size or _size_of(loader) for source, loader in zip(self._sources, self._flat, strict=True)
         ]
-        self.own_size = self._sizes[0]
+        self.user_size = self._sizes[0]
         #: Why they keep their own batches, if they must.
         self.fixed = (
             None if self.follows_attribute else next((data.fixed for data in self._sources if data.fixed), None)
@@ -132,18 +132,18 @@ class Loaders:
 
     def attribute_value(self, size: int) -> int | None:
         """What the attribute is when batches have `size` rows; None if it has nothing to do with them."""
-        if self._own_value and (self.follows_attribute or self._own_value == self.own_size):
-            return max(1, round(size * self._own_value / self.own_size))
+        if self._own_value and (self.follows_attribute or self._own_value == self.user_size):
+            return max(1, round(size * self._own_value / self.user_size))
         return None
 
     def _sizes_at(self, size: int) -> list[int]:
-        return [max(1, size * own // self.own_size) for own in self._sizes]
+        return [max(1, size * old // self.user_size) for old in self._sizes]
 
     def rows(self, devices: int) -> int | None:
         """For all devices, of the loader that runs out first."""
         counts = [
-            int(source.rows * share * devices) * self.own_size // own
-            for source, share, own in zip(self._sources, self._shares, self._sizes, strict=True)
+            int(source.rows * share * devices) * self.user_size // old
+            for source, share, old in zip(self._sources, self._shares, self._sizes, strict=True)
             if source.rows
         ]
         return (min if self._stage == "fit" else max)(counts, default=None)
@@ -151,7 +151,7 @@ class Loaders:
     def as_data(self, devices: int) -> Data:
         first, notes = self._sources[0], tuple(note for source in self._sources for note in source.notes)
         counted = first.rows_at_least and first.rows_at_least * devices
-        facts = Data(self.rows(devices), self.own_size * devices, first.drop_last, counted, notes=notes)
+        facts = Data(self.rows(devices), self.user_size * devices, first.drop_last, counted, notes=notes)
         rows = [source.trial_rows for source in self._sources]
         trial_rows = Rows(
             self.batch,
@@ -171,9 +171,9 @@ class Loaders:
 
     def _mismatch(self, size: int, exact: bool) -> Mismatch | None:
         sizes = self._sizes_at(size)
-        for source, share, own, new in zip(self._sources, self._shares, self._sizes, sizes, strict=True):
+        for source, share, old, new in zip(self._sources, self._shares, self._sizes, sizes, strict=True):
             rows = math.ceil((source.rows or 0) * share)
-            if exact and source.drop_last and rows % own != rows % new:
+            if exact and source.drop_last and rows % old != rows % new:
                 return other_rows(size)
         if self.row_limit and exact and (len(sizes) > 1 or self.row_limit % size):
             return other_rows(size)
@@ -193,18 +193,18 @@ class Loaders:
 
     def _cuts_one_short(self, size: int) -> bool:
         """Sizes are whole numbers, so a small loader's share of a batch may not be kept."""
-        own_steps, steps = min(self.batches(self.own_size)), min(self.batches(size))
+        user_steps, steps = min(self.batches(self.user_size)), min(self.batches(size))
         sizes = zip(self._sizes, self._sizes_at(size), strict=True)
-        return any(own_steps * own - steps * new > max(own, new) for own, new in sizes)
+        return any(user_steps * old - steps * new > max(old, new) for old, new in sizes)
 
     def _mismatch_of_rebuilt(self, place: int, rebuilt: Any, size: int, exact: bool) -> Mismatch | None:
-        own, source = self._flat[place], self._sources[place]
+        original, source = self._flat[place], self._sources[place]
         if not _collates(rebuilt):
-            return checks.other_ready_made_epoch(own, rebuilt, self._sizes[place], size, exact)
+            return checks.other_ready_made_epoch(original, rebuilt, self._sizes[place], size, exact)
         new = self._at_size(rebuilt, size)
-        if source.fixed or checks.chooses_its_rows(own):
-            return checks.mismatch(own, new, size, exact, None, source.replay is not None)
-        return checks.other_epoch(own, new, size, exact) or source.check(size, exact)
+        if source.fixed or checks.chooses_its_rows(original):
+            return checks.mismatch(original, new, size, exact, None, source.replay is not None)
+        return checks.other_epoch(original, new, size, exact) or source.check(size, exact)
 
     def batches(self, size: int) -> list[float]:
         """For each loader, on one device."""
@@ -243,17 +243,17 @@ class Loaders:
         is_set_by_user = self._stage == "fit" and self._value_in_the_fit not in (None, self.attribute.value)
         with self.attribute.at(None if is_set_by_user else value):
             flat, structure, mode = _flatten((load or self.source.load)())
-        if len(flat) != len(self._flat) and size != self.own_size:
+        if len(flat) != len(self._flat) and size != self.user_size:
             raise InputError(f"The size was found for {len(self._flat)} loader(s), and now there are {len(flat)}.")
         for place, (seen, source, rows) in enumerate(
             zip(self._flat[: len(flat)], self._sources, self._sizes_at(size), strict=False)
         ):
             loader = self._with_drawn_rows(flat[place], seen, source)
-            if size != self.own_size or self.follows_attribute:
+            if size != self.user_size or self.follows_attribute:
                 if self._stage == "fit" and _collates(loader) and not self.follows_attribute:
                     # One that is made anew may have another size by now, which keeps its proportion.
-                    own = self._sizes[place]
-                    rows = max(1, rows * (resizing.batch_size_of(loader) or own) // own)
+                    old = self._sizes[place]
+                    rows = max(1, rows * (resizing.batch_size_of(loader) or old) // old)
                 loader = self._at_size(loader, rows)
             flat[place] = _for_trainer(trainer, loader, flat[place])
         return internals.combine(trainer, structure.unflatten(flat), mode)

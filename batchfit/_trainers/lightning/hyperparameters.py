@@ -25,9 +25,9 @@ class Hyperparameters:
 
     def _log(self, logger: Any, log: Callable[..., None], params: Any, *args: Any, **kwargs: Any) -> None:
         self._waiting.pop(id(logger))[1].undo()
-        own = vars(params) if isinstance(params, argparse.Namespace) else params or {}
+        logged = vars(params) if isinstance(params, argparse.Namespace) else params or {}
         try:
-            log({**own, **self._ours}, *args, **kwargs)
+            log({**logged, **self._ours}, *args, **kwargs)
         except Exception as error:  # MLflow refuses a new value, as when a run resumes on a smaller GPU
             log(params, *args, **kwargs)
             warn(f"{type(logger).__name__} did not take batchfit's hyperparameters: {in_one_line(error):.200}")

@@ -17,7 +17,7 @@ def batches_per_epoch(trainer: Any, train: Loaders, size: int) -> float:
     return limited(train.batches_per_epoch(size), limit)
 
 
-def pace_of(trainer: Any, train: Loaders, own: Sizes, now: Sizes) -> Pace:
+def pace_of(trainer: Any, train: Loaders, user_sizes: Sizes, now: Sizes) -> Pace:
     def updates(sizes: Sizes) -> float:
         batches = batches_per_epoch(trainer, train, sizes.batch_size)
         return batches if batches == math.inf else math.ceil(batches / sizes.accumulation_steps)
@@ -26,9 +26,9 @@ def pace_of(trainer: Any, train: Loaders, own: Sizes, now: Sizes) -> Pace:
         return min(sizes.effective_batch_size, train.rows(strategies.data_parallel_ranks(trainer)) or math.inf)
 
     return Pace(
-        updates(own),
+        updates(user_sizes),
         updates(now),
-        rows_per_update(now) / rows_per_update(own),
+        rows_per_update(now) / rows_per_update(user_sizes),
         math.inf if trainer.max_epochs in (None, -1) else trainer.max_epochs,
         math.inf if trainer.max_steps == -1 else trainer.max_steps,
     )
@@ -39,8 +39,8 @@ def schedules_accumulation(trainer: Any) -> bool:
     return any(isinstance(callback, kind) for callback in trainer.callbacks)
 
 
-def length_of(trainer: Any, train: Loaders, own: Sizes) -> Length:
-    if doubt := _why_it_should_not_grow(trainer, train, own):
+def length_of(trainer: Any, train: Loaders, user_sizes: Sizes) -> Length:
+    if doubt := _why_it_should_not_grow(trainer, train, user_sizes):
         return Length(0, doubt)
     least = max(1, trainer.min_epochs or 0)
     stops = [
@@ -54,16 +54,16 @@ def length_of(trainer: Any, train: Loaders, own: Sizes) -> Length:
     return length.or_stopped_after(max(min(stops, default=math.inf), trainer.min_epochs or 0))
 
 
-def _why_it_should_not_grow(trainer: Any, train: Loaders, own: Sizes) -> str | None:
+def _why_it_should_not_grow(trainer: Any, train: Loaders, user_sizes: Sizes) -> str | None:
     timer = internals.part(trainer, "callbacks").Timer
     if any(isinstance(callback, timer) and callback.time_remaining() is not None for callback in trainer.callbacks):
         return "the run is bounded by time, so its length is not known"
     if schedules_accumulation(trainer):
         return "the run schedules its own effective batch"
-    if pace_of(trainer, train, own, own).keeps_its_steps:
+    if pace_of(trainer, train, user_sizes, user_sizes).keeps_its_steps:
         return "max_steps bounds the run, so a larger one would only make it take longer"
     limit = trainer.limit_train_batches
-    if isinstance(limit, int) and limit < train.batches_per_epoch(own.batch_size):
+    if isinstance(limit, int) and limit < train.batches_per_epoch(user_sizes.batch_size):
         return "limit_train_batches bounds an epoch, so a larger one would only make it take longer"
     return None
 
@@ -76,5 +76,5 @@ def _epochs_before_stop(trainer: Any, train: Loaders, stopper: Any) -> float:
     if interval is None:  # validation goes by the time
         return 0
     if isinstance(interval, int):
-        return checks * interval / batches_per_epoch(trainer, train, train.own_size)
+        return checks * interval / batches_per_epoch(trainer, train, train.user_size)
     return checks * (interval if interval < 1 else every_n_epochs or 1)

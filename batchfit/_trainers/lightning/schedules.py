@@ -31,8 +31,10 @@ def schedulers_in(trainer: Any) -> list[Any]:
     kept = list(vars(trainer.lightning_module).values())
     kept += [item for value in kept if isinstance(value, list | tuple) for item in value[:16]]
     given = [config.scheduler for config in trainer.lr_scheduler_configs]
-    own = [scheduler for optimizer in trainer.optimizers for scheduler in schedules.schedulers_of(optimizer, kept)]
-    return schedules.outermost(given + own)
+    by_module = [
+        scheduler for optimizer in trainer.optimizers for scheduler in schedules.schedulers_of(optimizer, kept)
+    ]
+    return schedules.outermost(given + by_module)
 
 
 def _reacts_to_a_metric(trainer: Any, scheduler: Any) -> bool:
@@ -42,12 +44,12 @@ def _reacts_to_a_metric(trainer: Any, scheduler: Any) -> bool:
     return declared or isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
 
 
-def _own_steps(steps: int, speed: float) -> int:
+def _user_steps(steps: int, speed: float) -> int:
     """Those that the user's own run has finished by then."""
     return math.floor(steps * speed + 1e-6)
 
 
-class _OwnClock(steering.Clock):
+class _UserClock(steering.Clock):
     def __init__(
         self,
         trainer: Any,
@@ -74,21 +76,21 @@ class _OwnClock(steering.Clock):
         self._calls += 1
         first_epoch, first_update = self._first
         start, speed = (first_update, self._update_speed) if self._counts_updates else (first_epoch, self._epoch_speed)
-        due = max(0, _own_steps(start + self._calls, speed) - _own_steps(start, speed) - self._steps)
+        due = max(0, _user_steps(start + self._calls, speed) - _user_steps(start, speed) - self._steps)
         self._steps += due
         return due
 
     @contextlib.contextmanager
-    def own_run(self) -> Iterator[None]:
+    def user_run(self) -> Iterator[None]:
         trainer = self._trainer
         with self._as_written(), internals.progress_pretended(trainer) as set_progress:
-            set_progress(trainer.current_epoch, _own_steps(trainer.global_step, self._update_speed))
+            set_progress(trainer.current_epoch, _user_steps(trainer.global_step, self._update_speed))
             yield
 
-    def own_time(self, argument: Any) -> Any:
+    def user_time(self, argument: Any) -> Any:
         """A whole number that keeps up with the updates is a count of them. A count of epochs needs no change."""
         if self._may_be_told_updates and type(argument) is int and abs(argument - self._trainer.global_step) <= 1:
-            return _own_steps(argument, self._update_speed)
+            return _user_steps(argument, self._update_speed)
         return argument
 
 
@@ -160,20 +162,20 @@ class Schedules:
             undo(optimizer, schedules.schedulers_of(optimizer, self._schedulers), 1 / factor)
 
     @contextlib.contextmanager
-    def as_written(self, trainer: Any, own: Sizes) -> Iterator[None]:
+    def as_written(self, trainer: Any, user_sizes: Sizes) -> Iterator[None]:
         """Inside, `configure_optimizers` sees the run as if the user had written these sizes."""
-        batches = length.batches_per_epoch(trainer, self._train, own.batch_size)
-        loaders = self._train.stand_ins(own.batch_size)
+        batches = length.batches_per_epoch(trainer, self._train, user_sizes.batch_size)
+        loaders = self._train.stand_ins(user_sizes.batch_size)
         with (
-            self._attribute.at(self._train.attribute_value(own.batch_size)),
-            internals.training_announced(trainer, loaders, batches, own.accumulation_steps),
+            self._attribute.at(self._train.attribute_value(user_sizes.batch_size)),
+            internals.training_announced(trainer, loaders, batches, user_sizes.accumulation_steps),
         ):
             yield
 
-    def rehearse(self, trainer: Any, own: Sizes) -> Rehearsal:
+    def rehearse(self, trainer: Any, user_sizes: Sizes) -> Rehearsal:
         self._undo_earlier_fit()
-        pace = length.pace_of(trainer, self._train, own, own)
-        with self.saved(trainer), self.as_written(trainer, own):
+        pace = length.pace_of(trainer, self._train, user_sizes, user_sizes)
+        with self.saved(trainer), self.as_written(trainer, user_sizes):
             trainer.strategy.setup_optimizers(trainer)
             is_timed = not is_stepped_by_the_module(trainer)
             return Rehearsal(_declared_rates(trainer), self.curve(trainer, pace), is_timed)
@@ -217,16 +219,16 @@ class Schedules:
             schedules.scale(optimizer, schedules.schedulers_of(optimizer, schedulers_in(trainer)), factor)
             _in_effect[optimizer] = (factor, False)
 
-    def steer(self, trainer: Any, factor: float, pace: Pace, own_sizes: Sizes) -> None:
+    def steer(self, trainer: Any, factor: float, pace: Pace, user_sizes: Sizes) -> None:
         """For schedulers that were built for the user's own size."""
-        as_written = functools.partial(self.as_written, trainer, own_sizes)
+        as_written = functools.partial(self.as_written, trainer, user_sizes)
         clocks = {
-            id(stepping.scheduler): _OwnClock(trainer, pace, stepping.with_updates and stepping.by_trainer, as_written)
+            id(stepping.scheduler): _UserClock(trainer, pace, stepping.with_updates and stepping.by_trainer, as_written)
             for stepping in _steppings(trainer)
         }
         for optimizer in trainer.optimizers:
-            own = schedules.schedulers_of(optimizer, schedulers_in(trainer))
-            steering.steer(optimizer, own, factor, lambda scheduler: clocks[id(scheduler)])
+            schedulers = schedules.schedulers_of(optimizer, schedulers_in(trainer))
+            steering.steer(optimizer, schedulers, factor, lambda scheduler: clocks[id(scheduler)])
             _in_effect[optimizer] = (factor, True)
 
     def checker(

@@ -21,7 +21,7 @@ from batchfit._core.progress import Progress
 from batchfit._data.splitting import SEVERAL_ROWS_FOR_EACH, CannotSplitError, rows_of
 from batchfit._plan.run import Run, Sizes, StepFacts
 from batchfit._recovery.shortage import Splitting
-from batchfit._trainers import own_code
+from batchfit._trainers import user_code
 from batchfit._trainers.lightning import internals, length, preparing, strategies
 from batchfit._trainers.lightning.attribute import Attribute
 from batchfit._trainers.lightning.base import Callback
@@ -45,7 +45,7 @@ def _facts_from_the_code(trainer: Any) -> StepFacts:
             return StepFacts(f"{type(callback).__name__} sets a learning rate of its own, which would not be scaled")
     if trainer.reload_dataloaders_every_n_epochs:
         return StepFacts("the loaders are made anew during the run, and may have other sizes then")
-    return own_code.facts_from([trainer.lightning_module, *trainer.callbacks])
+    return user_code.facts_from([trainer.lightning_module, *trainer.callbacks])
 
 
 class LightningWorkload(Workload):
@@ -92,13 +92,13 @@ class LightningWorkload(Workload):
         if trainer.max_steps != -1 or not isinstance(limit, float):  # then the counted rows may never be reached
             data = dataclasses.replace(data, rows_at_least=None)
         if options.effective_batch_size == "keep" and isinstance(limit, int):
-            self.train.row_limit = limit * self.train.own_size
+            self.train.row_limit = limit * self.train.user_size
         run = Run(data, devices=devices, accumulation=trainer.accumulate_grad_batches if self.trains else 1)
-        self.own = run.sizes_at(self.train.own_size, run.accumulation)
+        self.user_sizes = run.sizes_at(self.train.user_size, run.accumulation)
         if not self.trains:
             return run
         run = dataclasses.replace(run, step=_facts_from_the_code(trainer))
-        run = dataclasses.replace(run, length=length.length_of(trainer, self.train, self.own))
+        run = dataclasses.replace(run, length=length.length_of(trainer, self.train, self.user_sizes))
         validates = trainer.limit_val_batches and internals.is_overridden("validation_step", self._module)
         if not (validates and (source := internals.DataSource(trainer, "validate")).exists):
             return run
@@ -106,14 +106,14 @@ class LightningWorkload(Workload):
             if not has_loaders(source.load()):
                 return run
         self.val = val = Loaders(trainer, "validate", named if named.value else self.attribute, progress)
-        own_batches = max(val.batches(val.own_size))
-        if (allowed := limited(own_batches, trainer.limit_val_batches)) < own_batches:
-            val.row_limit = int(allowed) * val.own_size
+        user_batches = max(val.batches(val.user_size))
+        if (allowed := limited(user_batches, trainer.limit_val_batches)) < user_batches:
+            val.row_limit = int(allowed) * val.user_size
         validation = val.as_data(devices)
         if val.row_limit:
             validation = dataclasses.replace(validation, rows=val.row_limit * devices)
         shares_attribute = val.follows_attribute and val.attribute.name == self.attribute.name
-        is_one_size = shares_attribute and val.own_size == self.train.own_size
+        is_one_size = shares_attribute and val.user_size == self.train.user_size
         return dataclasses.replace(run, validation=validation, one_size_for_both=is_one_size)
 
     @property
@@ -132,7 +132,7 @@ class LightningWorkload(Workload):
                 return SEVERAL_ROWS_FOR_EACH
         except CannotSplitError as reason:
             return str(reason)
-        is_last_unknown = size < recipe.batch_size == self.own.batch_size and not self.rows_per_rank
+        is_last_unknown = size < recipe.batch_size == self.user_sizes.batch_size and not self.rows_per_rank
         return "the rows of an epoch's last batch are not known beforehand" if is_last_unknown else None
 
     def batches_per_epoch(self, sizes: Sizes) -> Hashable:
@@ -174,11 +174,11 @@ class LightningWorkload(Workload):
         self._steps = internals.Steps(self._trainer)
         stage, evaluated = ("validate", self.val) if self.trains else (self._stage, self.train)
         if evaluated:
-            self._steps.announce(stage, evaluated.loaded, evaluated.batches(evaluated.own_size))
+            self._steps.announce(stage, evaluated.loaded, evaluated.batches(evaluated.user_size))
         if not self.trains:
             return
         trainer, train = self._trainer, self.train
-        batches = length.batches_per_epoch(trainer, train, train.own_size)
+        batches = length.batches_per_epoch(trainer, train, train.user_size)
         with self.ranks.alone(), self.attribute.at(self.attribute.users_value):
             self._steps.make_optimizers(train.loaded, batches, self.accumulates and self._module.automatic_optimization)
             schedulers = self.schedules.note_built(trainer)

@@ -65,7 +65,7 @@ def reading_marked_states() -> contextlib.AbstractContextManager[object]:
     return mock.patch.object(transformers.TrainerState, "__init__", without_mark)
 
 
-class _OwnClock(steering.Clock):
+class _UserClock(steering.Clock):
     def __init__(self, trainer: Any, stretch: float) -> None:
         self._trainer, self._stretch = trainer, stretch
 
@@ -91,8 +91,8 @@ class TransformersAdapter(driver.TrainerAdapter):
         # The arguments may serve another call or another trainer, and stay the user's recipe.
         self._run.callback(internals.set_sizes, trainer, *internals.sizes_of(trainer))
         self._run.callback(internals.set_evaluation_size, trainer, args.per_device_eval_batch_size)
-        self._own_size = args.per_device_train_batch_size  # the loader's batches may have another
-        size = self._own_size if plan.batch_size == self._workload.own.batch_size else plan.batch_size
+        self._user_size = args.per_device_train_batch_size  # the loader's batches may have another
+        size = self._user_size if plan.batch_size == self._workload.user_sizes.batch_size else plan.batch_size
         internals.set_sizes(trainer, size, plan.accumulation_steps)
         if val_batch_size:
             internals.set_evaluation_size(trainer, val_batch_size)
@@ -103,27 +103,27 @@ class TransformersAdapter(driver.TrainerAdapter):
             "logging_steps",
             *(["eval_delay"] if args.eval_strategy == "steps" else []),
         )
-        own = {name: getattr(args, name) or 0 for name in names}
-        new = {name: max(1, round(steps * stretch)) for name, steps in own.items() if steps >= 1 and stretch != 1}
-        if {"eval_steps", "save_steps"} <= new.keys() and own["save_steps"] % own["eval_steps"] == 0:
-            new["save_steps"] = new["eval_steps"] * int(own["save_steps"] // own["eval_steps"])
+        intervals = {name: getattr(args, name) or 0 for name in names}
+        new = {name: max(1, round(steps * stretch)) for name, steps in intervals.items() if steps >= 1 and stretch != 1}
+        if {"eval_steps", "save_steps"} <= new.keys() and intervals["save_steps"] % intervals["eval_steps"] == 0:
+            new["save_steps"] = new["eval_steps"] * int(intervals["save_steps"] // intervals["eval_steps"])
         for name, steps in new.items():
             setattr(args, name, steps)
-            self._run.callback(setattr, args, name, own[name])
+            self._run.callback(setattr, args, name, intervals[name])
 
     def rate_was_set_by_user(self, plan: Plan) -> bool:
         return False
 
     def pace(self, plan: Plan) -> Pace:
-        return data.pace_of(self._trainer, self._workload.run, self._workload.own, plan)
+        return data.pace_of(self._trainer, self._workload.run, self._workload.user_sizes, plan)
 
     def scale_rate(self, plan: Plan) -> FoundRate:
         trainer, pace, optimizer = self._trainer, self.pace(plan), self._workload.run.optimizer
         self._rate = (optimizer and optimizer.rate) or 0
 
         def create_scheduler(original: Callable[..., Any], num_training_steps: int, **arguments: Any) -> Any:
-            scheduler = original(num_training_steps=math.ceil(pace.own_steps), **arguments)
-            bare, clock = wrappers.bare(trainer.optimizer), _OwnClock(trainer, pace.stretch)
+            scheduler = original(num_training_steps=math.ceil(pace.user_steps), **arguments)
+            bare, clock = wrappers.bare(trainer.optimizer), _UserClock(trainer, pace.stretch)
             steering.steer(bare, [trainer.lr_scheduler], plan.lr_factor, lambda _: clock)
             self._run.callback(steering.steer, bare, [trainer.lr_scheduler], 1 / plan.lr_factor)
             self._steered = trainer.lr_scheduler
@@ -131,7 +131,9 @@ class TransformersAdapter(driver.TrainerAdapter):
 
         if (plan.lr_factor, pace.stretch) != (1, 1):
             self._run.enter_context(Override(trainer, "create_scheduler", create_scheduler))
-            self._run.enter_context(register_optimizer_step_pre_hook(lambda own, *_: self._check_rate(own, plan)))
+            self._run.enter_context(
+                register_optimizer_step_pre_hook(lambda stepping, *_: self._check_rate(stepping, plan))
+            )
         if trainer.lr_scheduler is not None and trainer.optimizer is not None:
             return FoundRate(schedules.live_rate(trainer.optimizer), self._rate)
         return FoundRate(0 if trainer.args.get_warmup_steps(1000) else self._rate, self._rate)
@@ -150,14 +152,14 @@ class TransformersAdapter(driver.TrainerAdapter):
                 report_other_rate(live, promised, plan.lr_factor, trainer.state.global_step, plan.rule.is_assigned)
 
     def start(self, plan: Plan) -> float | None:
-        trainer, own = self._trainer, self._workload.own
+        trainer, user_sizes = self._trainer, self._workload.user_sizes
 
         def save_model(original: Callable[..., None], output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
             original(output_dir, *args, **kwargs)
             if output_dir and Path(output_dir).name.startswith("checkpoint-") and trainer.args.should_save:
                 # Older releases resume at the size in the state, and with the accumulation in the user's arguments.
-                if plan.effective_batch_size == own.effective_batch_size:
-                    trainer.state.train_batch_size = self._own_size
+                if plan.effective_batch_size == user_sizes.effective_batch_size:
+                    trainer.state.train_batch_size = self._user_size
                 elif not trainer.args.save_only_model:
                     _mark_next_saved(trainer.state)
                 record = {"format_version": _VERSION, **records.fields_of(plan)}

@@ -44,21 +44,21 @@ def generated_data(trainer: Any, batches: int | None, batch: Callable[[], Any]) 
 
 
 def training_data(trainer: Any, progress: Progress, sample: Any, keeps_the_recipe: bool) -> Data:
-    own_size, accumulation = internals.sizes_of(trainer)
+    user_size, accumulation = internals.sizes_of(trainer)
 
     def loader_at(size: int) -> Any:
         internals.set_sizes(
-            trainer, size, max(1, own_size * accumulation // size) if keeps_the_recipe else accumulation
+            trainer, size, max(1, user_size * accumulation // size) if keeps_the_recipe else accumulation
         )
         try:
             return trainer.get_train_dataloader()
         finally:
-            internals.set_sizes(trainer, own_size, accumulation)
+            internals.set_sizes(trainer, user_size, accumulation)
 
-    data = _data_of(trainer, loader_at, own_size, Scan(progress, "training"), sample, exact=keeps_the_recipe)
+    data = _data_of(trainer, loader_at, user_size, Scan(progress, "training"), sample, exact=keeps_the_recipe)
     if data.replay is not None:
         trainer.train_dataset = data.replay
-    if data.batch_size != own_size * trainer.args.world_size and not data.fixed:
+    if data.batch_size != user_size * trainer.args.world_size and not data.fixed:
         return dataclasses.replace(data, fixed="the loader's batches do not have the size in the trainer's arguments")
     return data
 
@@ -89,7 +89,7 @@ def validation_data(trainer: Any, progress: Progress) -> Data | None:
     """Several data sets share one size, so their batches take turns in the trials."""
     if trainer.eval_dataset is None:
         return None
-    own_size = trainer.args.per_device_eval_batch_size
+    user_size = trainer.args.per_device_eval_batch_size
 
     def data_of(name: str | None) -> Data:
         def loader_at(size: int) -> Any:
@@ -97,9 +97,9 @@ def validation_data(trainer: Any, progress: Progress) -> Data | None:
             try:
                 return trainer.get_eval_dataloader(name)
             finally:
-                internals.set_evaluation_size(trainer, own_size)
+                internals.set_evaluation_size(trainer, user_size)
 
-        data = _data_of(trainer, loader_at, own_size, Scan(progress, "validation"), None, exact=True)
+        data = _data_of(trainer, loader_at, user_size, Scan(progress, "validation"), None, exact=True)
         if data.replay is not None and name is None:
             trainer.eval_dataset = data.replay
         elif data.replay is not None:
@@ -115,7 +115,7 @@ def validation_data(trainer: Any, progress: Progress) -> Data | None:
 
 
 def _data_of(
-    trainer: Any, loader_at: Callable[[int], Any], own_size: int, scan: Scan, sample: Any, exact: bool
+    trainer: Any, loader_at: Callable[[int], Any], user_size: int, scan: Scan, sample: Any, exact: bool
 ) -> Data:
     devices = trainer.args.world_size
 
@@ -123,25 +123,25 @@ def _data_of(
         with internals.with_plain_loaders(trainer), registry.random_state_kept():
             return loader_at(size)
 
-    own = plain_loader_at(own_size)
-    data = registry.scanned(own, scan, sample)
+    original = plain_loader_at(user_size)
+    data = registry.scanned(original, scan, sample)
 
     def check(global_size: int, is_exact: bool) -> Mismatch | None:
         size = global_size // devices
         if loaders.batch_size_of(new := plain_loader_at(size)) != size:
             return Mismatch("the trainer builds its loader without the batch size in its arguments", Harm.FAILURE)
-        if exact and not is_exact and isinstance(own.dataset, IterableDataset) and own.num_workers > 1:
+        if exact and not is_exact and isinstance(original.dataset, IterableDataset) and original.num_workers > 1:
             return Mismatch("the workers of a stream take turns by the batch, so an update would get other rows")
-        if (mismatch := checks.other_epoch(own, new, size, exact or is_exact)) and not is_exact:
+        if (mismatch := checks.other_epoch(original, new, size, exact or is_exact)) and not is_exact:
             return Mismatch(mismatch.reason)
         return mismatch or data.check(size, is_exact)
 
     return dataclasses.replace(data, batch_size=data.batch_size and data.batch_size * devices, check=check)
 
 
-def pace_of(trainer: Any, run: Run, own: Sizes, now: Sizes) -> Pace:
-    args, growth = trainer.args, now.effective_batch_size / own.effective_batch_size
-    before, after = (run.updates_per_epoch(sizes) or math.inf for sizes in (own, now))
+def pace_of(trainer: Any, run: Run, user_sizes: Sizes, now: Sizes) -> Pace:
+    args, growth = trainer.args, now.effective_batch_size / user_sizes.effective_batch_size
+    before, after = (run.updates_per_epoch(sizes) or math.inf for sizes in (user_sizes, now))
     if args.max_steps > 0:
         return Pace(before, after, growth, max_steps=args.max_steps)
     return Pace(before, after, growth, epochs=args.num_train_epochs)

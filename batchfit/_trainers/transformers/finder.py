@@ -125,7 +125,7 @@ class Finder:
             run.callback(recovery.close)
             if recipe := self._splitting.recipe:
                 run.enter_context(recovery.regrouping(round(recipe.batch_size * workload.rows_per_example)))
-                if workload.own.batch_size == recipe.batch_size > trainer.args.per_device_train_batch_size:
+                if workload.user_sizes.batch_size == recipe.batch_size > trainer.args.per_device_train_batch_size:
                     run.enter_context(last_batch.filled_as_for(trainer, recipe.batch_size))
         device = device_for(trainer.args.device, list)
         watcher = Watcher(lambda: [device], quiet_steps=(self.result and self.result.steps_per_epoch) or 0)

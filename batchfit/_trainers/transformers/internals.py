@@ -113,14 +113,14 @@ def unobserved(trainer: Any) -> Override:
 @contextlib.contextmanager
 def as_at_the_start(trainer: Any, steps: float) -> Iterator[None]:
     """A loss may read how far the run has come, which the trainer fills in only as its loop begins."""
-    own = trainer.state
-    trainer.state = state = copy.deepcopy(own)
+    original = trainer.state
+    trainer.state = state = copy.deepcopy(original)
     state.max_steps = math.ceil(steps) if 0 < steps < math.inf else 1
-    state.epoch, state.num_train_epochs = own.epoch or 0, math.ceil(trainer.args.num_train_epochs)
+    state.epoch, state.num_train_epochs = original.epoch or 0, math.ceil(trainer.args.num_train_epochs)
     try:
         yield
     finally:
-        trainer.state = own
+        trainer.state = original
 
 
 def model_for_trials(trainer: Any) -> Any:

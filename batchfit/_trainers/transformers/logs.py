@@ -35,12 +35,12 @@ def held_back(trainer: Any) -> Iterator[dict[str, Any]]:
     """Yields what the pass has noted, once it has ended."""
     by_mode = trainer._metrics if are_noted_by(trainer) else {"train": None}
     noted, logs = _Noted(), dict[str, Any]()
-    own, by_mode["train"] = by_mode["train"], noted
+    original, by_mode["train"] = by_mode["train"], noted
     try:
         with Override(trainer, "log", _refuse):
             yield logs
     finally:
-        by_mode["train"] = own
+        by_mode["train"] = original
     if any(len(values) != 1 for values in noted.values()):
         raise DoesNotAddUpError("the step notes several values under one name")
     logs["means"] = {name: values[0] for name, values in noted.items() if name in noted.averaged}

@@ -24,7 +24,7 @@ from batchfit._data.splitting import CannotSplitError, rows_of
 from batchfit._plan.run import Run, Sizes
 from batchfit._recovery.intact import fresh
 from batchfit._recovery.shortage import Splitting
-from batchfit._trainers import own_code
+from batchfit._trainers import user_code
 from batchfit._trainers.transformers import data, internals, last_batch
 from batchfit._trainers.transformers.recovery import StepRecovery
 from batchfit._trial.device import Step
@@ -78,9 +78,9 @@ class TrainerWorkload(Workload):
                 run = dataclasses.replace(run, validation=data.validation_data(trainer, progress))
         except Exception as error:  # the run may never read it, or read it in a way of its own
             run = run.with_note(f"{_NOT_SIZED} ({type(error).__name__}: {in_one_line(error):.100})")
-        self.own = run.sizes_at(run.batch_size or size, accumulation)
-        length = data.length_of(trainer, run.updates_per_epoch(self.own))
-        step = own_code.facts_from(trainer.callback_handler.callbacks)
+        self.user_sizes = run.sizes_at(run.batch_size or size, accumulation)
+        length = data.length_of(trainer, run.updates_per_epoch(self.user_sizes))
+        step = user_code.facts_from(trainer.callback_handler.callbacks)
         return dataclasses.replace(run, step=step, length=length, val_size_is_chosen=True)
 
     def batches_per_epoch(self, sizes: Sizes) -> Hashable:
@@ -125,7 +125,7 @@ class TrainerWorkload(Workload):
         if trainer.args.world_size > 1 and trainer.model_wrapped is trainer.model and not self.is_sharded:
             self._buckets += [torch.zeros_like(weight) for weight in trainer.model.parameters() if weight.requires_grad]
         try:
-            steps = data.pace_of(trainer, self.run, self.own, self.own).own_steps
+            steps = data.pace_of(trainer, self.run, self.user_sizes, self.user_sizes).user_steps
             with internals.unobserved(trainer), internals.as_at_the_start(trainer, steps):
                 yield
         finally:

@@ -48,20 +48,20 @@ def checkpoint(function: Pure, values: Sequence[Any], inputs: Sequence[Any]) -> 
 def checkpoint_by_rows(function: Pure, values: Sequence[Any], inputs: Sequence[Any], rows: int) -> list[Any]:
     """Under `DataParallel` each piece has `rows` rows of each device, so that none of them has to move."""
     devices = devices_of_a_batch()
-    own = len(inputs[0]) // devices
-    pieces = math.ceil(own / rows)
-    rows = math.ceil(own / pieces)
+    per_device = len(inputs[0]) // devices
+    pieces = math.ceil(per_device / rows)
+    rows = math.ceil(per_device / pieces)
 
     def stacked(array: Any) -> Any:
-        array, rest = array.reshape(devices, own, *array.shape[1:]), array.shape[1:]
-        if pieces * rows > own:  # the outputs of the repeated rows are dropped, so they give no gradient
-            array = array[:, np.arange(pieces * rows) % own]
+        array, rest = array.reshape(devices, per_device, *array.shape[1:]), array.shape[1:]
+        if pieces * rows > per_device:  # the outputs of the repeated rows are dropped, so they give no gradient
+            array = array[:, np.arange(pieces * rows) % per_device]
         return array.reshape(devices, pieces, rows, *rest).swapaxes(0, 1).reshape(pieces, devices * rows, *rest)
 
     def joined(array: Any) -> Any:
         rest = array.shape[2:]
         array = array.reshape(pieces, devices, rows, *rest).swapaxes(0, 1).reshape(devices, pieces * rows, *rest)
-        return array[:, :own].reshape(devices * own, *rest)
+        return array[:, :per_device].reshape(devices * per_device, *rest)
 
     piece = jax.checkpoint(lambda given: function(values, *given), prevent_cse=False)
     return list(map(joined, jax.lax.map(piece, (list(map(stacked, inputs)), jnp.arange(pieces)))))

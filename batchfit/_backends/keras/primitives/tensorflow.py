@@ -47,8 +47,8 @@ def _with_gradient(
 ) -> list[Any]:
     @tf.custom_gradient
     def recomputed(*arguments: Any) -> tuple[list[Any], Callable[..., list[Any]]]:
-        own = arguments[: len(values)], arguments[len(values) :]
-        return forward(*own), lambda *upstream: backward(*own, _dense(upstream))
+        grouped = arguments[: len(values)], arguments[len(values) :]
+        return forward(*grouped), lambda *upstream: backward(*grouped, _dense(upstream))
 
     return tf.nest.flatten(recomputed(*values, *inputs))
 
@@ -85,8 +85,10 @@ class _Pieces:
         return tf.gather(tensor, (piece * self._size + tf.range(self._size)) % tf.maximum(1, self._rows))
 
     def without_repeats(self, tensor: Any, piece: Any) -> Any:
-        own, is_new = self.of(tensor, piece), piece * self._size + tf.range(self._size) < self._rows
-        return tf.where(tf.reshape(is_new, [-1] + [1] * (own.shape.rank - 1)), own, tf.zeros((), own.dtype))
+        piece_rows, is_new = self.of(tensor, piece), piece * self._size + tf.range(self._size) < self._rows
+        return tf.where(
+            tf.reshape(is_new, [-1] + [1] * (piece_rows.shape.rank - 1)), piece_rows, tf.zeros((), piece_rows.dtype)
+        )
 
     def loop(self, body: Callable[[Any], list[Any]], summed_like: Sequence[Any]) -> list[Any]:
         """The first of what `body` gives for each piece are added up, and the others are joined. Some may be None."""
@@ -101,12 +103,12 @@ class _Pieces:
         joined = _present(pattern[len(summed_like) :])
 
         def step(piece: Any, totals: list[Any], stacks: list[Any]) -> tuple[Any, list[Any], list[Any]]:
-            own = _present(body(piece))
-            sums = [tf.ensure_shape(total + one, total.shape) for total, one in zip(totals, own, strict=False)]
+            of_piece = _present(body(piece))
+            sums = [tf.ensure_shape(total + one, total.shape) for total, one in zip(totals, of_piece, strict=False)]
             return (
                 piece + 1,
                 sums,
-                [stack.write(piece, one) for stack, one in zip(stacks, own[len(sums) :], strict=True)],
+                [stack.write(piece, one) for stack, one in zip(stacks, of_piece[len(sums) :], strict=True)],
             )
 
         stacks = [tf.TensorArray(one.dtype, self._count, element_shape=one.shape) for one in joined]
@@ -128,8 +130,8 @@ def checkpoint_by_rows(function: Pure, values: Sequence[Any], inputs: Sequence[A
 
     def backward(values: Sequence[Any], inputs: Sequence[Any], upstream: Sequence[Any]) -> list[Any]:
         def of_piece(piece: Any) -> list[Any]:
-            own = _filled(upstream, [pieces.without_repeats(one, piece) for one in _present(upstream)])
-            return _gradients(function, values, [pieces.of(one, piece) for one in inputs], piece, own)
+            piece_upstream = _filled(upstream, [pieces.without_repeats(one, piece) for one in _present(upstream)])
+            return _gradients(function, values, [pieces.of(one, piece) for one in inputs], piece, piece_upstream)
 
         return pieces.loop(of_piece, values)
 

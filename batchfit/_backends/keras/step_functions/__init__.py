@@ -9,5 +9,5 @@ import keras
 from batchfit._backends.keras.step_functions.base import StepFunction
 
 
-def step_function(model: keras.Model, kind: str, own: Callable[..., Any] | None = None) -> StepFunction:
-    return importlib.import_module(f"{__name__}.{keras.backend.backend()}").Function(model, kind, own)
+def step_function(model: keras.Model, kind: str, original: Callable[..., Any] | None = None) -> StepFunction:
+    return importlib.import_module(f"{__name__}.{keras.backend.backend()}").Function(model, kind, original)

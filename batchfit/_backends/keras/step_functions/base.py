@@ -73,7 +73,7 @@ class Diverted(threading.local):
 
 
 class StepFunction(abc.ABC):
-    """Stands for `own`, the model's function of that kind. A trial has none."""
+    """Stands for `original`, the model's function of that kind. A trial has none."""
 
     #: Its logs are then running means, and the last part's speak for all.
     uses_metrics = True
@@ -83,8 +83,8 @@ class StepFunction(abc.ABC):
     may_read_ahead = False
     _is_apart = False
 
-    def __init__(self, model: keras.Model, kind: str, own: Callable[..., Any] | None) -> None:
-        self.model, self.kind, self.own = model, kind, own
+    def __init__(self, model: keras.Model, kind: str, original: Callable[..., Any] | None) -> None:
+        self.model, self.kind, self.original = model, kind, original
         self.optimizers = updates.outer_optimizers(model) if kind == "train" else []
         self.uses_xla = steps.is_jit_compiled(model) and keras.backend.backend() != "torch"
         self.is_kerass_step = not checking.own_methods(model)
@@ -105,7 +105,7 @@ class StepFunction(abc.ABC):
 
     @abc.abstractmethod
     def call(self, arguments: tuple[Any, ...], run: Run) -> Any:
-        """What `own(*arguments)` returns, where `run(batch)` gives a batch's logs or outputs."""
+        """What `original(*arguments)` returns, where `run(batch)` gives a batch's logs or outputs."""
 
     @abc.abstractmethod
     def in_trial(self, batch: Batch, run: Run) -> Any:

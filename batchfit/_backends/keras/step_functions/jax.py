@@ -12,7 +12,7 @@ import keras
 from keras.src.trainers.data_adapters.data_adapter import DataAdapter
 
 from batchfit._backends.keras import internals
-from batchfit._backends.keras.layer_internals import is_kerass_own
+from batchfit._backends.keras.layer_internals import is_built_in
 from batchfit._backends.keras.recompute import recomputing
 from batchfit._backends.keras.step_functions.base import DONATED, Pass, Protection, Run, StepFunction
 from batchfit._backends.keras.survey import Survey
@@ -34,8 +34,8 @@ class _OfEachDevice(Slice):
     def batch(self) -> Any:
         def cut(array: Any) -> Any:
             by_device = array.reshape(internals.devices_of_a_batch(), -1, *array.shape[1:])
-            own = jax.lax.dynamic_slice_in_dim(by_device, self._start, self.rows, axis=1)
-            return jax.device_put(own.reshape(-1, *array.shape[1:]), array.sharding)
+            sliced = jax.lax.dynamic_slice_in_dim(by_device, self._start, self.rows, axis=1)
+            return jax.device_put(sliced.reshape(-1, *array.shape[1:]), array.sharding)
 
         return self._whole if self.rows == self._all_rows else jax.tree.map(cut, self._whole)
 
@@ -61,8 +61,8 @@ class _Reader:
 
 
 class Function(StepFunction):
-    def __init__(self, model: keras.Model, kind: str, own: Callable[..., Any] | None) -> None:
-        super().__init__(model, kind, own)
+    def __init__(self, model: keras.Model, kind: str, original: Callable[..., Any] | None) -> None:
+        super().__init__(model, kind, original)
         self._state: list[list[Any]] = []
         self._reader: _Reader | None = None
         self._has_given_away = False
@@ -143,10 +143,10 @@ class Function(StepFunction):
 
     def whole(self, batch: Batch) -> Any:
         self._has_given_away = self.kind == "train" and self.uses_xla and self.protection is Protection.NONE
-        is_wrapped = self.kind == "train" and not is_kerass_own(self.own) and self.model.steps_per_execution == 1
-        if self.own and is_wrapped and not self.recomputed:  # the user's function has to be called
+        is_wrapped = self.kind == "train" and not is_built_in(self.original) and self.model.steps_per_execution == 1
+        if self.original and is_wrapped and not self.recomputed:  # the user's function has to be called
             self._has_given_away = self.uses_xla
-            logs, after = self.own(tuple(self._state), iter([batch]))
+            logs, after = self.original(tuple(self._state), iter([batch]))
         elif self._has_given_away:
             logs, after = self._program(self._giving_program)(tuple(self._state), batch)
         else:

@@ -31,10 +31,10 @@ class _OfEachReplica(Slice):
 
     @property
     def batch(self) -> Any:
-        def cut(own: Any) -> Any:
-            rows = rows_in(own)
+        def cut(of_replica: Any) -> Any:
+            rows = rows_in(of_replica)
             start, stop = (math.ceil(edge * rows / self._all_rows) for edge in (self._start, self._start + self.rows))
-            return splitting.cut(own, rows, start, stop) if rows else own
+            return splitting.cut(of_replica, rows, start, stop) if rows else of_replica
 
         return list(map(cut, self._whole))
 
@@ -44,8 +44,8 @@ def rows_in(batch: Batch) -> int:
 
 
 class Function(StepFunction):
-    def __init__(self, model: keras.Model, kind: str, own: Callable[..., Any] | None) -> None:
-        super().__init__(model, kind, own)
+    def __init__(self, model: keras.Model, kind: str, original: Callable[..., Any] | None) -> None:
+        super().__init__(model, kind, original)
         self._strategy = model.distribute_strategy
         self._is_mirrored = self._strategy.num_replicas_in_sync > 1
         self._drawn = self._spec = None
@@ -53,9 +53,9 @@ class Function(StepFunction):
         self._saved: list[Any] = []
         #: Counts the updates that have begun, where a step can fail in the middle of one.
         self._begun: Any = None
-        if own and kind == "train" and not (self.uses_xla or self._is_mirrored):
+        if original and kind == "train" and not (self.uses_xla or self._is_mirrored):
             # The step that is traced with it may outlive this object, so the function holds it.
-            self._begun = vars(own).setdefault("updates_begun", tf.Variable(0, dtype=tf.int64, trainable=False))
+            self._begun = vars(original).setdefault("updates_begun", tf.Variable(0, dtype=tf.int64, trainable=False))
         self._add, self._apply = self._compiled(self._sum, False), self._compiled(self._update, model.jit_compile)
 
     def _compiled(self, function: Callable[..., Any], uses_xla: bool) -> Callable[..., Any]:
@@ -65,7 +65,7 @@ class Function(StepFunction):
         return tf.function(functools.partial(function), jit_compile=uses_xla, reduce_retracing=True, autograph=False)
 
     def call(self, arguments: tuple[Any, ...], run: Run) -> Any:
-        assert self.own
+        assert self.original
         if self.kind == "predict":
             return run(arguments[0][0])
         logs, has_drawn, self._spec = None, False, arguments[0].element_spec
@@ -76,7 +76,7 @@ class Function(StepFunction):
         finally:
             self._drawn = None
         # Each release of Keras has its own way to say that the data has run out.
-        return logs if has_drawn else self.own(*arguments)
+        return logs if has_drawn else self.original(*arguments)
 
     def in_trial(self, batch: Batch, run: Run) -> Any:
         if not self._calls and self.protection is not Protection.NONE and self.is_kerass_step:
@@ -108,18 +108,18 @@ class Function(StepFunction):
         if self.kind != "train":
             return self._own_step(batch, is_as_drawn)
         with updates.intercepted(self.model, self._marked):
-            if self.own and not self.recomputed:
+            if self.original and not self.recomputed:
                 return self._own_step(batch, is_as_drawn)
             return self._program(self._whole_program)(batch)
 
     def _own_step(self, batch: Batch, is_as_drawn: bool) -> Any:
-        assert self.own
+        assert self.original
         if not (is_as_drawn and (_DRAWS_IN_GRAPH or self.model.steps_per_execution > 1)):
-            return self.own([batch])
+            return self.original([batch])
         # For the shapes that the data declares, and not for those of one batch, which would round differently.
-        traces, own = vars(self.own).setdefault("traces", []), self.own
+        traces, original = vars(self.original).setdefault("traces", []), self.original
         if not (traces and traces[0] == self._spec):
-            step = tf.function(lambda batch: own([batch]), input_signature=[self._spec], autograph=False)
+            step = tf.function(lambda batch: original([batch]), input_signature=[self._spec], autograph=False)
             traces[:] = self._spec, step.python_function if self.model.run_eagerly else step
         return traces[1](batch)
 
@@ -147,9 +147,9 @@ class Function(StepFunction):
 
     def _part_program(self) -> Callable[..., Any]:
         def step(batch: Batch, share: Any) -> tuple[Any, Any, Any]:
-            def on_replica(own_batch: Any, own_share: Any) -> tuple[Any, Any, Any]:
+            def on_replica(user_batch: Any, own_share: Any) -> tuple[Any, Any, Any]:
                 diverted.share = own_share
-                logs, update = self.model.train_step(own_batch), self._the_update(diverted)
+                logs, update = self.model.train_step(user_batch), self._the_update(diverted)
                 self._optimizer, self._weights = update.optimizer, update.weights
                 if not update.optimizer.built:  # it is then traced again, and reads the loss scale from its variable
                     with keras.name_scope(update.optimizer.name, caller=update.optimizer):
@@ -164,7 +164,7 @@ class Function(StepFunction):
 
     def _sum(self, total: Any, gradients: Any, weight: Any) -> Any:
         def added(total: Any, gradients: Any) -> list[Any]:
-            return [_added(earlier, own, weight) for earlier, own in zip(total, gradients, strict=True)]
+            return [_added(earlier, gradient, weight) for earlier, gradient in zip(total, gradients, strict=True)]
 
         return self._strategy.run(tf.autograph.experimental.do_not_convert(added), (total, gradients))
 
@@ -174,8 +174,8 @@ class Function(StepFunction):
         return self._add(total or [None] * len(gradients), gradients, tf.constant(weight, "float64"))
 
     def _update(self, gradients: Any, factor: Any) -> None:
-        def apply(own: Any) -> None:
-            self._optimizer.apply([_added(None, gradient, factor) for gradient in own], self._weights)
+        def apply(of_replica: Any) -> None:
+            self._optimizer.apply([_added(None, gradient, factor) for gradient in of_replica], self._weights)
 
         self._strategy.run(tf.autograph.experimental.do_not_convert(apply), (gradients,))
 
@@ -184,9 +184,9 @@ class Function(StepFunction):
         self._apply(gradients, tf.constant(factor, "float64"))
 
     def survey(self, batch: Batch) -> Survey:
-        def on_first_replica(own: Any) -> None:
+        def on_first_replica(of_replica: Any) -> None:
             with tf.distribute.ReplicaContext(self._strategy, 0) if self._is_mirrored else contextlib.nullcontext():
-                self.model.train_step(own)
+                self.model.train_step(of_replica)
 
         (survey := Survey(self.model)).run(on_first_replica, self.local_batches(batch)[0])
         return survey
@@ -237,5 +237,5 @@ def _added(earlier: Any, gradient: Any, weight: Any) -> Any:
     values, indices = gradient.values * weight, gradient.indices
     if isinstance(earlier, tf.IndexedSlices):
         values, indices = tf.concat([earlier.values, values], 0), tf.concat([earlier.indices, indices], 0)
-    own = tf.IndexedSlices(values, indices, gradient.dense_shape)
-    return earlier + tf.convert_to_tensor(own) if isinstance(earlier, tf.Tensor) else own
+    slices = tf.IndexedSlices(values, indices, gradient.dense_shape)
+    return earlier + tf.convert_to_tensor(slices) if isinstance(earlier, tf.Tensor) else slices

@@ -19,8 +19,8 @@ _WROTE_STATE = "It had written to a variable of 1 MiB or more, of which batchfit
 
 
 class Function(StepFunction):
-    def __init__(self, model: keras.Model, kind: str, own: Callable[..., Any] | None) -> None:
-        super().__init__(model, kind, own)
+    def __init__(self, model: keras.Model, kind: str, original: Callable[..., Any] | None) -> None:
+        super().__init__(model, kind, original)
         self._calls = 0
         self._counters = [internals.step_counter(part) for part in internals.optimizers_of(model) if kind == "train"]
 
@@ -33,8 +33,8 @@ class Function(StepFunction):
             return run(batch)
 
     def whole(self, batch: Batch) -> Any:
-        if self.own and not self.recomputed:
-            return self.own([batch])
+        if self.original and not self.recomputed:
+            return self.original([batch])
         with recomputing(self.model, self.recomputed):
             return self.model.train_step(batch)
 
@@ -51,8 +51,8 @@ class Function(StepFunction):
     @torch.no_grad()
     def added(self, total: Any, gradients: Any, weight: float) -> Any:
         for place, earlier in enumerate(total or [None] * len(gradients)):
-            own = gradients[place] if gradients[place] is None or weight == 1 else gradients[place] * weight
-            gradients[place] = earlier if own is None else own if earlier is None else own + earlier
+            weighted = gradients[place] if gradients[place] is None or weight == 1 else gradients[place] * weight
+            gradients[place] = earlier if weighted is None else weighted if earlier is None else weighted + earlier
         return gradients
 
     @torch.no_grad()
@@ -70,7 +70,7 @@ class Function(StepFunction):
     def _find_state(self) -> None:
         """Keras's own layers move nothing while they are frozen, but for their seeds."""
         layers = internals.layers_of(self.model)
-        frozen = (layer for layer in layers if not layer.trainable and layer_internals.is_kerass_own(type(layer)))
+        frozen = (layer for layer in layers if not layer.trainable and layer_internals.is_built_in(type(layer)))
         idle = {id(one) for layer in frozen for one in (*layer._trainable_variables, *layer._non_trainable_variables)}
         state = [variable for variable in internals.untrained_variables(self.model) if id(variable) not in idle]
         self._large = [variable.value for variable in state if internals.variable_bytes(variable) > SMALL_BYTES]

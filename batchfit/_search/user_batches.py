@@ -18,7 +18,7 @@ def has_a_constant(rows: int | None) -> str:
     return f"the step gives a layer {rows:,} rows whatever the batch has"
 
 
-def own_size_runs(runner: Runner, options: Options) -> bool:
+def user_size_runs(runner: Runner, options: Options) -> bool:
     """On the batches that the user's run would draw."""
     run = runner.workload.run
     assert run.batch_size
@@ -52,26 +52,28 @@ def _constant_in_the_step(runner: Runner) -> Mismatch | None:
         return None
     if seen[0] and seen[0] == seen[1] and all(None not in shape for _, shape in seen[0]):
         return Mismatch(ROWS_ARE_NOT_FIRST)
-    own = run.batch_size or 0
-    if _mixes_in_a_constant(seen[0], seen[1], own) or _joins_a_constant(seen[0], own, sizes):
-        return Mismatch(has_a_constant(own))
+    user_size = run.batch_size or 0
+    if _mixes_in_a_constant(seen[0], seen[1], user_size) or _joins_a_constant(seen[0], user_size, sizes):
+        return Mismatch(has_a_constant(user_size))
     return None
 
 
-def _mixes_in_a_constant(one: LayerInputs, other: LayerInputs, own_size: int) -> bool:
+def _mixes_in_a_constant(one: LayerInputs, other: LayerInputs, user_size: int) -> bool:
     """Whether a layer gets `own_size` rows at both sizes, beside rows of the batch, as a GAN's critic does.
 
     Learned queries or positions may happen to be as many, but those have layers of their own.
     """
-    constant = {(layer, shape) for layer, shape in one.keys() & other.keys() if len(shape) > 1 and shape[0] == own_size}
+    constant = {
+        (layer, shape) for layer, shape in one.keys() & other.keys() if len(shape) > 1 and shape[0] == user_size
+    }
     sees_the_batch = {(layer, shape[1:]) for layer, shape in one.keys() ^ other.keys()}
     return any((layer, shape[1:]) in sees_the_batch for layer, shape in constant)
 
 
-def _joins_a_constant(seen: LayerInputs, own_size: int, sizes: list[int]) -> bool:
+def _joins_a_constant(seen: LayerInputs, user_size: int, sizes: list[int]) -> bool:
     """As above, where real and fake rows go through the critic in one array."""
     rows = {shape[0] for _, shape in seen if len(shape) > 1}
-    return own_size in rows and any(own_size + size in rows for size in sizes if size != own_size)
+    return user_size in rows and any(user_size + size in rows for size in sizes if size != user_size)
 
 
 def reason_from(error: Exception, runner: Runner, options: Options) -> str | None:
@@ -87,7 +89,7 @@ def reason_from(error: Exception, runner: Runner, options: Options) -> str | Non
     if not any(_fail_in_sequence(runner, sizes) for sizes in ([tried], [*earlier[-1:], tried])):
         return None  # it was not the size
     try:
-        own_size_runs(runner, options)
+        user_size_runs(runner, options)
     except Exception:
         return None
     return failure_in_words(error, tried)
@@ -104,9 +106,9 @@ def _fail_in_sequence(runner: Runner, sizes: list[int]) -> bool:
     return False
 
 
-def may_be_for_the_size(error: Exception, tried: int, own: int | None) -> bool:
+def may_be_for_the_size(error: Exception, tried: int, user_size: int | None) -> bool:
     is_the_steps = not isinstance(error, BatchFitError) and classify(error) is Verdict.UNRELATED
-    return is_the_steps and not poisons_the_device(error) and own not in (None, tried)
+    return is_the_steps and not poisons_the_device(error) and user_size not in (None, tried)
 
 
 def failure_in_words(error: Exception, tried: int) -> str:
