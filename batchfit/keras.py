@@ -15,7 +15,7 @@ from batchfit._core.progress import Progress
 from batchfit._core.recovery import Recovery
 from batchfit._core.result import Result
 from batchfit._explain.leaks import Watcher
-from batchfit._recovery.shortage import Splitting
+from batchfit._recovery.execution import Execution
 from batchfit._recovery.way import Way
 from batchfit._trainers import driver
 from batchfit._trainers.first_updates import FirstUpdates
@@ -88,14 +88,14 @@ class BatchFit(keras.callbacks.Callback):
                 return
             decision, self.result = driver.apply(decision, adapter)
             progress.say(str(self.result))
-        splitting = decision.limits.splitting
-        if splitting.way != Way() or (self._options.recover and steps.can_recover(fit.model)):
-            recovery = TrainingRecovery(fit.model, adapter.workload, self._options, self.recoveries, splitting)
+        execution = decision.limits.execution
+        if execution.way != Way() or (self._options.recover and steps.can_recover(fit.model)):
+            recovery = TrainingRecovery(fit.model, adapter.workload, self._options, self.recoveries, execution)
             self._recovery_by_stage["training"], recovery.first_updates = (
                 recovery,
                 FirstUpdates(decision, decision.run.devices),
             )
-        self._start_recovery("validation", splitting)
+        self._start_recovery("validation", execution)
         self._has_batch_hooks = fit.has_batch_hooks(but_for=self)
         if self.params:  # one dict, shared by all callbacks; the progress bar alone keeps a copy
             self.params.update(driver.hyperparameters(self.result), steps=fit.batches_per_epoch)
@@ -108,9 +108,9 @@ class BatchFit(keras.callbacks.Callback):
     def _can_evaluate_in_parts(self) -> bool:
         return self._options.recover and not private_names.missing("keras") and steps.can_evaluate_in_parts(self._model)
 
-    def _start_recovery(self, stage: str, splitting: Splitting) -> None:
+    def _start_recovery(self, stage: str, execution: Execution) -> None:
         if self._can_evaluate_in_parts():
-            self._recovery_by_stage[stage] = StepRecovery(self._model, stage, self._options, self.recoveries, splitting)
+            self._recovery_by_stage[stage] = StepRecovery(self._model, stage, self._options, self.recoveries, execution)
 
     def _before_batch(self, stage: str) -> None:
         if recovery := self._recovery_by_stage.get(stage):
@@ -134,7 +134,7 @@ class BatchFit(keras.callbacks.Callback):
                 recovery.steps = 0
         else:
             self._test_stage = "test"
-            self._start_recovery("test", Splitting.after(self.result))
+            self._start_recovery("test", Execution.after(self.result))
 
     def on_test_batch_begin(self, batch: int, logs: Any = None) -> None:
         self._before_batch(self._test_stage)
@@ -145,7 +145,7 @@ class BatchFit(keras.callbacks.Callback):
     def on_predict_begin(self, logs: Any = None) -> None:
         if self._can_evaluate_in_parts():
             self._recovery_by_stage["prediction"] = PredictionRecovery(
-                self._model, self._options, self.recoveries, Splitting.after(self.result)
+                self._model, self._options, self.recoveries, Execution.after(self.result)
             )
 
     def on_predict_batch_begin(self, batch: int, logs: Any = None) -> None:

@@ -15,8 +15,8 @@ from batchfit._api.windows import Call, Row, in_sorted_windows
 from batchfit._backends import registry
 from batchfit._core.errors import InputError, warn
 from batchfit._core.options import Options
-from batchfit._data import splitting
-from batchfit._data.batches import take
+from batchfit._data import array_ops, batches
+from batchfit._data.array_ops import take
 from batchfit._data.nodes import arrays_in, node_of, shape_of
 from batchfit._recovery.gauge import Gauge, MemoryLimit
 from batchfit._recovery.intact import fresh
@@ -81,7 +81,7 @@ def _rows_of(data: Any, collate: Callable[[list[Any]], Any] | None) -> tuple[Ite
     if registry.is_instance(data, "torch.utils.data", "Dataset"):
         collate = collate or sys.modules["torch.utils.data"].default_collate
     rows = data if isinstance(data, Iterable) else map(data.__getitem__, range(len(data)))
-    return ((row, max(1, splitting.weight_of(row))) for row in rows), lambda chosen: (collate or list)(
+    return ((row, max(1, batches.weight_of(row))) for row in rows), lambda chosen: (collate or list)(
         [row.value for row in chosen]
     )
 
@@ -130,9 +130,7 @@ def _rows_of_columns(
         return apply(lambda column: _taken(getattr(column, "iloc", column), places))
 
     vary = any(_is_column(column) or None in (shape_of(column) or ()) or _holds_objects(column) for column in columns)
-    weights = (
-        (max(1, splitting.weight_of(row(index))) for index in range(count)) if vary else itertools.repeat(1, count)
-    )
+    weights = (max(1, batches.weight_of(row(index))) for index in range(count)) if vary else itertools.repeat(1, count)
     return ((None, weight) for weight in weights), make_batch
 
 
@@ -142,7 +140,7 @@ def _holds_objects(column: Any) -> bool:
 
 def _taken(column: Any, places: list[int]) -> Any:
     if places == list(range(places[0], places[0] + len(places))):
-        return splitting.sliced(column, places[0], places[-1] + 1)
+        return array_ops.sliced(column, places[0], places[-1] + 1)
     return type(column)(column[place] for place in places) if _is_column(column) else take(column, np.array(places))
 
 

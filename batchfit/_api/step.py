@@ -51,7 +51,7 @@ class StepWorkload(Workload):
         facts = (framework.optimizer_facts(candidate) for candidate in candidates for framework in registry.loaded())
         self.run = Run(data, devices=ranks.data_parallel, optimizer=next(filter(None, facts), None))
 
-    def train_step(self, size: int) -> Step:
+    def train_step(self, size: int, draw: int) -> Step:
         def step() -> object:
             training = self._framework.training_step(self._state) if self.trains else contextlib.nullcontext()
             with self.ranks.alone(), training:
@@ -60,7 +60,7 @@ class StepWorkload(Workload):
         return step
 
     def note_calls(self, size: int, calls: list[Call]) -> None:
-        self._framework.note_calls(self.train_step(size), self._state, calls)
+        self._framework.note_calls(self.train_step(size, 0), self._state, calls)
 
     def save(self) -> Snapshot:
         snapshot = Snapshot(

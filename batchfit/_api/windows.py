@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchfit._core.errors import InputError
+from batchfit._data.array_ops import concatenate
 from batchfit._data.nodes import node_of, shape_of
-from batchfit._recovery.merging import joined
 
 #: The rows that are sorted together, and whose outputs are held at once.
 _WINDOW = 1024
@@ -43,7 +43,7 @@ def _in_order(outputs: Sequence[Any], rows: Sequence[int], order: list[int]) -> 
     """`outputs` are those of calls on so many rows."""
     shapes = [shape_of(output) or () for output in outputs]
     if [shape[:1] for shape in shapes] == [(count,) for count in rows] and len({one[1:] for one in shapes}) == 1:
-        return joined(outputs[0], outputs[1:], 0)[order]
+        return concatenate(outputs[0], outputs[1:], 0)[order]
     nodes = [node for node in map(node_of, outputs) if node]
     if len(nodes) == len(outputs):
         lengths = [len(node.children) for node in nodes]

@@ -10,7 +10,7 @@ import numpy as np
 
 from batchfit._backends.pool import Pool
 from batchfit._core.errors import InputError
-from batchfit._data import batches, layout, rows
+from batchfit._data import batches, layout, nodes, rows
 from batchfit._data.data import Data, Mismatch
 from batchfit._data.nodes import Batch
 from batchfit._data.scan import LongestRows, Scan, extents, row_extents
@@ -33,7 +33,7 @@ def counted(stream: Iterable[Any]) -> Iterator[tuple[Any, int]]:
 
 
 def _weights(batch: Batch) -> list[int]:
-    arrays = [leaf for leaf in batches.leaves(batch) if batches.is_array(leaf)]
+    arrays = [leaf for leaf in nodes.leaves(batch) if nodes.is_array(leaf)]
     if not arrays:
         return row_extents(batch)
     values = sum(math.prod(length or 1 for length in array.shape) for array in arrays)
@@ -79,7 +79,7 @@ class Survey:
     def rows(self) -> rows.Rows:
         """For trials at any size."""
         kept = self._with_longest(self.pool.items)
-        is_sparse = any(hasattr(leaf, "dense_shape") for leaf in batches.leaves(kept[0]))
+        is_sparse = any(hasattr(leaf, "dense_shape") for leaf in nodes.leaves(kept[0]))
         if is_sparse or not layout.have_one_shape(kept) or any(layout.why_not_cut([batch]) for batch in kept):
             return rows.padded_to_the_longest(self.longest.items())
         if self._row_weights and np.ptp(epoch := np.concatenate(self._row_weights)):

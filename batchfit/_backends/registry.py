@@ -8,7 +8,7 @@ from typing import Any
 from batchfit._backends.framework import Framework
 from batchfit._backends.ready_made import from_iterable
 from batchfit._core.errors import InputError
-from batchfit._data import batches
+from batchfit._data.columns import as_arrays, count_rows, is_list_of_columns
 from batchfit._data.data import Data, from_arrays
 from batchfit._data.scan import Scan
 from batchfit._trial.device import Device
@@ -75,8 +75,8 @@ def data_of(source: Any, scan: Scan | None = None) -> Data:
             isinstance(source, _NO_LOADERS) or hasattr(source, "shape")
         )
         return ready_made(source, scan) if is_other_loader else from_arrays(source, f"the {scan.what} data")
-    if isinstance(source, tuple | dict) or (isinstance(source, list) and batches.is_list_of_columns(source)):
-        return Data(batches.count_rows(batches.as_arrays(source, "data"), "data"))
+    if isinstance(source, tuple | dict) or (isinstance(source, list) and is_list_of_columns(source)):
+        return Data(count_rows(as_arrays(source, "data"), "data"))
     return Data(len(source) if isinstance(source, Sized) else None)
 
 

@@ -1,170 +1,202 @@
-"""Nested batches of any framework's arrays: counting, measuring and repeating their rows."""
+"""The rows of a nested batch: counting, taking, cutting and joining them.
 
-import copy
-import dataclasses
-import functools
+A batch that a step is to get in parts must have one entry for each row in every array. A table of boxes or edges that
+points into the rows would be wrong in a part without any error, so `rows_of` refuses it. `rows_in` only counts.
+"""
+
 import itertools
+import numbers
+import os
 import sys
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import optree
 
-from batchfit._core.errors import InputError
-from batchfit._data.nodes import Batch
+from batchfit._core.errors import BatchFitError, InputError
+from batchfit._data.array_ops import as_numpy, concatenate, sliced, take, values_in
+from batchfit._data.nodes import (
+    Batch,
+    Node,
+    arrays_in,
+    is_array,
+    is_plain_column,
+    leaves,
+    map_arrays,
+    map_leaves,
+    node_of,
+    shape_of,
+)
 
 #: No framework indexes more rows than this.
 LARGEST_BATCH = 2**31 - 1
 ARGUMENT_FOR_A_BATCH = {"training": "sample=", "validation": "val_data="}
+#: A list this short is taken for columns, as in `[inputs, targets]`, and an axis this short for an image's channels.
+_FEW = 4
+#: A longer list of strings or numbers is no record, so its items need not be compared.
+_MOST_FIELDS = 1024
+_SINGLE_VALUES = (str, bytes, numbers.Number, os.PathLike, type(None))
+#: As with preferred and rejected answers, or two views of an image.
+SEVERAL_ROWS_FOR_EACH = "each example has several rows in it, which a cut would part"
 
 
-def is_array(value: object) -> bool:
-    return hasattr(value, "shape") and len(value.shape) > 0
-
-
-def _is_plain_column(value: object) -> bool:
-    """A list of strings or numbers: one for each row, or the tokens of one row."""
-    return isinstance(value, list | tuple) and len(value) > 0 and isinstance(value[0], str | bytes | int | float)
+class CannotSplitError(BatchFitError):
+    """Its message is a clause that says why."""
 
 
 def has_columns(batch: Batch) -> bool:
-    return any(is_array(leaf) or _is_plain_column(leaf) for leaf in leaves(batch))
-
-
-def map_leaves(function: Callable[[Any], Any], batch: Batch) -> Any:
-    def visit(leaf: Any) -> Any:
-        if isinstance(leaf, Mapping):  # Hugging Face's BatchEncoding and the like
-            mapped = copy.copy(leaf) if isinstance(leaf, MutableMapping) else {}
-            mapped.update({key: map_leaves(function, value) for key, value in leaf.items()})
-            return mapped
-        if dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
-            names = [field.name for field in dataclasses.fields(leaf) if field.init]
-            return dataclasses.replace(leaf, **{name: map_leaves(function, getattr(leaf, name)) for name in names})
-        return function(leaf)
-
-    def is_leaf(value: Any) -> bool:
-        return _is_plain_column(value) and not any(map(is_array, value))
-
-    return optree.tree_map(visit, batch, is_leaf=is_leaf)
-
-
-def leaves(batch: Batch) -> list[Any]:
-    found: list[Any] = []
-
-    def collect(leaf: Any) -> Any:
-        found.append(leaf)
-        return leaf
-
-    map_leaves(collect, batch)
-    return found
+    return any(is_array(leaf) or is_plain_column(leaf) for leaf in leaves(batch))
 
 
 def rows_in(batch: Batch, name: str = "the batch") -> int:
-    """The length of the first axis that most of the batch's arrays share."""
+    """The length that most of its arrays share, unless its rows are seen to be the items of its lists."""
     found = leaves(batch)
     lengths = [int(leaf.shape[0]) for leaf in found if is_array(leaf)]
-    lengths = lengths or [len(leaf) for leaf in found if _is_plain_column(leaf)]
+    lengths = lengths or [len(leaf) for leaf in found if is_plain_column(leaf)]
     if not lengths:
         raise InputError(f"There is no array in {name} ({type(batch).__name__}). Pass arrays or tensors, rows first.")
     if not (rows := max(lengths, key=lengths.count)):
         raise InputError(f"There are no rows in {name}. Pass at least one.")
-    return rows
+    possible = _possible_counts(batch, is_whole_batch=True)
+    return max(possible) if possible and rows not in possible else rows
 
 
-def as_arrays(columns: Any, name: str) -> Any:
-    """Lists and pandas objects as arrays, in the tuples and dicts that they came in."""
-    if isinstance(columns, Mapping):
-        return {key: as_arrays(value, f"{name}[{key!r}]") for key, value in columns.items()}
-    if hasattr(columns, "iloc"):
-        return columns.to_numpy()
-    if isinstance(columns, tuple) or (isinstance(columns, list) and is_list_of_columns(columns)):
-        parts = [as_arrays(value, f"{name}[{index}]") for index, value in enumerate(columns)]
-        return type(columns)(*parts) if hasattr(columns, "_fields") else type(columns)(parts)
-    if isinstance(columns, list) and not (columns and isinstance(columns[0], str | bytes)):
-        try:
-            return np.asarray(columns)
-        except ValueError:
-            raise InputError(
-                f"The rows of {name} differ in length, and batchfit cannot know how you pad them. "
-                "Pad them, or pass the loader or pipeline that does."
-            ) from None
-    return columns
-
-
-def as_numpy(leaf: Any) -> Any:
-    """As Keras would feed it. Ragged and sparse tensors, and what is no array, stay as they are."""
-    if not hasattr(leaf, "shape") or hasattr(leaf, "bounding_shape") or hasattr(leaf, "dense_shape"):
-        return leaf
-    if hasattr(leaf, "iloc"):
-        rows = leaf.to_numpy().reshape(len(leaf), -1)
-        return rows.astype(float) if rows.dtype == object and not isinstance(rows.flat[0], str) else rows
-    if hasattr(leaf, "toarray"):
-        return leaf.toarray()
-    return np.asarray(leaf.detach().cpu() if hasattr(leaf, "detach") else leaf)
-
-
-def is_list_of_columns(values: list[Any]) -> bool:
-    """Whether a list is `[inputs, targets]`, as loaders yield, rather than a list of rows."""
-    values = [value for value in values if value is not None]  # an input or a target that is left out
-    return (
-        0 < len(values) <= 4
-        and all(is_array(value) or isinstance(value, Mapping) for value in values)
-        and any(map(is_array, values))
-        and len({rows_in(value) for value in values}) == 1
-    )
-
-
-def count_rows(columns: Any, name: str) -> int:
-    """The rows of a whole data set, whose arrays must agree on it."""
-    lengths = sorted({int(leaf.shape[0]) for leaf in leaves(columns) if is_array(leaf)})
+def rows_of(batch: Batch) -> int:
+    counts = sorted(_possible_counts(batch, is_whole_batch=True) or ())
+    if len(counts) == 1 or (counts and counts[-2] <= _FEW):
+        return counts[-1]
+    if counts:
+        raise CannotSplitError(f"it may have {counts[-2]:,} rows or {counts[-1]:,}")
+    lengths = sorted({(shape_of(array) or (0,))[0] or 0 for array in arrays_in(batch)})
     if len(lengths) > 1:
-        raise InputError(f"The arrays in {name} have different numbers of rows: {lengths}. Give each the same.")
-    return rows_in(columns, name)
+        raise CannotSplitError(f"its arrays differ in their number of rows ({', '.join(map(str, lengths[:_FEW]))})")
+    raise CannotSplitError(f"the rows of this {type(batch).__name__} cannot be told")
 
 
-@functools.singledispatch
-def take(array: Any, indices: Any) -> Any:
-    """Rows of an array, in its own framework. Frameworks that index another way register their types."""
-    if hasattr(array, "iloc"):
-        return array.iloc[indices]
-    return array.tocsr()[indices] if hasattr(array, "tocsr") else array[indices]
+def _possible_counts(value: Any, is_whole_batch: bool = False) -> set[int] | None:
+    """None for a single value, which every part gets."""
+    shape = shape_of(value)
+    if shape == () or isinstance(value, _SINGLE_VALUES):
+        return None
+    if shape:
+        return {shape[0]} if shape[0] else set()
+    if is_plain_column(value) and len(value) > _MOST_FIELDS:
+        return {len(value)}
+    if (node := node_of(value)) is None:
+        return set()
+    as_columns = _counts_as_columns(node)
+    if not _may_be_rows(node) or (as_columns and is_whole_batch and len(node.children) <= _FEW):
+        return as_columns
+    holds_records = len(node.children) > _FEW and node_of(node.children[0]) is not None
+    return {len(node.children)} | (set() if holds_records else as_columns or set())
 
 
-@functools.singledispatch
-def concatenate(array: Any, others: Any) -> Any:
-    """Frameworks register the types that NumPy does not have."""
-    return np.concatenate([as_numpy(part) for part in (array, *others)])
+def _counts_as_columns(node: Node) -> set[int] | None:
+    counts = [count for count in map(_possible_counts, node.children) if count is not None]
+    counts = [count for count in counts if count != {1}] or counts  # a single row is broadcast to all
+    return set.intersection(*counts) if counts else None
 
 
-def joined(parts: Sequence[Any]) -> Any:
-    """One batch of the rows of several, which must have one shape."""
-    columns = zip(*map(leaves, parts), strict=True)
+def _may_be_rows(node: Node) -> bool:
+    return node.names is None and len({_kind_of(child) for child in node.children if child is not None}) == 1
 
-    def join(_: Any) -> Any:
-        first, *others = next(columns)
-        if _is_plain_column(first):
-            return [value for part in (first, *others) for value in part]
-        return concatenate(first, others) if is_array(first) else first
 
-    return map_leaves(join, parts[0])
+def _kind_of(value: Any) -> object:
+    if (shape := shape_of(value)) is not None:
+        return len(shape), str(getattr(value, "dtype", ""))
+    return numbers.Number if isinstance(value, numbers.Number) else type(value)
+
+
+def _with_some_rows(
+    batch: Batch,
+    rows: int,
+    of_array: Callable[[Any, bool], Any],
+    of_list: Callable[[list[Any]], list[Any]],
+    is_counted: bool = False,
+) -> Any:
+    """`of_array` is told whether its array has the rows, or is the same for all.
+
+    `is_counted` means that `rows` is from `rows_in`, which reads a list as columns wherever it can.
+    """
+
+    def visit(value: Any, prefers_columns: bool) -> Any:
+        if shape := shape_of(value):
+            return of_array(value, shape[0] == rows)
+        if (node := node_of(value)) is None:
+            return value
+        if is_counted and is_plain_column(value):
+            return of_list(node.children) if len(value) == rows else value
+        may_be_rows = len(node.children) == rows and _may_be_rows(node)
+        may_be_columns = is_counted or (prefers_columns and rows <= _FEW)
+        if may_be_rows and not (may_be_columns and rows in (_counts_as_columns(node) or ())):
+            return node.rebuilt(of_list(node.children))
+        has_array = any(map(shape_of, node.children))
+        return node.rebuilt([visit(child, has_array) for child in node.children])
+
+    return visit(batch, prefers_columns=True)
+
+
+def cut(batch: Batch, rows: int, start: int, stop: int) -> Any:
+    """`rows` is what `rows_of` has found."""
+
+    def of_array(array: Any, has_rows: bool) -> Any:
+        return sliced(array, start, stop) if has_rows else array
+
+    return _with_some_rows(batch, rows, of_array, lambda items: items[start:stop])
+
+
+def picked(batch: Batch, rows: int, places: Sequence[int], trim: Callable[[Any], Any]) -> Any:
+    """A copy of the rows at `places`, of dense arrays that are trimmed first."""
+
+    def of_array(array: Any, has_rows: bool) -> Any:
+        return take(trim(array), np.array(places)) if has_rows else trim(array)
+
+    return _with_some_rows(batch, rows, of_array, lambda items: [items[place] for place in places])
 
 
 def take_rows(batch: Batch, indices: Any) -> Any:
     rows = rows_in(batch)
 
-    def pick(leaf: Any) -> Any:
-        if is_array(leaf):
-            return take(leaf, indices) if leaf.shape[0] == rows else leaf
-        if _is_plain_column(leaf) and len(leaf) == rows:
-            return [leaf[index] for index in indices]
-        return leaf
+    def of_array(array: Any, has_rows: bool) -> Any:
+        return take(array, indices) if has_rows else array
 
-    return map_leaves(pick, batch)
+    return _with_some_rows(batch, rows, of_array, lambda items: [items[index] for index in indices], is_counted=True)
 
 
 def repeat_rows(batch: Batch, size: int) -> Any:
     return take_rows(batch, np.arange(size) % rows_in(batch))
+
+
+def joined(parts: Sequence[Any]) -> Any:
+    """One batch on the host, of the rows of several that have one shape."""
+
+    def join(first: Any, *others: Any) -> Any:
+        if is_plain_column(first):
+            return [value for part in (first, *others) for value in part]
+        return concatenate(as_numpy(first), list(map(as_numpy, others))) if is_array(first) else first
+
+    return map_leaves(join, *parts)
+
+
+def width_of(batch: Batch) -> int:
+    """The longest second axis among its arrays."""
+    return max((shape[1] or 0 for array in arrays_in(batch) if len(shape := shape_of(array) or ()) > 1), default=0)
+
+
+def shortened(batch: Batch, kept: slice = slice(None, None, _FEW)) -> Any:
+    """With shorter rows: some entries along the second axis, of the arrays that are longest there."""
+    longest = width_of(batch)
+    return map_arrays(lambda array: array[:, kept] if (shape_of(array) or ())[1:2] == (longest,) else array, batch)
+
+
+def weight_of(batch: Batch) -> int:
+    """The values in a batch: a stand-in for the memory that a step takes on it, which needs no look at the device."""
+    if isinstance(batch, str | bytes):
+        return max(1, len(batch))
+    if shape_of(batch) is not None:
+        return values_in(batch)
+    node = node_of(batch)
+    return sum(map(weight_of, node.children)) if node else 1
 
 
 def nbytes(batch: Batch) -> int:

@@ -10,7 +10,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from batchfit._core.errors import InputError
-from batchfit._data import batches
+from batchfit._data import batches, nodes
+from batchfit._data.columns import as_arrays, count_rows
 from batchfit._data.rows import NO_ROWS, TWICE, Rows, of_arrays, repeating
 
 
@@ -28,6 +29,8 @@ class Harm(enum.Enum):
 class Mismatch(NamedTuple):
     reason: str
     harm: Harm = Harm.MEANING
+    #: The cause is in the step, which would go as wrong on a part of a batch.
+    forbids_parts: bool = False
 
 
 def other_rows(size: int) -> Mismatch:
@@ -93,7 +96,7 @@ class Data:
 
     def converted(self, convert: Callable[[Any], Any]) -> Data:
         """With `convert` applied to each array of a trial's batch."""
-        return self.with_batches_changed(functools.partial(batches.map_leaves, convert))
+        return self.with_batches_changed(functools.partial(nodes.map_leaves, convert))
 
     def with_notes(self, *notes: str) -> Data:
         return dataclasses.replace(self, notes=(*self.notes, *notes))
@@ -104,8 +107,8 @@ class Data:
 
 
 def _as_columns(source: Any, name: str) -> Any:
-    has_frames = any(hasattr(leaf, "iloc") for leaf in batches.leaves(source))  # too large to convert as a whole
-    return source if has_frames else batches.as_arrays(source, name)
+    has_frames = any(hasattr(leaf, "iloc") for leaf in nodes.leaves(source))  # too large to convert as a whole
+    return source if has_frames else as_arrays(source, name)
 
 
 def from_arrays(source: Any, name: str, shuffles: bool = True) -> Data:
@@ -115,5 +118,5 @@ def from_arrays(source: Any, name: str, shuffles: bool = True) -> Data:
             f"batchfit cannot resize {name}, a {type(source).__name__}. It takes arrays and tensors, a "
             "tf.data.Dataset, a PyDataset, a DataLoader, a Dataset in torch, or a generator in Keras."
         )
-    count = batches.count_rows(columns, name)
+    count = count_rows(columns, name)
     return Data(count, trial_rows=of_arrays(columns, shuffles), arrays=columns)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from batchfit._data import batches
+from batchfit._data import array_ops, batches, nodes
 from batchfit._data.data import Harm, Mismatch
 from batchfit._data.nodes import Batch
 
@@ -23,11 +23,11 @@ def batches_to_see(size: int) -> int:
 def _labels(batch: Batch) -> dict[int, list[bytes]]:
     """By their place in the batch: the columns that could be labels or groups, with a value for each row."""
     found = {}
-    for place, leaf in enumerate(batches.leaves(batch)):
-        is_narrow = batches.is_array(leaf) and len(leaf.shape) <= 2 and (leaf.shape[-1] or 0) <= _WIDEST_LABEL
-        if is_narrow or (batches.is_array(leaf) and len(leaf.shape) == 1) or isinstance(leaf, list | tuple):
+    for place, leaf in enumerate(nodes.leaves(batch)):
+        is_narrow = nodes.is_array(leaf) and len(leaf.shape) <= 2 and (leaf.shape[-1] or 0) <= _WIDEST_LABEL
+        if is_narrow or (nodes.is_array(leaf) and len(leaf.shape) == 1) or isinstance(leaf, list | tuple):
             try:
-                column = np.asarray(leaf if isinstance(leaf, list | tuple) else batches.as_numpy(leaf))
+                column = np.asarray(leaf if isinstance(leaf, list | tuple) else array_ops.as_numpy(leaf))
             except (TypeError, ValueError, RuntimeError):  # of a kind that NumPy does not have
                 continue
             if column.ndim:
@@ -73,7 +73,7 @@ def broken_layout(
 
 
 def _shapes(batch: Batch) -> list[Any]:
-    return [tuple(leaf.shape) for leaf in batches.leaves(batch) if batches.is_array(leaf)]
+    return [tuple(leaf.shape) for leaf in nodes.leaves(batch) if nodes.is_array(leaf)]
 
 
 def ignored_size(user_batch: Any, new_batch: Any, size: int) -> Mismatch | None:

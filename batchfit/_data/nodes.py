@@ -1,5 +1,9 @@
-"""Takes one level of a nested value apart, and puts it together again as the same kind of thing."""
+"""The one way through a nested batch or output.
 
+A pytree library would take a dataclass, a tokenizer's output and any subclass of a container for a leaf.
+"""
+
+import collections
 import copy
 import dataclasses
 import functools
@@ -8,8 +12,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 #: What a step gets: arrays of any framework, nested in tuples, lists, dicts and dataclasses.
 Batch: TypeAlias = Any
-#: A list this short may be a batch's columns, of any kinds.
-_FEW = 8
+#: A batch's columns may be of any kinds, and are no more than this.
+_MOST_COLUMNS = 8
+_PLAIN = (str, bytes, int, float)
 
 
 class Node(NamedTuple):
@@ -28,7 +33,11 @@ def node_of(value: Any) -> Node | None:
         return _named(list(value), value.__getitem__, functools.partial(_like_mapping, value))
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return Node(list(value), lambda children: type(value)(*children), list(value._fields))
-    return Node(list(value), type(value)) if isinstance(value, list | tuple) else None
+    if isinstance(value, tuple) or type(value) is list:
+        return Node(list(value), type(value))
+    return (
+        Node(list(value), functools.partial(_like_list, value)) if isinstance(value, list | collections.deque) else None
+    )
 
 
 def _named(names: list[Any], get: Callable[[Any], Any], make: Callable[[dict[Any, Any]], Any]) -> Node:
@@ -43,31 +52,66 @@ def _like_mapping(original: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
     return twin
 
 
+def _like_list(original: Any, items: list[Any]) -> Any:
+    twin = copy.copy(original)  # a subclass's constructor may take other arguments
+    twin.clear()
+    twin.extend(items)
+    return twin
+
+
 @functools.singledispatch
 def shape_of(value: Any) -> tuple[int | None, ...] | None:
     """None for what is no array, and for the length of a ragged axis. Frameworks register what has no `shape`."""
     return tuple(value.shape) if hasattr(value, "shape") and not isinstance(value, type) else None
 
 
-def holds_plain_values(value: Any) -> bool:
-    """As a row of tokens does, which is too long to go through at each step."""
-    is_long = isinstance(value, list) and len(value) > _FEW
-    return is_long and all(isinstance(item, str | bytes | int | float) for item in (value[0], value[-1]))
+def is_array(value: Any) -> bool:
+    """Whether it has at least one axis."""
+    return bool(shape_of(value))
 
 
-def map_arrays(function: Callable[[Any], Any], value: Any) -> Any:
-    """Changes those that `arrays_in` lists."""
-    if (shape := shape_of(value)) is not None:
-        return function(value) if shape else value
-    node = None if holds_plain_values(value) else node_of(value)
-    return node.rebuilt([map_arrays(function, child) for child in node.children]) if node else value
+def is_plain_column(value: Any) -> bool:
+    """A list of strings or numbers: one for each row, or the tokens of one row. It is too long to go through."""
+    if not (isinstance(value, list | tuple) and value and isinstance(value[0], _PLAIN)):
+        return False
+    others = (item for item in (*value[:_MOST_COLUMNS], value[-1]) if not isinstance(item, _PLAIN))
+    return not any(shape_of(item) is not None or node_of(item) for item in others)
+
+
+def is_array_or_column(value: Any) -> bool:
+    """As `is_leaf`, it keeps whole an array that is also a container, such as a `TensorDict`."""
+    return shape_of(value) is not None or is_plain_column(value)
+
+
+def leaves(value: Any, is_leaf: Callable[[Any], bool] = is_plain_column) -> list[Any]:
+    """All but None, in an order that does not depend on a dict's."""
+    if is_leaf(value) or (node := node_of(value)) is None:
+        return [] if value is None else [value]
+    named = sorted(zip(map(str, node.names or ()), node.children, strict=False), key=lambda pair: pair[0])
+    return [leaf for child in [child for _, child in named] or node.children for leaf in leaves(child, is_leaf)]
+
+
+def map_leaves(
+    function: Callable[..., Any], value: Any, *others: Any, is_leaf: Callable[[Any], bool] = is_plain_column
+) -> Any:
+    """`function` gets each leaf of `value`, and the leaf at the same place in each of `others`."""
+    if is_leaf(value) or (node := node_of(value)) is None:
+        return None if value is None else function(value, *others)
+    groups = zip(node.children, *(_children_like(node, other) for other in others), strict=True)
+    return node.rebuilt([map_leaves(function, *group, is_leaf=is_leaf) for group in groups])
+
+
+def _children_like(node: Node, other: Any) -> list[Any]:
+    found = node_of(other)
+    if found is None or set(found.names or ()) != set(node.names or ()):
+        raise ValueError("The batches differ in their structure.")
+    by_name = dict(zip(found.names or (), found.children, strict=False))
+    return [by_name[name] for name in node.names] if node.names else found.children
 
 
 def arrays_in(value: Any) -> list[Any]:
-    """Those that have an axis, in an order that does not depend on a dict's."""
-    if (shape := shape_of(value)) is not None:
-        return [value] if shape else []
-    if holds_plain_values(value) or (node := node_of(value)) is None:
-        return []
-    named = sorted(zip(map(str, node.names or ()), node.children, strict=False), key=lambda pair: pair[0])
-    return [array for child in [child for _, child in named] or node.children for array in arrays_in(child)]
+    return list(filter(is_array, leaves(value, is_array_or_column)))
+
+
+def map_arrays(function: Callable[[Any], Any], value: Any) -> Any:
+    return map_leaves(lambda leaf: function(leaf) if is_array(leaf) else leaf, value, is_leaf=is_array_or_column)

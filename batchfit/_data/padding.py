@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from batchfit._data import splitting
+from batchfit._data import batches
 from batchfit._data.nodes import Batch, arrays_in, map_arrays, shape_of
 
 Shapes = tuple[tuple[int, ...], ...]
@@ -101,7 +101,7 @@ class Padding:
         for length, width in zip(self.lengths, map(int, widths), strict=True):
             for one in length.axes:
                 spans[id(arrays[one.place])][one.axis] = slice(-width, None) if length.is_left_padded else slice(width)
-        return splitting.picked(batch, rows, places, lambda array: array[tuple(spans[id(array)])])
+        return batches.picked(batch, rows, places, lambda array: array[tuple(spans[id(array)])])
 
     def covers(self, shapes: Shapes, wider: Shapes) -> bool:
         """Whether they differ only in what is trimmed."""

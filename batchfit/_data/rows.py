@@ -6,9 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import optree
 
-from batchfit._data import batches
+from batchfit._data import array_ops, batches, nodes
 from batchfit._data.heaviest import LIKELY_EPOCHS, RARE_EPOCHS, Heaviest
 from batchfit._data.nodes import Batch
 from batchfit._data.scan import is_text
@@ -81,10 +80,10 @@ def _text_length(value: object) -> int:
 def row_lengths(batch: Batch) -> list[Any]:
     """For each column whose rows differ in length, which within one batch are ragged tensors and text."""
     count, lengths = batches.rows_in(batch), []
-    for leaf in batches.leaves(batch):
+    for leaf in nodes.leaves(batch):
         if hasattr(leaf, "row_lengths") and leaf.shape[0] == count:
             lengths.append(np.asarray(leaf.merge_dims(1, -1).row_lengths()))
-        elif batches.is_array(leaf) and leaf.shape[0] == count and is_text(leaf):
+        elif nodes.is_array(leaf) and leaf.shape[0] == count and is_text(leaf):
             lengths.append(np.vectorize(_text_length)(np.asarray(leaf)).reshape(count, -1).sum(1))
     return lengths
 
@@ -135,8 +134,8 @@ def padded_to_the_longest(longest: Sequence[Any]) -> Rows:
                 leaf = leaf.take(range(max(array.shape[axis] for array in (leaf, *others))), axis, mode="wrap")
         return leaf
 
-    as_arrays = (batches.map_leaves(batches.as_numpy, longest_of(batch)) for batch in longest)
-    return repeating(optree.tree_map(widen, *as_arrays))
+    as_arrays = (nodes.map_leaves(array_ops.as_numpy, longest_of(batch)) for batch in longest)
+    return repeating(nodes.map_leaves(widen, *as_arrays))
 
 
 def as_they_are(heaviest: Sequence[Any], user_size: int) -> Rows:
@@ -144,6 +143,6 @@ def as_they_are(heaviest: Sequence[Any], user_size: int) -> Rows:
 
     def batch(size: int, draw: int) -> Any:
         chosen = heaviest[draw % len(heaviest)]
-        return batches.map_leaves(lambda leaf: leaf, chosen) if size == user_size else batches.repeat_rows(chosen, size)
+        return nodes.map_leaves(lambda leaf: leaf, chosen) if size == user_size else batches.repeat_rows(chosen, size)
 
     return Rows(batch, heavy_draws=tuple(range(len(heaviest))))

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from batchfit._core.progress import Progress
-from batchfit._data.batches import is_array, leaves
-from batchfit._data.nodes import Batch
+from batchfit._data.nodes import Batch, is_array, leaves
 
 READ_FROM_A_STREAM = "the data did not start over: if it is a stream, the rows read here are gone from it"
 SCAN_SECONDS = 30.0

@@ -1,11 +1,11 @@
 """Memory that validation keeps from batch to batch, which no one step shows and no batch size changes."""
 
 import dataclasses
-import gc
 import math
 
 from batchfit._core.report import Finding
 from batchfit._core.units import format_bytes
+from batchfit._explain.growth import kept_by
 from batchfit._trial import meter
 from batchfit._trial.oom import is_oom
 from batchfit._trial.reading import DEVICE
@@ -69,17 +69,8 @@ def kept_by_validation(runner: Runner, size: int) -> Kept | None:
 
 
 def _kept_per_step(runner: Runner, size: int, least: float) -> float:
-    """The least of several steps, since the first ones may fill a cache."""
-    workload, device = runner.workload, runner.device
+    workload, device, draw = runner.workload, runner.device, runner.validation_draws[-1]
     with device.trial(survey=True):
         workload.start_validation(size)
-        growth, before = math.inf, device.held() or 0
-        for has_grown in (False, True, True, True):
-            device.wait(workload.val_step_with_hook(size)())
-            if has_grown:
-                gc.collect()  # it takes a moment, so it waits for a suspicion
-            now = device.held() or 0
-            growth, before = min(growth, now - before), now
-            if growth < least:
-                break
-    return growth
+        (kept,) = kept_by(lambda: workload.val_step_with_hook(size, draw)(), device, [(device.held, least)], repeats=3)
+    return kept

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import collections
-import itertools
-import statistics
 import time
 import warnings
 from collections.abc import Callable, Sequence
 
 from batchfit._core.errors import MemoryLeakWarning
 from batchfit._explain import findings
+from batchfit._explain.growth import steady_growth
 from batchfit._trial import host_memory
 from batchfit._trial.device import Device
 
@@ -41,12 +40,7 @@ class Trend:
     def bytes_per_step(self, windows: int) -> float | None:
         """The growth over the last `windows`, if it was steady."""
         floors = list(self._floors)[-windows - 1 :]
-        if len(floors) <= windows or floors[-1][1] - floors[0][1] < _SMALLEST_GROWTH:
-            return None
-        rates = [(now[1] - then[1]) / (now[0] - then[0]) for then, now in itertools.pairwise(floors)]
-        typical = statistics.median(rates)
-        # A cache fills ever more slowly.
-        return typical if min(rates) > 0.4 * typical and rates[-1] + rates[-2] > 0.7 * (rates[0] + rates[1]) else None
+        return steady_growth(floors, _SMALLEST_GROWTH) if len(floors) > windows else None
 
 
 class Watcher:

@@ -103,6 +103,8 @@ class Run:
     one_size_for_both: bool = False
     #: The rows that fit at a time, where validation keeps batches that do not.
     val_part_size: int | None = None
+    #: Why the data keeps its batches is also why the step must not get parts of them.
+    forbids_parts: bool = False
     search_notes: tuple[str, ...] = ()
 
     @property
@@ -145,5 +147,5 @@ class Run:
     def with_note(self, note: str) -> Run:
         return replace(self, search_notes=(*self.search_notes, note))
 
-    def keeping_user_batches(self, reason: str) -> Run:
-        return replace(self, data=replace(self.data, fixed=reason))
+    def keeping_user_batches(self, reason: str, forbids_parts: bool = False) -> Run:
+        return replace(self, data=replace(self.data, fixed=reason), forbids_parts=forbids_parts)

@@ -1,14 +1,11 @@
 """Says why splitting did not save a batch."""
 
-import itertools
-
 from batchfit._core.units import format_bytes
 from batchfit._explain import findings
+from batchfit._explain.growth import steady_growth
 from batchfit._recovery.gauge import FindDevices
 from batchfit._trial import host_memory
 
-#: Growth that goes on at rates this near to each other is a leak. A thaw or a cache is not so steady.
-_STEADY = 3
 _LEAST_INTERVALS = 3
 
 
@@ -30,10 +27,7 @@ class Held:
 
     def _leak_per_step(self) -> float | None:
         readings = self._readings[-_LEAST_INTERVALS - 1 :]
-        rates = [(now[1] - then[1]) / (now[0] - then[0]) for then, now in itertools.pairwise(readings)]
-        if len(rates) < _LEAST_INTERVALS or readings[-1][1] - readings[0][1] < host_memory.NOISE:
-            return None
-        return rates[-1] if 0 < max(rates) < _STEADY * min(rates) else None
+        return steady_growth(readings, host_memory.NOISE) if len(readings) > _LEAST_INTERVALS else None
 
     def leak(self) -> str | None:
         return f"The cause is a leak. {findings.leak(rate, None).message}" if (rate := self._leak_per_step()) else None

@@ -8,17 +8,18 @@ from typing import Any
 
 from batchfit._core.errors import warn
 from batchfit._core.recovery import Recovery
+from batchfit._data.batches import CannotSplitError
 from batchfit._data.nodes import Batch
-from batchfit._data.splitting import CannotSplitError
 from batchfit._recovery.attempt import Attempt, Policy
 from batchfit._recovery.by_length.cutter import Cut, Cutter
 from batchfit._recovery.causes import Held
 from batchfit._recovery.cut_attempt import CutAttempt
+from batchfit._recovery.execution import Execution
 from batchfit._recovery.gauge import FindDevices, Gauge, MemoryLimit
 from batchfit._recovery.intact import Keeper
 from batchfit._recovery.merging import Rules
 from batchfit._recovery.parts import Part, SplitBatch, Uncut, split_by_user
-from batchfit._recovery.shortage import Shortage, Splitting
+from batchfit._recovery.shortage import Shortage
 from batchfit._recovery.way import Way
 from batchfit._recovery.work import Work
 
@@ -35,15 +36,15 @@ class Executor:
         split_batch: SplitBatch | None,
         find_devices: FindDevices,
         stage: str = "training",
-        splitting: Splitting | None = None,
+        execution: Execution | None = None,
         memory_limit: MemoryLimit = None,
         verbose: bool = True,
         policy: Policy = Policy.RECOVERS,
         cutter: Cutter | None = None,
     ) -> None:
         self._recoveries, self._split_batch, self._stage, self._policy = recoveries, split_batch, stage, policy
-        self._splitting = splitting = splitting or Splitting()
-        self._planned, self._sized = splitting.way if stage == "training" else Way(), splitting.sized.get(stage)
+        self._execution = execution = execution or Execution()
+        self._planned, self._capacity = execution.way if stage == "training" else Way(), execution.capacity.get(stage)
         self._shortage, self._held, self._keeper = Shortage(), Held(find_devices), Keeper()
         self._rules = Rules(are_predictions=stage == "prediction")
         self._gauge = None if memory_limit is None else Gauge(find_devices, memory_limit)
@@ -53,8 +54,8 @@ class Executor:
 
     def as_part(self, batch: Batch, work: Work) -> Part:
         try:
-            if self._splitting.refusal:
-                raise CannotSplitError(self._splitting.refusal)
+            if self._execution.refusal:
+                raise CannotSplitError(self._execution.refusal)
             return split_by_user(batch, self._split_batch) if self._split_batch else work.as_part(batch)
         except CannotSplitError as reason:
             return Uncut(batch, str(reason))
@@ -80,12 +81,12 @@ class Executor:
         return cut and self._run_cut(cut, step, work, way, after_error)
 
     def _way_for(self, batch: Batch, whole: Callable[[], Part], work: Work) -> tuple[Way, bool]:
-        """And whether an earlier error has set it."""
-        if self._splitting.evidence:
-            work.trust(self._splitting.evidence)
+        """The way, and whether an earlier error has set it."""
+        if self._execution.evidence:
+            work.trust(self._execution.evidence)
         after_error = self._shortage.way_for(batch, may_relax=work.survives_errors())
         way = after_error or self._planned
-        if self._sized and (count := self._sized.parts_for(batch)) > 1:
+        if self._capacity and (count := self._capacity.parts_for(batch)) > 1:
             way = dataclasses.replace(way, rows=min(way.rows, math.ceil(whole().rows / count)))
         return way, after_error is not None
 
@@ -116,9 +117,9 @@ class Executor:
     def _measure(self, gauge: Gauge, batch: Batch, work: Work) -> None:
         """It runs the step more often than the user asked for, so not on a batch that a fit has shown to be small."""
         self._gauge, whole = None, self.as_part(batch, work)
-        if not isinstance(whole, Uncut) and whole.rows > max(1, self._splitting.rows_in_fit):
+        if not isinstance(whole, Uncut) and whole.rows > max(1, self._execution.rows_in_fit):
             with work.without_trace():
-                self._sized = gauge.sized(whole, work.numbers)
+                self._capacity = gauge.capacity(whole, work.numbers)
 
     def _warn_once(self, step: int, attempt: Attempt, work: Work) -> None:
         if not self._may_warn:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from batchfit._core.units import parse_bytes
+from batchfit._recovery.capacity import Capacity
 from batchfit._recovery.parts import Part
-from batchfit._recovery.shortage import Sized
 from batchfit._trial import host_memory
 from batchfit._trial.device import Device
 from batchfit._trial.oom import poisons_the_device
@@ -42,7 +42,7 @@ class Gauge:
                 factors.append(_SHARE * (budget - before) / max(1, peak - before))
         return returned, min(factors)
 
-    def sized(self, batch: Part, run: Callable[[Part], object]) -> Sized | None:
+    def capacity(self, batch: Part, run: Callable[[Part], object]) -> Capacity | None:
         """Runs larger and larger parts, none of which is expected to pass the limit. None if the step fails on one."""
         part = batch.split(max(1, batch.rows // 2))[0]
         try:
@@ -51,7 +51,7 @@ class Gauge:
                 headroom = self.measure(functools.partial(run, part))[1]
                 larger = batch.split(math.ceil(batch.rows / max(1, int(part.rows * min(_GROWTH, headroom)))))[0]
                 if not part.rows < larger.rows < batch.rows:
-                    return Sized.of([part.batch], headroom)
+                    return Capacity.of([part.batch], headroom)
                 part = larger
         except Exception as error:  # it may need its whole batch, and if it lacks memory the rescue will find that too
             if poisons_the_device(error):

@@ -1,13 +1,14 @@
 """Keeps a batch as it came, since a step may change it (`batch.pop("labels")`, `x /= 255`) before it fails."""
 
 import contextlib
+import copy
 import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from batchfit._data.nodes import Batch, holds_plain_values, node_of, shape_of
+from batchfit._data.nodes import Batch, is_array_or_column, is_plain_column, map_leaves, shape_of
 from batchfit._trial.objects import CONTAINERS, Undo, shallow_restorer, values_of
 
 
@@ -33,19 +34,16 @@ def write(array: Any, values: Any) -> None:
 
 def fresh(batch: Batch) -> Any:
     """A copy for a step to do with as it likes."""
-    if shape_of(batch) is not None:
-        return copied(batch)
-    if holds_plain_values(batch):
-        return list(batch)
-    node = node_of(batch)
-    return node.rebuilt(list(map(fresh, node.children))) if node else batch
+    return map_leaves(
+        lambda leaf: copy.copy(leaf) if is_plain_column(leaf) else copied(leaf), batch, is_leaf=is_array_or_column
+    )
 
 
 def _parts_of(value: Any) -> Iterator[Any]:
     """Its arrays, and the plain containers behind its nodes. No constructor is called, as this is done at each step."""
     if isinstance(value, (*CONTAINERS, tuple)):
         yield value
-        children = () if holds_plain_values(value) else value if isinstance(value, tuple) else values_of(value)
+        children = () if is_plain_column(value) else value if isinstance(value, tuple) else values_of(value)
         for child in children:
             yield from _parts_of(child)
     elif shape_of(value) is not None:
@@ -73,7 +71,7 @@ class Keeper:
                 self._keep_array(part)
         yield
         if not self._step_writes:
-            self._step_writes = self._was_written() or any(_differ(array, copy) for array, copy in self._copies)
+            self._step_writes = self._was_written() or any(_differ(array, saved) for array, saved in self._copies)
         self._is_first = False
         self._forget()
 
@@ -85,8 +83,8 @@ class Keeper:
         count = writes_to(array)
         if not (self._step_writes or (self._is_first and count is None)):
             self._counts.append((array, count))
-        elif (copy := copied(array)) is not array:
-            self._copies.append((array, copy))
+        elif (saved := copied(array)) is not array:
+            self._copies.append((array, saved))
 
     def _was_written(self) -> bool:
         return any(writes_to(array) != count for array, count in self._counts)
@@ -96,9 +94,9 @@ class Keeper:
         is_intact = not self._was_written()
         for restore in self._restorers:
             restore()
-        for array, copy in self._copies:
-            if _differ(array, copy):
-                write(array, copy)
+        for array, saved in self._copies:
+            if _differ(array, saved):
+                write(array, saved)
         self._forget()
         return is_intact
 
@@ -106,5 +104,5 @@ class Keeper:
         self._restorers, self._copies, self._counts = [], [], []
 
 
-def _differ(array: Any, copy: Any) -> bool:
-    return bool(((array != copy) & ((array == array) | (copy == copy))).any())  # NaN differs from itself
+def _differ(array: Any, saved: Any) -> bool:
+    return bool(((array != saved) & ((array == array) | (saved == saved))).any())  # NaN differs from itself

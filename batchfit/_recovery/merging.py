@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchfit._core.errors import BatchFitError
+from batchfit._data.array_ops import concatenate
 from batchfit._data.nodes import arrays_in, node_of, shape_of
 from batchfit._recovery.parts import Part
 
@@ -42,12 +43,6 @@ class Rule(enum.Enum):
     SUM = enum.auto()
     MAX = enum.auto()
     MIN = enum.auto()
-
-
-@functools.singledispatch
-def joined(array: Any, others: Sequence[Any], axis: int) -> Any:
-    """Frameworks register their types."""
-    return np.concatenate([array, *others], axis)
 
 
 def numbers_in(value: Any, path: Path = ()) -> Iterator[tuple[Path, float]]:
@@ -188,7 +183,7 @@ class Rules:
         return any(_disagree(self._ways[path], path, pieces) for path in open_paths)
 
     def shares_are_in_doubt(self, path: Path, parts: Sequence[Part]) -> bool:
-        """The same for a loss, before the parts have run."""
+        """Whether the remaining ways would weigh these parts' losses differently. No part need have run."""
         ways = [way for way in self._ways.get(path, ()) if way.rule in (Rule.MEAN, Rule.SUM)]
         if len(ways) < 2:
             return path not in self._ways
@@ -224,7 +219,9 @@ class Rules:
         parts, values = zip(*kept, strict=True)
         axes = max(self._axes.get(path, 0), *(len(shape_of(value) or ()) for value in values))
         if self._are_predictions and path not in self._ways and all(part.rows == 1 for part in parts):
-            axes += 1 not in (shape_of(values[0]) or ())  # no two rows fit, and predictions are not to be averaged
+            # No two rows fit, and predictions are not to be averaged.
+            has_rows_axis = 1 in (shape_of(values[0]) or ())
+            axes = axes if has_rows_axis else axes + 1
         values = [_unsqueezed(value, axes) if part.rows == 1 else value for part, value in kept]
         if shape_of(first := values[0]):
             return self._merged_arrays(parts, values, path)
@@ -259,7 +256,7 @@ class Rules:
             return self._merged_number(parts, arrays, path)
         if any(len(set(by_axis[axis])) > 1 or self.sums((*path, (_LENGTH, axis))) for axis in axes[1:]):
             raise _cannot_join(shapes)
-        together, order = joined(arrays[0], arrays[1:], axes[0]), _batchs_order(parts, by_axis[axes[0]])
+        together, order = concatenate(arrays[0], arrays[1:], axes[0]), _batchs_order(parts, by_axis[axes[0]])
         return together[(*[slice(None)] * axes[0], order)] if order else together
 
     def _merged_number(self, parts: Sequence[Part], values: Sequence[Any], path: Path) -> Any:

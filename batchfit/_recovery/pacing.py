@@ -3,6 +3,8 @@
 import dataclasses
 import math
 
+from batchfit._recovery.capacity import relative_memory
+
 #: How fast batches grow while there is room.
 _GROWTH = 4
 #: A size that has failed is tried again after so many calls. It doubles with each failure.
@@ -31,8 +33,8 @@ class Pacing:
             return 1
         nearest = min(self._limits, key=lambda level: (abs(level - heaviest.bit_length()), level))
         limit = self._limits[nearest]
-        # Memory may grow with the square of a row's length.
-        rows = limit.load / max(heaviest, limit.heaviest / 2) * min(1, limit.heaviest / heaviest)
+        # Much lighter rows may have costs that do not follow their weight.
+        rows = limit.load / limit.heaviest / max(1 / 2, relative_memory((1, heaviest), (1, limit.heaviest)))
         return max(1, min(self._most_rows, math.floor(rows + 1e-9)))
 
     def _limit_for(self, heaviest: int) -> _Limit:

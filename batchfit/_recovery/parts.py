@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from batchfit._core.errors import InputError
-from batchfit._data import splitting
+from batchfit._data import batches
 from batchfit._data.nodes import Batch
 
 SplitBatch = Callable[[Any, int], Iterable[Any]]
@@ -61,7 +61,7 @@ class Part(abc.ABC):
 
     @functools.cached_property
     def weight(self) -> int:
-        return max(self.rows, splitting.weight_of(self.batch))
+        return max(self.rows, batches.weight_of(self.batch))
 
 
 class Uncut(Part):
@@ -69,8 +69,8 @@ class Uncut(Part):
 
     def __init__(self, batch: Batch, reason: str) -> None:
         self._batch, self.reason, self.rows = batch, reason, 1
-        with contextlib.suppress(splitting.CannotSplitError):
-            self.rows = splitting.rows_of(batch)
+        with contextlib.suppress(batches.CannotSplitError):
+            self.rows = batches.rows_of(batch)
 
     @property
     def batch(self) -> Any:
@@ -95,14 +95,14 @@ class Slice(Part):
 
     @classmethod
     def of(cls, batch: Batch) -> Slice:
-        rows = splitting.rows_of(batch)
+        rows = batches.rows_of(batch)
         return cls(batch, rows, 0, rows)
 
     @property
     def batch(self) -> Any:
         if self.rows == self._all_rows:
             return self._whole
-        return splitting.cut(self._whole, self._all_rows, self._start, self._start + self.rows)
+        return batches.cut(self._whole, self._all_rows, self._start, self._start + self.rows)
 
     def split(self, count: int) -> list[Part]:
         count = min(count, self.rows)

@@ -123,7 +123,7 @@ class Work(abc.ABC):
         return {}
 
     def numbers_in(self, result: Any) -> Mapping[Path, float]:
-        """The same, of what `run` has returned."""
+        """The loss, and whatever else must be merged, in what `run` has returned."""
         return {}
 
     @abc.abstractmethod

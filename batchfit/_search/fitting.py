@@ -12,12 +12,13 @@ from batchfit._core.report import NothingFitsError
 from batchfit._core.units import counted
 from batchfit._data.batches import nbytes
 from batchfit._data.data import Harm, Mismatch
-from batchfit._explain import explain
+from batchfit._explain.nothing_fits import nothing_fits
+from batchfit._explain.reports import report_after
 from batchfit._plan.history import Request
 from batchfit._plan.run import Run, Sizes
 from batchfit._plan.space import Space, divisors
+from batchfit._recovery.execution import Execution
 from batchfit._recovery.parts import Part, Uncut
-from batchfit._recovery.shortage import Splitting
 from batchfit._recovery.way import ACCEPTING_PARTS, Evidence, Way
 from batchfit._recovery.work import Work
 from batchfit._search import agreement, in_parts, long_row, user_batches
@@ -37,7 +38,7 @@ _MOST_COMPARED_ROWS = 32
 class Fitted:
     #: At the size of the batches that the trainer draws.
     found: Found
-    splitting: Splitting
+    execution: Execution
     #: The most rows in one pass through the model, and the passes for one of those batches.
     passes: tuple[int, int]
 
@@ -64,7 +65,7 @@ class Fitting:
         self._workload, self._run, self._options = runner.workload, runner.workload.run, request.search_options
         self._gather, self._size = runner.workload.ranks.gather, found.size if found else 0
         self._recipe = recipe_of(request, self._run, space)
-        self._refusal = in_parts.refusal(runner, self._run.data.fixed, self._options)
+        self._refusal = in_parts.refusal(runner, self._options)
         self._problem = ""
 
     def fitted(self) -> Fitted | Mismatch:
@@ -89,16 +90,16 @@ class Fitting:
         unequal = agreement.unequal_steps_at(self._workload, self._space, size)
         return next(filter(None, self._gather(mismatch or unequal)), None)
 
-    def _as_found(self, size: int, splitting: Splitting, *notes: str) -> Fitted:
+    def _as_found(self, size: int, execution: Execution, *notes: str) -> Fitted:
         assert self._found
         found = dataclasses.replace(self._found, size=size, notes=(*self._found.notes, *notes))
-        return Fitted(found, dataclasses.replace(splitting, refusal=self._refusal), (size, 1))
+        return Fitted(found, dataclasses.replace(execution, refusal=self._refusal), (size, 1))
 
     def _merged(self) -> Fitted | Mismatch:
         recipe = self._recipe
         steps = max(count for count in divisors(recipe.accumulation_steps) if count * recipe.batch_size <= self._size)
         if steps == 1:
-            return self._as_found(recipe.batch_size, Splitting())
+            return self._as_found(recipe.batch_size, Execution())
         size = steps * recipe.batch_size
         evidence = self._regrouping(size)
         if reason := evidence.refusal or (evidence.drawback if evidence.least_rows > 1 else None):
@@ -107,7 +108,7 @@ class Fitting:
         parts = self._everyones(Ways(self._runner, self._options, size, self._refusal).look(size))
         if parts.refusal and not evidence.is_promised:
             return Mismatch(parts.refusal)
-        return self._as_found(size, Splitting(recipe=recipe, evidence=evidence if parts.refusal else None))
+        return self._as_found(size, Execution(recipe=recipe, evidence=evidence if parts.refusal else None))
 
     def _everyones(self, evidence: Evidence) -> Evidence:
         everyones = self._gather(dataclasses.replace(evidence, reduction=None))
@@ -167,10 +168,10 @@ class Fitting:
             return None
         notes = [_on_batch_norm(size)] if evidence.least_rows > 1 else []
         if size <= self._size:
-            return self._as_found(size, Splitting(recipe=self._recipe, evidence=evidence), *notes)
+            return self._as_found(size, Execution(recipe=self._recipe, evidence=evidence), *notes)
         fitted = self._in_a_way(size) or self._refuse()
         return dataclasses.replace(
-            fitted, splitting=dataclasses.replace(fitted.splitting, recipe=self._recipe, evidence=evidence)
+            fitted, execution=dataclasses.replace(fitted.execution, recipe=self._recipe, evidence=evidence)
         )
 
     def _usable(self) -> float:
@@ -241,19 +242,19 @@ class Fitting:
             (*found.notes, *_on_way(way, ways.evidence, rows, passes)),
             found.by_rank,
         )
-        return Fitted(found, Splitting(refusal=self._refusal, way=way), passes)
+        return Fitted(found, Execution(refusal=self._refusal, way=way), passes)
 
     def _refuse(self) -> Fitted:
         runner, rows = self._runner, self._recipe.batch_size
         if self._found or self._run.data.fixed:
             kept = f", and they cannot be resized: {self._run.data.fixed}" if self._run.data.fixed else ""
             whose = "Your own batches" if rows == self._run.batch_size else "Batches"
-            report = explain.report_after(runner, rows, has_recomputed=True)
+            report = report_after(runner, rows, has_recomputed=True)
             error = NothingFitsError(f"{whose} of {rows:,} do not fit{kept}. {self._problem}", report)
             error.__context__ = runner.step_error
             raise error from runner.error
         on_a_row = long_row.on_the_longest(runner, self._fits_by_single_rows)
-        raise explain.nothing_fits(runner, self._space, self._problem, on_a_row) from runner.error
+        raise nothing_fits(runner, self._space, self._problem, on_a_row) from runner.error
 
     def _fits_by_single_rows(self) -> bool:
         rows, workload = self._recipe.batch_size, self._workload

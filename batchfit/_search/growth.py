@@ -158,10 +158,9 @@ def _tried(runner: Runner, rows: int) -> StepFacts:
 
 def _step_facts(runner: Runner, fitting_size: int) -> StepFacts:
     """Every rank gets the same answer. `fitting_size` has run."""
-    workload, draw = runner.workload, runner.workload.draw
+    workload = runner.workload
     facts = _tried(runner, min(_MOST_ROWS, max(1, fitting_size // 2)))
     runner.roll_back()
-    workload.draw = draw
     return next((found for found in workload.ranks.gather(facts) if found.obstacle), facts)
 
 

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 from batchfit._core.options import Options
+from batchfit._data.batches import SEVERAL_ROWS_FOR_EACH, CannotSplitError, rows_of
 from batchfit._data.data import Data
 from batchfit._data.nodes import Batch
 from batchfit._data.padding import shapes_of
-from batchfit._data.splitting import SEVERAL_ROWS_FOR_EACH, CannotSplitError, rows_of
+from batchfit._recovery.capacity import Capacity
+from batchfit._recovery.execution import Execution
 from batchfit._recovery.parts import Part, Slice, split_by_user
-from batchfit._recovery.shortage import Sized, Splitting
-from batchfit._search import user_batches
 from batchfit._search.bracket import Found, runs
 from batchfit._trial import meter
 from batchfit._trial.oom import poisons_the_device
@@ -21,13 +21,13 @@ from batchfit._trial.runner import Runner
 _NO_ROOM = "XLA uses the weights up in each step, and there is no room to keep them, so an error would end the run"
 
 
-def refusal(runner: Runner, reason: str | None, options: Options) -> str | None:
-    """`reason` is why the batches are kept. It may show that a step would go wrong on a part, without an error."""
+def refusal(runner: Runner, options: Options) -> str | None:
+    """Why a step would go wrong on a part of a batch, without an error."""
     run = runner.workload.run
     if options.split_batch or not (runner.workload.can_split or runner.workload.has_executor):
         return None
-    if reason in (user_batches.ROWS_ARE_NOT_FIRST, user_batches.has_a_constant(run.batch_size or 0)):
-        return reason
+    if run.forbids_parts:
+        return run.data.fixed
     return SEVERAL_ROWS_FOR_EACH if _rows_for_each_sample(run.data) > 1 else None
 
 
@@ -101,15 +101,15 @@ def for_validation(runner: Runner, options: Options) -> bool:
     return size is not None
 
 
-def for_the_run(runner: Runner, found: Found, options: Options, fitted: Splitting) -> Splitting:
-    workload, run, sized = runner.workload, runner.workload.run, {}
+def for_the_run(runner: Runner, found: Found, options: Options, fitted: Execution) -> Execution:
+    workload, run, capacity = runner.workload, runner.workload.run, {}
     answer = next(trial for trial in reversed(runner.training) if trial.batch_size == found.size)
     if not workload.survives_errors(meter.spare_bytes(answer.readings)) and not fitted.way.has_parts:
         workload.run = run.with_note(_NO_ROOM)
-        sized["training"] = Sized.of(run.data.batch(found.size, draw) for draw in runner.draws)
+        capacity["training"] = Capacity.of(run.data.batch(found.size, draw) for draw in runner.draws)
     if run.validation and run.val_part_size:
         draws = run.validation.trial_rows.heavy_draws
-        sized["validation"] = Sized.of(run.validation.batch(run.val_part_size, draw) for draw in draws)
+        capacity["validation"] = Capacity.of(run.validation.batch(run.val_part_size, draw) for draw in draws)
     is_cut = options.by_length and workload.has_executor and not run.data.trial_rows.unpadded
     longest = shapes_of(run.data.batch(found.size, runner.draws[0])) if is_cut else None
-    return dataclasses.replace(fitted, sized=sized, refusal=refusal(runner, run.data.fixed, options), longest=longest)
+    return dataclasses.replace(fitted, capacity=capacity, refusal=refusal(runner, options), longest=longest)

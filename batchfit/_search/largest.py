@@ -9,7 +9,8 @@ from batchfit._core.report import NothingFitsError
 from batchfit._data.batches import LARGEST_BATCH
 from batchfit._data.heaviest import RARE_EPOCHS
 from batchfit._data.rows import RARE_DRAWS
-from batchfit._explain import explain
+from batchfit._explain.nothing_fits import fixed_batch, nothing_fits
+from batchfit._explain.reports import report_after
 from batchfit._plan.space import Space, training_space
 from batchfit._search import accumulation, content, orders, user_batches
 from batchfit._search.bracket import UNCERTAIN_EDGE, Found, runs, search, surveying
@@ -36,7 +37,7 @@ def largest_safe(
             runner.workload.run, runner.step_error = runner.workload.run.keeping_user_batches(reason), error
             traceback.clear_frames(error.__traceback__)
             return _user_size(runner, options)
-        if report := explain.fixed_batch(runner, error):
+        if report := fixed_batch(runner, error):
             raise NothingFitsError(report.findings[0].message, report) from error
         raise
     found = found and content.for_heavier_batches(runner, space, found, options)
@@ -70,7 +71,7 @@ def _user_size(runner: Runner, options: Options) -> Found | None:
     raise NothingFitsError(
         f"Your own batches of {space.maximum:,} do not fit, and they cannot be resized: {run.data.fixed}. "
         "Make the data with a smaller batch size.",
-        explain.report_after(runner, space.maximum),
+        report_after(runner, space.maximum),
     ) from runner.error
 
 
@@ -117,6 +118,6 @@ def _in_any_order(runner: Runner, space: Space, found: Found, options: Options) 
     lower = dataclasses.replace(space, maximum=size, capped_by="memory")
     if not trains(runner, size, options):
         if not (smaller := search(runner.train, lower, options)):
-            raise explain.nothing_fits(runner, lower) from runner.error
+            raise nothing_fits(runner, lower) from runner.error
         size = smaller.size
     return Found(size, "memory", found.max_fit, found.limit, (reason,))

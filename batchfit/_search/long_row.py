@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 
-from batchfit._data.splitting import shortened, width_of
+from batchfit._data.batches import shortened, width_of
 from batchfit._recovery.long_row import longest_that_fits, on_a_long_row
 from batchfit._trial.oom import poisons_the_device
 from batchfit._trial.runner import Runner

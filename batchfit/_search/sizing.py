@@ -12,12 +12,12 @@ from batchfit._core.result import LimitedBy
 from batchfit._core.trial import Trial
 from batchfit._core.units import parse_bytes
 from batchfit._data.data import Harm, Mismatch
-from batchfit._explain import explain
+from batchfit._explain.nothing_fits import nothing_fits, refuse_if_hopeless
 from batchfit._plan.history import Request
 from batchfit._plan.rates import RateRule
 from batchfit._plan.run import Run, Sizes
 from batchfit._plan.space import Space, training_space
-from batchfit._recovery.shortage import Splitting
+from batchfit._recovery.execution import Execution
 from batchfit._recovery.way import Way
 from batchfit._search import (
     accumulation,
@@ -57,7 +57,7 @@ class Limits:
     budget_bytes: int | None
     throughput: tuple[tuple[int, float], ...]
     notes: tuple[str, ...]
-    splitting: Splitting
+    execution: Execution
     #: The size is not the user's own, and a batch's rows tell whether it has that size.
     has_countable_rows: bool = False
 
@@ -108,7 +108,7 @@ def _search(workload: Workload, request: Request, progress: Progress, remembered
     agreement.refuse_unlike_ranks(workload)
     _refuse_what_cannot_work(workload.run, request)
     limit = None if options.memory_limit is None else parse_bytes(options.memory_limit, workload.device.total())
-    explain.refuse_if_hopeless(workload, options, limit)
+    refuse_if_hopeless(workload, options, limit)
     with trials_on(workload, limit, options, progress) as runner:
         remembered.open(runner, options, first_size(training_space(options, workload.run)))
         try:
@@ -119,13 +119,13 @@ def _search(workload: Workload, request: Request, progress: Progress, remembered
         finally:
             workload.under_step = None
         found = fitted.found
-        splitting = in_parts.for_the_run(runner, found, options, fitted.splitting)
+        execution = in_parts.for_the_run(runner, found, options, fitted.execution)
         space = training_space(options, workload.run)
         sizes = space.sizes_at(space.maximum if found.limited_by == "own_batches" else found.size, workload.run)
         on_answer = notes.on_answer(runner, found, sizes, space, request)  # while the model is in training's mode
         is_resized = workload.has_executor and sizes.batch_size != workload.run.batch_size
         has_countable_rows = is_resized and in_parts.has_a_row_for_each_sample(workload.run.data, sizes.batch_size)
-    remembered.save(sizes, has_way=splitting.way != Way())
+    remembered.save(sizes, has_way=execution.way != Way())
     answer = next(trial for trial in reversed(runner.training) if trial.batch_size == found.size)
     other_bound = notes.bound_beside_the_device(runner, found)
     is_imposed = request.kept and (
@@ -151,7 +151,7 @@ def _search(workload: Workload, request: Request, progress: Progress, remembered
         None if other_bound else meter.budget_of(answer.readings, runner.device),
         tuple(sorted(speeds.items())),
         (*runner.notes, *found.notes, *other_bound, *on_answer, *remembered.note),
-        splitting,
+        execution,
         has_countable_rows,
     )
 
@@ -196,7 +196,7 @@ def _with_the_executor(
         accumulation.make_room(runner)
         return None
     if isinstance(fitted := fitting.Fitting(runner, request, space, found, remembered).fitted(), Mismatch):
-        workload.run = workload.run.keeping_user_batches(fitted.reason)
+        workload.run = workload.run.keeping_user_batches(fitted.reason, fitted.forbids_parts)
         return None
     with_validation = _with_validation(runner, space, fitted.found, options, remembered, may_shrink=False)
     agreed, val_size, _ = agreement.agreed(runner, space, *with_validation, options, is_settled=True)
@@ -211,7 +211,7 @@ def _by_size_alone(
     if on_this_rank is None:
         advice = fitting.what_would_fit(runner, request, space.at_least(1) or 1) if workload.can_recompute else ""
         on_row = None if space.minimum > 1 else long_row.on_the_longest(runner, lambda: runner.train_apart(1, 1).fits)
-        raise explain.nothing_fits(runner, space, advice, on_row) from runner.error
+        raise nothing_fits(runner, space, advice, on_row) from runner.error
     with_validation = _with_validation(runner, space, on_this_rank, options, remembered, may_shrink=True)
     found, val_size, unequal = agreement.agreed(runner, space, *with_validation, options, is_settled=False)
     mismatches = workload.ranks.gather(unequal or user_batches.mismatch_at(runner, found.size))
@@ -222,7 +222,7 @@ def _by_size_alone(
     if accumulation.lacks_room(runner, adds_up=found.size < (space.divides or 0)):
         accumulation.make_room(runner)
         return None
-    return fitting.Fitted(found, Splitting(), (found.size, 1)), val_size
+    return fitting.Fitted(found, Execution(), (found.size, 1)), val_size
 
 
 def _unless_user_batches_are_kept(
@@ -236,7 +236,7 @@ def _unless_user_batches_are_kept(
     if needs_user_size and not all(gather(_user_size_is_possible(runner, space, found, options))):
         warn(note := f"your own batch size of {user_size:,} cannot be kept here, though {mismatch.reason}")
         return dataclasses.replace(found, notes=(*found.notes, note))
-    workload.run = workload.run.keeping_user_batches(mismatch.reason)
+    workload.run = workload.run.keeping_user_batches(mismatch.reason, mismatch.forbids_parts)
     return found
 
 
@@ -259,7 +259,7 @@ def _fast_enough(
         return found, {}
     runner.snapshot.stop_watching()  # it would add its own time to each op
     with runner.device.trial(survey=False):
-        timer = throughput.step_timer(runner.workload, progress)
+        timer = throughput.step_timer(runner.workload, runner.draw, progress)
         fast, speeds = throughput.smallest_fast_size(timer, space, found.size)
     if fast < found.size and largest.trains(runner, fast, options):
         found = dataclasses.replace(found, size=fast, limited_by="throughput")

@@ -74,13 +74,13 @@ def _play_off(step_seconds: Callable[[list[int]], list[float]], speeds: dict[int
     return dict(zip(sizes, (best * scores / scores.max()).tolist(), strict=True))
 
 
-def step_timer(workload: Workload, progress: Progress) -> Callable[[list[int]], list[float]]:
+def step_timer(workload: Workload, draw: int, progress: Progress) -> Callable[[list[int]], list[float]]:
     """Times plain steps, with batch building, compilation and warm-up left out."""
     warm: set[int] = set()
 
     def quickest_step(size: int) -> float:
         progress.busy(f"timing batch {size:,}")
-        step = workload.train_step(size)
+        step = workload.train_step(size, draw)
         if size not in warm:
             warm.add(size)
             workload.device.wait(step())

@@ -11,12 +11,6 @@ from batchfit._trial.oom import Verdict, classify, poisons_the_device
 from batchfit._trial.runner import Runner
 from batchfit._trial.workload import LayerInputs
 
-ROWS_ARE_NOT_FIRST = "the step does not use the first axis of a batch as its rows"
-
-
-def has_a_constant(rows: int | None) -> str:
-    return f"the step gives a layer {rows:,} rows whatever the batch has"
-
 
 def user_size_runs(runner: Runner, options: Options) -> bool:
     """On the batches that the user's run would draw."""
@@ -37,7 +31,7 @@ def mismatch_at(runner: Runner, size: int, is_exact: bool = False) -> Mismatch |
     """What would not be the user's run at `size`, in the data or in the step."""
     run = runner.workload.run
     if run.data.fixed:
-        return Mismatch(run.data.fixed, Harm.FAILURE)
+        return Mismatch(run.data.fixed, Harm.FAILURE, run.forbids_parts)
     if run.batch_size in (None, size):
         return None
     mismatch = run.data.check(size * run.devices, False) or (is_exact and run.data.check(size * run.devices, True))
@@ -48,13 +42,17 @@ def _constant_in_the_step(runner: Runner) -> Mismatch | None:
     run = runner.workload.run
     passed = {trial.batch_size for trial in runner.training if trial.fits}
     sizes = sorted(passed, key=lambda size: (size == run.batch_size, size))  # the own size tells least
-    if len(sizes) < 2 or not runner.workload.trains or len(seen := runner.workload.layer_inputs(sizes)) < 2:
+    if (
+        len(sizes) < 2
+        or not runner.workload.trains
+        or len(seen := runner.workload.layer_inputs(sizes, runner.draw)) < 2
+    ):
         return None
     if seen[0] and seen[0] == seen[1] and all(None not in shape for _, shape in seen[0]):
-        return Mismatch(ROWS_ARE_NOT_FIRST)
+        return Mismatch("the step does not use the first axis of a batch as its rows", forbids_parts=True)
     user_size = run.batch_size or 0
     if _mixes_in_a_constant(seen[0], seen[1], user_size) or _joins_a_constant(seen[0], user_size, sizes):
-        return Mismatch(has_a_constant(user_size))
+        return Mismatch(f"the step gives a layer {user_size:,} rows whatever the batch has", forbids_parts=True)
     return None
 
 
@@ -71,7 +69,7 @@ def _mixes_in_a_constant(one: LayerInputs, other: LayerInputs, user_size: int) -
 
 
 def _joins_a_constant(seen: LayerInputs, user_size: int, sizes: list[int]) -> bool:
-    """As above, where real and fake rows go through the critic in one array."""
+    """Whether a layer gets the batch joined to `user_size` more rows, as a critic gets real and fake ones."""
     rows = {shape[0] for _, shape in seen if len(shape) > 1}
     return user_size in rows and any(user_size + size in rows for size in sizes if size != user_size)
 

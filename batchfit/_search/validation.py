@@ -7,8 +7,8 @@ from batchfit._core.errors import MemoryLeakWarning, warn
 from batchfit._core.options import Options
 from batchfit._core.report import NothingFitsError
 from batchfit._data.data import Harm
-from batchfit._explain import explain
 from batchfit._explain.kept import kept_by_validation
+from batchfit._explain.reports import report_after
 from batchfit._plan.run import Run
 from batchfit._plan.space import Space, divisors
 from batchfit._search import in_parts, user_batches
@@ -130,6 +130,6 @@ def does_not_fit(runner: Runner, problem: str, fix: str = "") -> NothingFitsErro
     largest = max(trial.batch_size for trial in runner.training if trial.fits)
     fix = fix or "Look for what the validation step keeps or computes that training does not, or shorten its rows."
     message = f"Training fits at batch size {largest:,}, but validation {problem}. {fix}"
-    error = NothingFitsError(message, explain.report_after(runner, largest))
+    error = NothingFitsError(message, report_after(runner, largest))
     error.__cause__ = runner.error
     return error

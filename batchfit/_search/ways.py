@@ -10,9 +10,9 @@ from batchfit._core.options import Options
 from batchfit._data.nodes import Batch
 from batchfit._recovery import ladder
 from batchfit._recovery.attempt import Policy
+from batchfit._recovery.execution import Execution
 from batchfit._recovery.executor import Executor
 from batchfit._recovery.parts import Part
-from batchfit._recovery.shortage import Splitting
 from batchfit._recovery.way import ACCEPTING_PARTS, Evidence, Way
 from batchfit._recovery.work import CannotRecoverError, DoesNotAddUpError, Work
 from batchfit._search.remembered import Remembered
@@ -43,8 +43,8 @@ class Ways:
         self.problem = ""
 
     def _executor(self, way: Way) -> Executor:
-        splitting = Splitting(refusal=self._refusal, way=way, evidence=self.evidence)
-        return Executor([], self._options.split_batch, list, splitting=splitting, verbose=False, policy=Policy.TRIAL)
+        execution = Execution(refusal=self._refusal, way=way, evidence=self.evidence)
+        return Executor([], self._options.split_batch, list, execution=execution, verbose=False, policy=Policy.TRIAL)
 
     def ask(self, question: Callable[[Part, Work], Value]) -> Value:
         """From inside a train step, which is then abandoned."""
@@ -59,7 +59,7 @@ class Ways:
         workload.under_step, workload.accumulates = instead, False  # FSDP gives no gradients while it accumulates
         try:
             self._runner.roll_back()
-            workload.train_step(self._rows)()
+            workload.train_step(self._rows, self._runner.draw)()
         except _AnswerError as answer:
             return answer.args[0]
         finally:

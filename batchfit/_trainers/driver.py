@@ -72,11 +72,11 @@ class Decision:
         validation = self.run.validation
         if val_size and validation and not (validation.fixed or validation.check(size * self.run.devices, True)):
             val_size = min(size, val_size)
-        splitting = dataclasses.replace(self.limits.splitting, recipe=None, evidence=None)
+        execution = dataclasses.replace(self.limits.execution, recipe=None, evidence=None)
         parts = math.ceil(size / min(size, self.limits.passes[0])) if self.limits.passes[1] > 1 else 1
         passes = math.ceil(size / parts), parts
         limits = dataclasses.replace(
-            self.limits, sizes=sizes, passes=passes, val_batch_size=val_size, splitting=splitting
+            self.limits, sizes=sizes, passes=passes, val_batch_size=val_size, execution=execution
         )
         return Decision(self.request, self.run, limits, Plan.by_rule(sizes, self.plan.rule))
 
@@ -122,7 +122,7 @@ class Decision:
             budget_bytes=limits.budget_bytes,
             throughput=limits.throughput,
             notes=(*limits.notes, *self._on_updates(pace), *notes),
-            recomputed=tuple(module.label for module in limits.splitting.way.recomputed),
+            recomputed=tuple(module.label for module in limits.execution.way.recomputed),
         )
 
 
@@ -130,7 +130,7 @@ def decide(workload: Workload, options: Options, progress: Progress, history: Hi
     """Changes nothing, so a refusal here leaves the run as it was."""
     request = Request.after(history, options, workload.run)
     limits = find_limits(workload, request, progress)
-    plan = request.plan(limits.sizes, limits.limited_by, workload.run, limits.splitting.recipe)
+    plan = request.plan(limits.sizes, limits.limited_by, workload.run, limits.execution.recipe)
     decision = Decision(request, workload.run, limits, plan)
     if workload.has_executor and is_dry_run():
         _report_and_exit(decision, workload, progress)

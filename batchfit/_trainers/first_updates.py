@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 
 from batchfit._core.errors import NotAsPlannedError
+from batchfit._data.batches import CannotSplitError, rows_of
 from batchfit._data.nodes import Batch
-from batchfit._data.splitting import CannotSplitError, rows_of
 from batchfit._trainers.driver import Decision
 
 #: One batch may be an epoch's last, and a collate function may drop some rows.

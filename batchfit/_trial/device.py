@@ -79,7 +79,7 @@ class Device:
         return None
 
     def held(self) -> int | None:
-        """The same, for when it may take time."""
+        """Bytes that tensors hold now. Unlike `in_use`, it may be slow."""
         return self.in_use()
 
     def resident(self) -> int:

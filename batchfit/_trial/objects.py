@@ -31,7 +31,7 @@ def holds_state(value: object) -> bool:
 
 
 def is_stateful_class(kind: type) -> bool:
-    """The same, where there is no time to look at what may be data."""
+    """Whether to look inside its objects, where there is no time for any that may be data."""
     return _is_made_of_state(kind) or (_is_plain(kind) and not _may_hold_data(kind))
 
 

@@ -107,7 +107,13 @@ class _Copier:
                 pending.append(_attributes_of(value))
         self._items_left, self._bytes_left = items, nbytes
         self._saved |= seen
-        return lambda: all(tensor._version == version for tensor, version in tensors) and [undo() for undo in undos]
+
+        def restore() -> None:
+            if all(tensor._version == version for tensor, version in tensors):
+                for undo in undos:
+                    undo()
+
+        return restore
 
 
 def _save_orders(sampler: object, snapshot: Snapshot) -> None:

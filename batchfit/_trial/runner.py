@@ -78,26 +78,35 @@ class Runner:
         self.set_aside += self.training
         self.training.clear()
 
-    def _single_step(self, size: int) -> Step:
-        return self._on_draws(lambda: self.workload.train_once(size), self.draws)
+    @property
+    def draw(self) -> int:
+        """For a step outside the trials."""
+        return self.draws[-1]
+
+    @property
+    def validation_draws(self) -> Sequence[int]:
+        assert self.workload.run.validation
+        return self.workload.run.validation.trial_rows.heavy_draws
+
+    def _single_step(self, size: int, draws: Sequence[int] = ()) -> Step:
+        return self._on_draws(functools.partial(self.workload.train_once, size), draws or self.draws)
 
     def _loop(self, size: int) -> Step:
         return self._on_draws(self.workload.train_loop(size), self.draws)
 
-    def _on_draws(self, step: Step, draws: Sequence[int]) -> Step:
+    def _on_draws(self, step: Callable[[int], object], draws: Sequence[int]) -> Step:
         def steps() -> object:
-            for self.workload.draw in draws[:-1]:
-                self.device.wait(step())
-            self.workload.draw = draws[-1]
-            return step()
+            for draw in draws[:-1]:
+                self.device.wait(step(draw))
+            return step(draws[-1])
 
         return steps
 
     def look_at(self, size: int, draw: int) -> MeasuredTrial:
         """One more step at a size that has run, on another batch. The search does not learn from it."""
-        make_step = functools.partial(self._on_draws, lambda: self.workload.train_once(size), [draw])
+        make_step = functools.partial(self._single_step, draws=[draw])
         steps, self._has_stepped = 1 if self._has_stepped else 2, True
-        trial = self._try("batch", lambda _: make_step(), size, steps, [], survey=True, is_shown=False)
+        trial = self._try("batch", make_step, size, steps, [], survey=True, is_shown=False)
         return trial or self.look_at(size, draw)
 
     def train_with_all_ranks(self, size: int, steps: int) -> Joint:
@@ -110,8 +119,7 @@ class Runner:
         def work() -> None:
             step = self.workload.train_loop(size)
             for draw in itertools.islice(itertools.cycle(self.draws), count):
-                self.workload.draw = draw
-                self.device.wait(step())
+                self.device.wait(step(draw))
 
         with self.device.trial(survey=False):
             ending = ranks.in_lockstep(work)
@@ -126,15 +134,14 @@ class Runner:
         return trial or self.validate(size, steps, survey, confirming)
 
     def _validation_step(self, size: int) -> Step:
-        assert self.workload.run.validation
         not_started = [size]
 
-        def step() -> object:
+        def step(draw: int) -> object:
             if not_started:
                 self.workload.start_validation(not_started.pop())
-            return self.device.run(self.workload.val_step(size))
+            return self.device.run(self.workload.val_step(size, draw))
 
-        return self._on_draws(step, self.workload.run.validation.trial_rows.heavy_draws)
+        return self._on_draws(step, self.validation_draws)
 
     def reorder(self, size: int, recompile: bool) -> MeasuredTrial:
         """A step that the search does not learn from, since its ops may be in another order."""
@@ -248,7 +255,7 @@ class Runner:
     def _calls_at(self, size: int) -> list[Call]:
         """As many as the step gets through. A trial will meet any error again, and judge it."""
         calls, callers_error = list[Call](), sys.exception()
-        self.workload.draw, self.workload.under_step, under_step = 0, None, self.workload.under_step
+        self.workload.under_step, under_step = None, self.workload.under_step
         try:
             with self.device.trial(survey=True):
                 self.workload.note_calls(size, calls)

@@ -70,31 +70,29 @@ class Workload(abc.ABC):
     promises_accumulation = False
     #: Where it is set, a train step gets its gradients from this. It takes the batch, and the step as a `Work`.
     under_step: Callable[[Any, Any], Any] | None = None
-    #: Which of the data's batches the next step gets.
-    draw = 0
 
     @abc.abstractmethod
-    def train_step(self, size: int) -> Step:
-        """Build a batch of exactly `size` rows, and return a function that trains on it."""
+    def train_step(self, size: int, draw: int) -> Step:
+        """Build the data's batch of that draw, with exactly `size` rows, and return a function that trains on it."""
 
-    def train_once(self, size: int) -> object:
-        return self.device.run(self.train_step(size))
+    def train_once(self, size: int, draw: int) -> object:
+        return self.device.run(self.train_step(size, draw))
 
-    def train_loop(self, size: int) -> Step:
-        """A function that builds a batch and trains on it, and keeps between its calls what a loop would."""
-        return lambda: self.train_once(size)
+    def train_loop(self, size: int) -> Callable[[int], object]:
+        """A function that builds a draw's batch and trains on it, and keeps between its calls what a loop would."""
+        return lambda draw: self.train_once(size, draw)
 
-    def val_step(self, size: int) -> Step:
+    def val_step(self, size: int, draw: int) -> Step:
         raise NotImplementedError("only a workload whose run validates is asked for this")
 
-    def val_step_with_hook(self, size: int) -> Step:
+    def val_step_with_hook(self, size: int, draw: int) -> Step:
         """`val_step`, and then what the user's model does with its output, which may be to keep it."""
-        return self.val_step(size)
+        return self.val_step(size, draw)
 
     def start_validation(self, size: int) -> None:  # noqa: B027 - optional
         """Called before each series of validation steps."""
 
-    def layer_inputs(self, sizes: Sequence[int]) -> list[LayerInputs]:
+    def layer_inputs(self, sizes: Sequence[int], draw: int) -> list[LayerInputs]:
         """Of train steps at two of these sizes, which have all run. Empty where that cannot be seen."""
         return []
 
@@ -145,7 +143,7 @@ class Workload(abc.ABC):
         return self.run.data.batches_per_epoch(sizes.global_batch_size)
 
     def val_batches(self, size: int) -> Hashable:
-        """The same, of validation."""
+        """The count of validation's batches, which ranks must have in common too."""
         assert self.run.validation
         return self.run.validation.batches_per_epoch(size * self.run.devices)
 

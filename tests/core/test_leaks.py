@@ -59,6 +59,7 @@ def test_a_fast_leak_is_reported_before_the_crash_even_in_the_first_epoch(watch)
         pytest.param(lambda step: min(step, 20) * 100 * MIB, id="warm-up"),
         pytest.param(lambda step: min(step, 100) * MIB, id="a cache that fills"),
         pytest.param(lambda step: 2000 * MIB * (1 - 0.99**step), id="a cache that fills ever more slowly"),
+        pytest.param(lambda step: step * 1024 + (step > 500) * 15_900 * MIB, id="a thaw, after a list of losses"),
         pytest.param(lambda step: random.Random(step).uniform(100, 900) * MIB, id="ragged batches"),
         pytest.param(lambda step: (100 + 500 * (step % 50 > 44) + 300 * (step > 44)) * MIB, id="validation"),
     ],

@@ -39,7 +39,7 @@ class Reordered(Workload):
         self.compilations += 1
         self._per_row = next(self._orders)
 
-    def train_step(self, size):
+    def train_step(self, size, draw):
         return lambda: self._per_row * size**self._power
 
     def save(self):
@@ -79,7 +79,7 @@ def test_quadratic_memory_is_not_taken_for_a_heavier_order():
 
 def test_scratch_space_that_comes_and_goes_is_not_taken_for_a_heavier_order():
     class WithScratch(Reordered):
-        def train_step(self, size):
+        def train_step(self, size, draw):
             return lambda: max(100 * size, 5000 * (size > 2 and self.compilations % 2))
 
     assert find(WithScratch(100)).batch_size >= 0.85 * BUDGET / 100

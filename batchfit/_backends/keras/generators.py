@@ -11,7 +11,7 @@ import numpy as np
 from batchfit._backends.keras import regrouping
 from batchfit._backends.ready_made import MOST_BATCHES_DRAWN_AHEAD, Survey, counted, regrouping_check
 from batchfit._core.errors import InputError
-from batchfit._data import batches
+from batchfit._data import batches, nodes
 from batchfit._data.data import Data
 from batchfit._data.scan import Scan
 
@@ -20,7 +20,7 @@ def from_generator(stream: Iterator[Any], scan: Scan) -> Data:
     """The batches that are drawn here are kept, and come first in the resized generator."""
     # A generator may fill the same buffers again, so what is kept is a copy.
     copies = (
-        batches.map_leaves(lambda leaf: np.array(leaf) if isinstance(leaf, np.ndarray) else leaf, batch)
+        nodes.map_leaves(lambda leaf: np.array(leaf) if isinstance(leaf, np.ndarray) else leaf, batch)
         for batch in stream
     )
     scan.progress.streams_drawn_from += 1

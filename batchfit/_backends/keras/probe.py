@@ -80,7 +80,9 @@ class GradientProbe(KerasProbe):
             for expected, found in zip(of_padded, gradients, strict=True):
                 if not np.linalg.norm(expected - found) <= self.tolerance * (np.linalg.norm(expected) + typical):
                     raise DoesNotAddUpError("the gradient depends on the padding")
-            if not all(np.allclose(*pair, self.tolerance**1.5, 0) for pair in zip(padded_metrics, metrics, strict=True)):
+            if not all(
+                np.allclose(*pair, self.tolerance**1.5, 0) for pair in zip(padded_metrics, metrics, strict=True)
+            ):
                 raise DoesNotAddUpError("a metric depends on the padding")
         has_padded_targets = (
             shapes_of(padded[1:]) != shapes_of(trimmed[0][1:]) if isinstance(padded, tuple | list) else True

@@ -14,7 +14,7 @@ from batchfit._backends import registry
 from batchfit._backends.keras import regrouping
 from batchfit._backends.ready_made import Survey, regrouping_check, size_of
 from batchfit._core.errors import InputError
-from batchfit._data import batches, layout
+from batchfit._data import array_ops, batches, layout, nodes
 from batchfit._data.data import Data, Harm, Mismatch, other_rows
 from batchfit._data.nodes import Batch
 from batchfit._data.scan import Scan, extents, spread_over
@@ -27,8 +27,8 @@ _BATCHES_OF_A_STREAM = 4
 
 def _labels_of(batch: Batch) -> list[Any]:
     """Copies of its narrow columns. Wide ones, such as images, are often drawn at random."""
-    columns = (leaf for leaf in batches.leaves(batch) if batches.is_array(leaf) and len(leaf.shape) <= 2)
-    return [np.array(batches.as_numpy(column)) for column in columns]
+    columns = (leaf for leaf in nodes.leaves(batch) if nodes.is_array(leaf) and len(leaf.shape) <= 2)
+    return [np.array(array_ops.as_numpy(column)) for column in columns]
 
 
 def _follows_its_index(dataset: Any) -> bool:

@@ -9,13 +9,13 @@ import keras
 import numpy as np
 
 from batchfit._core.errors import InputError
-from batchfit._data import batches
+from batchfit._data import array_ops, batches
 from batchfit._data.layout import row_shapes
 
 
 def _join(parts: Sequence[Any], start: int, stop: int | None) -> Any:
     def join(*leaves: Any) -> Any:
-        return None if leaves[0] is None else np.concatenate(list(map(batches.as_numpy, leaves)))[start:stop]
+        return None if leaves[0] is None else np.concatenate(list(map(array_ops.as_numpy, leaves)))[start:stop]
 
     return keras.tree.map_structure(join, *parts)
 

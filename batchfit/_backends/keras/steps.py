@@ -15,7 +15,7 @@ from batchfit._backends.keras import internals, updates
 from batchfit._backends.keras.isolation import SMALL_BYTES
 from batchfit._backends.keras.state import variables_in
 from batchfit._core.errors import InputError
-from batchfit._data import batches
+from batchfit._data import array_ops, nodes
 from batchfit._data.nodes import Batch
 from batchfit._data.scan import is_text
 from batchfit._trial.device import Device, Step
@@ -102,7 +102,7 @@ class Backend:
                 return leaf
             return self._tensor(leaf.astype(keras.config.floatx()) if leaf.dtype == np.float64 else leaf)
 
-        return batches.map_leaves(convert, rows)
+        return nodes.map_leaves(convert, rows)
 
     def _tensor(self, array: Any) -> Any:
         return keras.ops.convert_to_tensor(array)
@@ -154,11 +154,11 @@ class TensorFlowBackend(Backend):
 
     def copied_bytes(self, arrays: Any) -> list[int]:
         def nbytes(array: Any) -> int:
-            one_row = self.tensors(batches.as_numpy(batches.take(array, np.arange(1))))
+            one_row = self.tensors(array_ops.as_numpy(array_ops.take(array, np.arange(1))))
             return one_row.shape.num_elements() * one_row.dtype.size * array.shape[0]
 
         # Tensors are there already, sparse matrices take little, and text stays on the host.
-        dense = (leaf for leaf in batches.leaves(arrays) if batches.is_array(leaf) and hasattr(leaf, "__array__"))
+        dense = (leaf for leaf in nodes.leaves(arrays) if nodes.is_array(leaf) and hasattr(leaf, "__array__"))
         return [nbytes(array) for array in dense if not (self._tf.is_tensor(array) or is_text(array))]
 
     def _tensor(self, array: Any) -> Any:

@@ -16,8 +16,8 @@ from batchfit._backends.keras.probe import GradientProbe
 from batchfit._backends.keras.step_functions.base import Protection, StepFunction, can_update_apart
 from batchfit._core.errors import InputError
 from batchfit._core.text import in_one_line
+from batchfit._data.batches import CannotSplitError
 from batchfit._data.nodes import Batch, arrays_in, shape_of
-from batchfit._data.splitting import CannotSplitError
 from batchfit._recovery import activations
 from batchfit._recovery.intact import fresh
 from batchfit._recovery.merging import Rules

@@ -22,7 +22,8 @@ from batchfit._core.errors import InputError, warn
 from batchfit._core.options import Options
 from batchfit._core.progress import Progress
 from batchfit._core.units import format_bytes
-from batchfit._data import batches
+from batchfit._data import array_ops, nodes
+from batchfit._data.columns import count_rows
 from batchfit._data.data import Data
 from batchfit._data.scan import Scan
 from batchfit._plan.run import MovingAverage, Run, Sizes
@@ -36,10 +37,10 @@ from batchfit._trial.workload import Anatomy, LayerInputs, Workload
 
 def for_fit(data: Data) -> Data:
     """With its batches as a train step gets them."""
-    if not any(map(batches.is_array, batches.leaves(smallest_batch(data)))):
+    if not any(map(nodes.is_array, nodes.leaves(smallest_batch(data)))):
         raise InputError("There is no array in the data. Pass arrays or tensors, rows first.")
     as_tuples = data.with_batches_changed(lambda batch: tuple(batch) if isinstance(batch, list) else batch)
-    return as_tuples.converted(batches.as_numpy)
+    return as_tuples.converted(array_ops.as_numpy)
 
 
 def smallest_batch(data: Data, wanted: int = 2) -> Any:
@@ -54,8 +55,8 @@ def smallest_batch(data: Data, wanted: int = 2) -> Any:
 
 
 def scanned(source: Any, scan: Scan, sample: Any = None) -> Data:
-    if sample is not None and any(map(batches.is_array, batches.leaves(sample))):
-        batches.count_rows(sample, "sample")
+    if sample is not None and any(map(nodes.is_array, nodes.leaves(sample))):
+        count_rows(sample, "sample")
     return for_fit(Data().with_sample(sample) if source is None else registry.scanned(source, scan, sample))
 
 
@@ -149,13 +150,13 @@ class KerasWorkload(Workload):
     def save(self) -> Snapshot:
         return Snapshot(registry.savers(), [self._model], for_trials=True)
 
-    def train_step(self, size: int) -> Step:
+    def train_step(self, size: int, draw: int) -> Step:
         for optimizer in self._optimizers:
             if accumulation := optimizer.gradient_accumulation_steps:  # so that this batch is one that updates
                 internals.step_counter(optimizer).assign(accumulation - 1)
         if self.under_step:
-            return self._step_under(self.under_step, size)
-        step = self._step("train" if self.trains else "predict", self.run.data, size)
+            return self._step_under(self.under_step, size, draw)
+        step = self._step("train" if self.trains else "predict", self.run.data, size, draw)
         if keras.backend.backend() == "torch" and self._model.jit_compile:  # it would compile the note-taking too
             return step
 
@@ -165,9 +166,9 @@ class KerasWorkload(Workload):
 
         return noting_step
 
-    def _step_under(self, execute: Callable[[Any, Any], Any], size: int) -> Step:
+    def _step_under(self, execute: Callable[[Any, Any], Any], size: int, draw: int) -> Step:
         function = self._function = self._function or step_function(self._model, "train")
-        rows = self.run.data.batch(size, self.draw)
+        rows = self.run.data.batch(size, draw)
         batch, *others = (self._backend.placed(rows) for _ in range(1 + self._backend.extra_batches()))
 
         def run(given: Any) -> Any:
@@ -175,12 +176,12 @@ class KerasWorkload(Workload):
 
         return lambda: (function.in_trial(batch, run), others)[0]
 
-    def val_step(self, size: int) -> Step:
+    def val_step(self, size: int, draw: int) -> Step:
         assert self.run.validation
-        return self._step("test", self.run.validation, size)
+        return self._step("test", self.run.validation, size, draw)
 
-    def _step(self, kind: str, data: Data, size: int) -> Step:
-        rows = data.batch(size, self.draw)
+    def _step(self, kind: str, data: Data, size: int, draw: int) -> Step:
+        rows = data.batch(size, draw)
         return self._backend.step(kind, rows, size, static=data.drop_last)
 
     def note_calls(self, size: int, calls: list[Call]) -> None:
@@ -196,11 +197,11 @@ class KerasWorkload(Workload):
     def _eager_batch(self, size: int, draw: int) -> Any:
         return self._backend.tensors(keras.tree.lists_to_tuples(self.run.data.batch(size, draw)))
 
-    def layer_inputs(self, sizes: Sequence[int]) -> list[LayerInputs]:
+    def layer_inputs(self, sizes: Sequence[int], draw: int) -> list[LayerInputs]:
         # A compiled step calls its layers only as it is traced, so these were noted on the way.
         if len(self._layer_inputs) < 2 and not _is_all_built_in(self._model):  # the trials were remembered
             for size in sizes[:2]:
-                self.device.wait(self.train_once(size))
+                self.device.wait(self.train_once(size, draw))
         return [seen for size in sizes if (seen := self._layer_inputs.get(size))][:2]
 
     def order_varies(self) -> bool:

@@ -9,34 +9,34 @@ import tensorflow as tf
 from batchfit._backends import registry
 from batchfit._backends.ready_made import Survey, counted, regrouping_check
 from batchfit._backends.tensorflow.pipelines import Pipeline, first_batches, has_fixed_shapes
-from batchfit._data import batches, splitting
+from batchfit._data import array_ops
 from batchfit._data.data import Data, Mismatch
 from batchfit._data.scan import Scan
 
 for _kind in (tf.Tensor, tf.Variable, tf.RaggedTensor):
-    batches.take.register(_kind, tf.gather)
+    array_ops.take.register(_kind, tf.gather)
 
 
-@batches.take.register(tf.SparseTensor)
+@array_ops.take.register(tf.SparseTensor)
 def _take_sparse(array: Any, indices: Any) -> Any:
     start, shape = [0] * (array.shape.rank - 1), [1, *array.shape[1:]]
     rows = {row: tf.sparse.slice(array, [row, *start], shape) for row in set(indices)}
     return tf.sparse.concat(0, [rows[index] for index in indices])
 
 
-@splitting.sliced.register(tf.SparseTensor)
+@array_ops.sliced.register(tf.SparseTensor)
 def _sliced_sparse(array: Any, start: int, stop: int) -> Any:
     return tf.sparse.slice(array, [start] + [0] * (array.shape.rank - 1), [stop - start, *array.shape[1:]])
 
 
-@splitting.values_in.register(tf.RaggedTensor)
+@array_ops.values_in.register(tf.RaggedTensor)
 def _values_in_ragged(array: Any) -> int:
     return array.flat_values.shape.num_elements()
 
 
-@batches.concatenate.register(tf.RaggedTensor)
-def _concatenate_ragged(array: Any, others: Any) -> Any:
-    return tf.concat([array, *others], 0)
+@array_ops.concatenate.register(tf.RaggedTensor)
+def _concatenate_ragged(array: Any, others: Any, axis: int = 0) -> Any:
+    return tf.concat([array, *others], axis)
 
 
 def from_pipeline(dataset: Any, scan: Scan | None) -> Data:

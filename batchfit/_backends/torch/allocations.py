@@ -9,10 +9,9 @@ from typing import Any
 
 import torch
 from torch._C._profiler import _ExperimentalConfig
-from torch.utils._python_dispatch import TorchDispatchMode
 
 #: What the profiler keeps of one event, and a little more than it keeps of one op. Measured with torch 2.13.
-_BYTES_PER_EVENT, _BYTES_PER_OP = 800, 7_000
+_BYTES_PER_EVENT, BYTES_PER_OP = 800, 7_000
 _ours_may_be_on = False
 
 
@@ -39,25 +38,6 @@ def stop_profiler() -> Any:
         threads = torch.autograd._disable_profiler_legacy() if torch.autograd._profiler_enabled() else None
     _ours_may_be_on = False
     return threads
-
-
-class _OpCounter(TorchDispatchMode):
-    ops = 0
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # it would be imported for this, which takes seconds
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.ops += 1
-        return func(*args, **(kwargs or {}))
-
-
-def foreseen_records(step: Callable[[], object]) -> int:
-    """Run `step` without the profiler, and say how many bytes that would have taken."""
-    with _OpCounter() as counter:
-        step()
-    return counter.ops * _BYTES_PER_OP
 
 
 @functools.cache

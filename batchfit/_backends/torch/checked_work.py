@@ -13,8 +13,8 @@ from batchfit._backends.torch.probe import GradientProbe
 from batchfit._backends.torch.reduction import Reduction
 from batchfit._backends.torch.restore_point import switches_of
 from batchfit._backends.torch.work import TrainingWork
+from batchfit._data.batches import rows_of, shortened
 from batchfit._data.nodes import Batch
-from batchfit._data.splitting import rows_of, shortened
 from batchfit._recovery.intact import fresh
 from batchfit._recovery.parts import Part, Uncut
 from batchfit._recovery.probe import Probe

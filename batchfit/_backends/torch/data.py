@@ -13,7 +13,8 @@ from batchfit._backends import registry
 from batchfit._backends.torch import checks, collating, loaders, longest, orders, wrappers
 from batchfit._core.errors import InputError
 from batchfit._core.progress import Progress
-from batchfit._data import batches, rows
+from batchfit._data import batches, nodes, rows
+from batchfit._data.columns import as_arrays, count_rows, is_list_of_columns
 from batchfit._data.data import Data, Mismatch
 from batchfit._data.scan import Scan, holds_prose
 from batchfit._data.views import view_of
@@ -29,30 +30,25 @@ def as_tensor(leaf: Any) -> Any:
     return leaf
 
 
-@batches.take.register(torch.Tensor)
-def _take(array: Any, indices: Any) -> Any:
-    return array.detach().index_select(0, torch.from_numpy(indices).to(array.device))
-
-
 def from_sample(sample: Any) -> Data:
-    return Data().with_sample(batches.as_arrays(sample, "sample")).converted(as_tensor)
+    return Data().with_sample(as_arrays(sample, "sample")).converted(as_tensor)
 
 
 class Columns(Dataset):
     """Arrays in tuples and dicts, as a data set."""
 
     def __init__(self, columns: Any, name: str) -> None:
-        self._columns = batches.as_arrays(columns, name)
-        self._rows = batches.count_rows(self._columns, name)
+        self._columns = as_arrays(columns, name)
+        self._rows = count_rows(self._columns, name)
 
     def __len__(self) -> int:
         return self._rows
 
     def __getitem__(self, index: int) -> Any:
-        return batches.map_leaves(lambda leaf: leaf[index] if self._is_column(leaf) else leaf, self._columns)
+        return nodes.map_leaves(lambda leaf: leaf[index] if self._is_column(leaf) else leaf, self._columns)
 
     def _is_column(self, leaf: Any) -> bool:
-        return batches.is_array(leaf) or isinstance(leaf, list | tuple)
+        return nodes.is_array(leaf) or isinstance(leaf, list | tuple)
 
 
 def _is_stream(data: Any) -> bool:
@@ -74,7 +70,7 @@ def for_call(source: Any, what: str, progress: Progress, sample: Any = None) -> 
         return from_sample(sample)
     refuse_stream(source, what)
     scan = Scan(progress, what, must_resize=False)
-    is_rows = isinstance(source, list) and not batches.is_list_of_columns(source)
+    is_rows = isinstance(source, list) and not is_list_of_columns(source)
     if is_rows or isinstance(source, Dataset) or (hasattr(source, "column_names") and isinstance(source, Sized)):
         # Rows in a list are as cheap to check as they are likely to be ragged. Most loops shuffle.
         shuffles = isinstance(source, Sized) and len(source) > 0 and not isinstance(source, IterableDataset)
@@ -88,7 +84,7 @@ def for_call(source: Any, what: str, progress: Progress, sample: Any = None) -> 
         if source.batch_sampler is not None and (reason := loaders.why_fixed(source)):
             data = data.unchecked().with_notes(f"rebatch() cannot apply this size to the {what} data: {reason}")
     else:
-        data = scanned(batches.as_arrays(source, f"the {what} data"), scan, sample)
+        data = scanned(as_arrays(source, f"the {what} data"), scan, sample)
         if data.arrays is not None and sample is None and holds_prose(batches.repeat_rows(data.arrays, _FEW_ROWS)):
             return for_call(Columns(data.arrays, f"the {what} data"), what, progress)
     if is_rows and _could_be_a_batch(source[0]):
@@ -101,12 +97,12 @@ def for_call(source: Any, what: str, progress: Progress, sample: Any = None) -> 
 
 
 def scanned(source: Any, scan: Scan, sample: Any) -> Data:
-    data = registry.scanned(source, scan, batches.as_arrays(sample, "sample"))
+    data = registry.scanned(source, scan, as_arrays(sample, "sample"))
     return data.converted(as_tensor) if sample is not None or data.arrays is not None else data
 
 
 def _could_be_a_batch(row: Any) -> bool:
-    lengths = [len(leaf) if batches.is_array(leaf) else 1 for leaf in batches.leaves(row)]
+    lengths = [len(leaf) if nodes.is_array(leaf) else 1 for leaf in nodes.leaves(row)]
     return len(lengths) > 1 and min(lengths) == max(lengths) > 1
 
 

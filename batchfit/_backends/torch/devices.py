@@ -98,7 +98,7 @@ class Cpu(TorchDevice):
         if (foreseen := known.foreseen(size)) is None:
             self.only_looked = True
             with compiling.compiled_apart(eagerly=True):
-                known.counted[size] = allocations.foreseen_records(step)
+                known.counted[size] = self._traced(step).ops * allocations.BYTES_PER_OP
             return None
         if not records.are_affordable(foreseen):
             return self._by_tracer(step)

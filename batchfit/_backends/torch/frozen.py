@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from optree import tree_leaves
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from batchfit._backends.torch import copies
 from batchfit._core.errors import warn

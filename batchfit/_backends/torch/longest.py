@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default
 
 from batchfit._backends.pool import MOST_ROWS, Pool
 from batchfit._backends.torch import loaders, orders
-from batchfit._data import batches
+from batchfit._data import batches, nodes
 from batchfit._data.scan import LongestRows, Scan, row_extents
 from batchfit._trial.snapshot import Snapshot
 
@@ -41,7 +41,7 @@ def has_fixed_shapes(loader: Any) -> bool:
 def lengths_of(rows: Sequence[Any], collate: Callable[[Any], Any]) -> list[int]:
     """What rows turn into counts: one may be a text to tokenise, or the path of a file."""
     if collate is default_collate:
-        return row_extents(batches.map_leaves(lambda leaf: leaf if batches.is_array(leaf) else None, rows[0]))
+        return row_extents(nodes.map_leaves(lambda leaf: leaf if nodes.is_array(leaf) else None, rows[0]))
     return row_extents(collate(list(map(copy_of_row, rows))))
 
 

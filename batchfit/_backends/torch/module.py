@@ -15,8 +15,7 @@ from batchfit._backends.torch.devices import device_for, main_device
 from batchfit._backends.torch.inputs import layer_inputs_of
 from batchfit._backends.torch.loop import Loop, total_of
 from batchfit._core.errors import InputError
-from batchfit._data.batches import map_leaves
-from batchfit._data.nodes import Batch
+from batchfit._data.nodes import Batch, map_leaves
 from batchfit._plan.run import Run
 from batchfit._trial.device import Step
 from batchfit._trial.observation import Call, StepSeen
@@ -104,33 +103,30 @@ class ModuleWorkload(Workload):
         return anatomy_of([self._model, self._optimizer])
 
     def note_calls(self, size: int, calls: list[Call]) -> None:
-        observing.note_calls(self.train_step(size), self.anatomy().layers, calls)
+        observing.note_calls(self.train_step(size, 0), self.anatomy().layers, calls)
 
     def scaled_optimizers(self) -> Sequence[Any]:
         return [self._optimizer] if self.trains and self._recipe.optimizer else []
 
     def step_seen(self, size: int, draw: int) -> StepSeen:
-        self.draw = draw
-        return observing.step_seen(self.train_step(size), [self._optimizer])
+        return observing.step_seen(self.train_step(size, draw), [self._optimizer])
 
-    def layer_inputs(self, sizes: Sequence[int]) -> list[LayerInputs]:
-        return [layer_inputs_of(self._model, self.train_step(size)) for size in sizes[:2]]
+    def layer_inputs(self, sizes: Sequence[int], draw: int) -> list[LayerInputs]:
+        return [layer_inputs_of(self._model, self.train_step(size, draw)) for size in sizes[:2]]
 
-    def train_step(self, size: int) -> Step:
-        batch = self.run.data.batch(size, self.draw)
+    def train_step(self, size: int, draw: int) -> Step:
+        batch = self.run.data.batch(size, draw)
         return (lambda: self._update(batch, {})) if self.trains else (lambda: self._evaluate(batch))
 
-    def train_loop(self, size: int) -> Step:
+    def train_loop(self, size: int) -> Callable[[int], object]:
+        if not self.trains:
+            return super().train_loop(size)
         names: dict[str, Any] = {}
-        return (
-            (lambda: self._update(self.run.data.batch(size, self.draw), names))
-            if self.trains
-            else super().train_loop(size)
-        )
+        return lambda draw: self._update(self.run.data.batch(size, draw), names)
 
-    def val_step(self, size: int) -> Step:
+    def val_step(self, size: int, draw: int) -> Step:
         assert self.run.validation
-        batch = self.run.validation.batch(size, self.draw)
+        batch = self.run.validation.batch(size, draw)
         return lambda: self._evaluate(batch)
 
     def _update(self, host_batch: Any, names: dict[str, Any]) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import gc
 import io
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -60,22 +60,29 @@ def live_rate(optimizer: torch.optim.Optimizer) -> float:
     return _rates_of([optimizer])[0]
 
 
-@contextlib.contextmanager
-def ramped(optimizer: torch.optim.Optimizer, share: Callable[[], float]) -> Iterator[None]:
-    """Each update gets `share()` of the rate. Between updates the rate is whole, so no scheduler sees it."""
-    whole: list[Any] = []
+class Ramp:
+    """Lowers rates for one update of a warm-up. In between they are whole, so no scheduler or checkpoint sees it."""
 
-    def lower(*_: object) -> None:
-        whole[:] = [group["lr"] for group in optimizer.param_groups]
-        for group in optimizer.param_groups:
-            multiply(group, ["lr"], share())
+    def __init__(self) -> None:
+        self._lowered: dict[Any, list[tuple[dict[str, Any], Any, Any]]] = {}
 
-    def lift(*_: object) -> None:
-        for group, rate in zip(optimizer.param_groups, whole, strict=True):
-            group["lr"] = rate
+    def lower(self, optimizer: torch.optim.Optimizer, share: float) -> None:
+        self.lift(optimizer)
+        groups = [group for group in optimizer.param_groups if group.get("lr") is not None]
+        self._lowered[optimizer] = [(group, group["lr"], group["lr"] * share) for group in groups]
+        for group, _, lowered in self._lowered[optimizer]:
+            group["lr"] = lowered
 
-    with optimizer.register_step_pre_hook(lower), optimizer.register_step_post_hook(lift):
-        yield
+    def lift(self, only: torch.optim.Optimizer | None = None) -> tuple[float, float] | None:
+        """A rate that other code has set meanwhile stays. It is returned, with the one that it replaced."""
+        replaced = None
+        for optimizer in list(self._lowered) if only is None else [only]:
+            for group, whole, lowered in self._lowered.pop(optimizer, ()):
+                if group["lr"] is lowered:
+                    group["lr"] = whole
+                else:
+                    replaced = replaced or (float(group["lr"]), float(lowered))
+        return replaced
 
 
 def multiply(holder: dict[str, Any], names: Iterable[str], factor: float) -> None:

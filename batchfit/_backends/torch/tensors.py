@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from batchfit._data import nodes, padding, splitting
-from batchfit._recovery import intact, merging
+from batchfit._data import array_ops, nodes, padding
+from batchfit._recovery import intact
 
 
 @nodes.shape_of.register(torch.Tensor)
@@ -14,12 +14,17 @@ def _shape_of(tensor: Any) -> tuple[int | None, ...]:
     return (tensor.size(0), *[None] * (tensor.dim() - 1)) if tensor.is_nested else tuple(tensor.shape)
 
 
-@splitting.values_in.register(torch.Tensor)
+@array_ops.values_in.register(torch.Tensor)
 def _values_in(tensor: Any) -> int:
     return tensor.numel()
 
 
-@splitting.sliced.register(torch.Tensor)
+@array_ops.take.register(torch.Tensor)
+def _take(tensor: Any, indices: Any) -> Any:
+    return tensor.detach().index_select(0, torch.from_numpy(indices).to(tensor.device))
+
+
+@array_ops.sliced.register(torch.Tensor)
 def _sliced(tensor: Any, start: int, stop: int) -> Any:
     if tensor.is_nested:
         return torch.nested.as_nested_tensor(tensor.unbind()[start:stop], layout=tensor.layout)
@@ -50,8 +55,8 @@ def _filled(tensor: Any, axis: int, before: int, after: int, filler: Any) -> Any
     return torch.nn.functional.pad(tensor, [0, 0] * (tensor.ndim - 1 - axis) + [before, after], value=filler)
 
 
-@merging.joined.register(torch.Tensor)
-def _joined(tensor: Any, others: Sequence[Any], axis: int) -> Any:
+@array_ops.concatenate.register(torch.Tensor)
+def _concatenate(tensor: Any, others: Sequence[Any], axis: int = 0) -> Any:
     if tensor.is_nested:
         rows = [row for part in (tensor, *others) for row in part.unbind()]
         return torch.nested.as_nested_tensor(rows, layout=tensor.layout)
@@ -75,7 +80,4 @@ def _write(tensor: Any, values: Any) -> None:
 
 def detached(value: Any) -> Any:
     """So that what a part returns does not keep its graph."""
-    if isinstance(value, torch.Tensor):
-        return value.detach()
-    node = nodes.node_of(value)
-    return node.rebuilt(list(map(detached, node.children))) if node else value
+    return nodes.map_leaves(lambda leaf: leaf.detach() if torch.is_tensor(leaf) else leaf, value)

@@ -9,8 +9,8 @@ from typing import Any, Self
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from batchfit._backends.torch.rehearsal import tensors_in
 from batchfit._backends.torch.sharding import local_shard
 from batchfit._trial.device import TracedTensor
 from batchfit._trial.frames import Layers, place_of_caller
@@ -37,7 +37,7 @@ class Tracer(TorchDispatchMode):
         self._bytes: dict[int, int] = {}
         self._forward_places: dict[int, str] = {}
         self._clock = 0
-        self.live = 0
+        self.ops = self.live = 0
         #: Bytes alive after each operation that made a tensor.
         self.peak_by_op: dict[Hashable, int] = {}
         self.made: list[TracedTensor] = []
@@ -89,19 +89,20 @@ class Tracer(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output = func(*args, **(kwargs or {}))
+        self.ops += 1
         name = func.overloadpacket.__name__
         place = "" if self._layers is None else self._place(name)
         inputs = None
-        for tensor in map(local_shard, tree_leaves(output)):
-            if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
+        for tensor in map(local_shard, tensors_in(output)):
+            if tensor.layout != torch.strided:
                 continue
             if tensor.untyped_storage()._cdata in self._watched:
                 continue
             # A view of something that is not ours, such as the data set, costs nothing.
             inputs = inputs or {
                 given.untyped_storage()._cdata
-                for given in map(local_shard, tree_leaves((args, kwargs)))
-                if isinstance(given, torch.Tensor) and given.layout == torch.strided
+                for given in map(local_shard, tensors_in((args, kwargs)))
+                if given.layout == torch.strided
             }
             index = None if self._layers is None else len(self.made)
             if tensor.untyped_storage()._cdata not in inputs and self._watch(tensor, index):

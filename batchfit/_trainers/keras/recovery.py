@@ -14,8 +14,8 @@ from batchfit._core.recovery import Recovery
 from batchfit._data.nodes import Batch
 from batchfit._recovery.attempt import Policy
 from batchfit._recovery.by_length.cutter import cutter_for
+from batchfit._recovery.execution import Execution
 from batchfit._recovery.executor import Executor
-from batchfit._recovery.shortage import Splitting
 from batchfit._trainers.first_updates import FirstUpdates
 from batchfit._trainers.keras.evaluation import EvaluationStep
 from batchfit._trainers.keras.predictions import Predictions
@@ -28,14 +28,14 @@ class StepRecovery:
     """Under the steps of one stage."""
 
     def __init__(
-        self, model: Any, stage: str, options: Options, recoveries: list[Recovery], splitting: Splitting
+        self, model: Any, stage: str, options: Options, recoveries: list[Recovery], execution: Execution
     ) -> None:
         self._attributes, self._model, self._kind = vars(model), model, _KINDS[stage]
         limit = options.memory_limit if stage in ("test", "prediction") else None
         policy = Policy.RECOVERS if options.recover and steps.can_recover(model) else Policy.RAISES
-        cutter = cutter_for(options, stage, splitting.longest)
+        cutter = cutter_for(options, stage, execution.longest)
         self._executor = Executor(
-            recoveries, options.split_batch, registry.devices_in_use, stage, splitting, limit, True, policy, cutter
+            recoveries, options.split_batch, registry.devices_in_use, stage, execution, limit, True, policy, cutter
         )
         self._function: StepFunction | None = None
         self.steps = 0
@@ -70,10 +70,10 @@ class TrainingRecovery(StepRecovery):
     first_updates: FirstUpdates | None = None
 
     def __init__(
-        self, model: Any, workload: KerasWorkload, options: Options, recoveries: list[Recovery], splitting: Splitting
+        self, model: Any, workload: KerasWorkload, options: Options, recoveries: list[Recovery], execution: Execution
     ) -> None:
-        super().__init__(model, "training", options, recoveries, splitting)
-        self._known, self._protection, self._way = workload.known, workload.protection, splitting.way
+        super().__init__(model, "training", options, recoveries, execution)
+        self._known, self._protection, self._way = workload.known, workload.protection, execution.way
 
     def _function_for(self, original: Callable[..., Any]) -> StepFunction:
         function = super()._function_for(original)
@@ -103,8 +103,8 @@ class TrainingRecovery(StepRecovery):
 
 
 class PredictionRecovery(StepRecovery):
-    def __init__(self, model: Any, options: Options, recoveries: list[Recovery], splitting: Splitting) -> None:
-        super().__init__(model, "prediction", options, recoveries, splitting)
+    def __init__(self, model: Any, options: Options, recoveries: list[Recovery], execution: Execution) -> None:
+        super().__init__(model, "prediction", options, recoveries, execution)
         self._predictions = Predictions(model)
 
     def _run(self, function: StepFunction, batch: Batch, step: int) -> Any:

@@ -18,7 +18,7 @@ from batchfit._core.recovery import Recovery
 from batchfit._core.result import Result
 from batchfit._data.nodes import Batch
 from batchfit._explain.leaks import Watcher
-from batchfit._recovery.shortage import Splitting
+from batchfit._recovery.execution import Execution
 from batchfit._trainers import driver
 from batchfit._trainers.first_updates import FirstUpdates
 from batchfit._trainers.lightning import checkpoints, internals, length, strategies
@@ -45,7 +45,7 @@ class Sizing(Callback):
     _is_left_alone = False
     #: For a checkpoint that comes after the search, as those of sharded runs do.
     _late_recount: float | None = None
-    _splitting = Splitting()
+    _execution = Execution()
     _rows_per_rank: int | None = None
     _saving: Override | None = None
 
@@ -86,7 +86,7 @@ class Sizing(Callback):
             isinstance(callback, Sizing) and not callback.gives_way for callback in trainer.callbacks
         )
         self._is_left_alone = outranked or bool(private_names.missing(*internals.libraries_of(trainer)))
-        self._splitting = Splitting.after(self.result)
+        self._execution = Execution.after(self.result)
         if stage == "fit":
             self.recoveries = []
         if stage != "fit" or outranked or trainer.fast_dev_run or not trainer.limit_train_batches:
@@ -105,9 +105,9 @@ class Sizing(Callback):
 
     def _start_recovery(self, trainer: Any, pl_module: torch.nn.Module) -> None:
         """Not in `setup`, where the model is not yet wrapped for DDP."""
-        is_needed = self._splitting.is_needed or recovers(trainer, self._options)
+        is_needed = self._execution.is_needed or recovers(trainer, self._options)
         if is_needed and not (self._is_left_alone or self._recovery):
-            self._recovery = StepRecovery(trainer, self._options, self.recoveries, self._splitting, self._rows_per_rank)
+            self._recovery = StepRecovery(trainer, self._options, self.recoveries, self._execution, self._rows_per_rank)
 
     on_test_start = on_predict_start = _start_recovery
 
@@ -172,7 +172,7 @@ class Sizing(Callback):
             self._announce(result, progress)
         self._record, self._live_rate, self._checkpoint = adapter.record, adapter.live_rate, None
         self._late_recount = adapter.batches_for_one if path else None
-        self._splitting, self._rows_per_rank = adapter.applied.limits.splitting, adapter.rows_per_rank
+        self._execution, self._rows_per_rank = adapter.applied.limits.execution, adapter.rows_per_rank
         self._raised_for_the_fit = adapter.attributes_for_evaluation(adapter.applied)
         self._attribute_in_validation = adapter.attribute_in_validation()
         self._publish(result, trainer)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from batchfit._backends.torch import schedules
 from batchfit._plan.plan import Plan
 from batchfit._plan.rates import report_other_rate
 from batchfit._trainers.lightning import internals
@@ -21,7 +22,7 @@ class LiveRate:
         """`promised_instead(rate, update)` is None for a rate that is as the summary said."""
         self._trainer, self._warm_up, self._promised_instead = trainer, plan.warm_up, promised_instead
         self._is_assigned = plan.rule.is_assigned
-        self._lowered: list[tuple[Any, dict[str, Any], Any, Any]] = []
+        self._ramp = schedules.Ramp()
         self._warned = False
         self._hooks: contextlib.ExitStack | None = None
 
@@ -30,7 +31,7 @@ class LiveRate:
         self._lift()
         is_due = done < _UPDATES_BETWEEN_CHECKS or batch_idx % _UPDATES_BETWEEN_CHECKS == 0
         if self._promised_instead and is_due and not self._warned:
-            rate = float(self._trainer.optimizers[0].param_groups[0].get("lr") or 0)
+            rate = schedules.live_rate(self._trainer.optimizers[0])
             if (promised := self._promised_instead(rate, done)) is not None:
                 self._warn(rate, promised)
         # Without a ramp the first update is still watched, in case the step itself replaces the rate.
@@ -44,18 +45,11 @@ class LiveRate:
                 self._hooks.enter_context(optimizer.register_step_post_hook(lambda stepped, *_: self._lift(stepped)))
             self._hooks.callback(internals.before_schedulers_step(self._trainer, self._lift).undo)
         for optimizer in self._trainer.optimizers:
-            for group in optimizer.param_groups:
-                if (whole := group.get("lr")) is not None:
-                    group["lr"] = whole * self._warm_up.share(done)
-                    self._lowered.append((optimizer, group, whole, group["lr"]))
+            self._ramp.lower(optimizer, self._warm_up.share(done))
 
     def _lift(self, only: Any = None) -> None:
-        for optimizer, group, whole, lowered in self._lowered:
-            if only in (None, optimizer) and group["lr"] is lowered:
-                group["lr"] = whole
-            elif only in (None, optimizer) and not self._warned:
-                self._warn(float(group["lr"]), float(lowered))
-        self._lowered = [entry for entry in self._lowered if only not in (None, entry[0])]
+        if (replaced := self._ramp.lift(only)) and not self._warned:
+            self._warn(*replaced)
 
     def _warn(self, rate: float, promised: float) -> None:
         self._warned = True

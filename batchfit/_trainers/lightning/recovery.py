@@ -13,14 +13,14 @@ from batchfit._backends.torch.in_parts import GradientWork
 from batchfit._backends.torch.work import TorchWork, Tracked, TrainingWork
 from batchfit._core.options import Options
 from batchfit._core.recovery import Recovery
+from batchfit._data.batches import rows_of
 from batchfit._data.nodes import Batch
-from batchfit._data.splitting import rows_of
 from batchfit._recovery.attempt import Policy
 from batchfit._recovery.by_length.cutter import cutter_for
+from batchfit._recovery.execution import Execution
 from batchfit._recovery.executor import Executor
 from batchfit._recovery.merging import Rules
 from batchfit._recovery.parts import Part, Slice, Together
-from batchfit._recovery.shortage import Splitting
 from batchfit._recovery.way import Evidence
 from batchfit._recovery.work import CannotRecoverError, Context, Work
 from batchfit._trainers.lightning import internals, step_internals, strategies
@@ -44,11 +44,11 @@ class StepRecovery:
         trainer: Any,
         options: Options,
         recoveries: list[Recovery],
-        splitting: Splitting,
+        execution: Execution,
         rows_per_rank: int | None = None,
         under_step: Callable[[Any, Work], Any] | None = None,
     ) -> None:
-        self.trainer, self._options, self._recoveries, self._splitting = trainer, options, recoveries, splitting
+        self.trainer, self._options, self._recoveries, self._execution = trainer, options, recoveries, execution
         self._rows_per_rank, self._under_step = rows_per_rank, under_step
         self._policy = Policy.RECOVERS if recovers(trainer, options) else Policy.RAISES
         unchanging = [trainer, *(optimizer.state for optimizer in trainer.optimizers)]
@@ -86,11 +86,11 @@ class StepRecovery:
                 options.split_batch,
                 lambda: [device],
                 stage,
-                self._splitting,
+                self._execution,
                 limit,
                 True,
                 self._policy,
-                cutter_for(options, stage, self._splitting.longest),
+                cutter_for(options, stage, self._execution.longest),
             )
         try:
             return self._executors[stage, loader].run(batch, step_internals.batches_before(self.trainer), work)
@@ -98,7 +98,7 @@ class StepRecovery:
             self.logs.begin_batch()  # hooks may log under the same names
 
     def _train_automatically(self, closure: step_internals.Closure) -> Any:
-        recipe = self._splitting.recipe
+        recipe = self._execution.recipe
         work = _Update(self, closure, self.trainer.accumulate_grad_batches / recipe.accumulation_steps if recipe else 1)
         if recipe:
             rows, around = rows_of(closure.batch), recipe.batch_size

@@ -201,8 +201,8 @@ class Schedules:
             epoch, in_epoch = divmod(strides * stride - 1, pace.now)
             set_progress(int(epoch), strides * stride)
             for stepping in timed:
-                draw = (in_epoch + 1) * accumulation if stepping.with_updates else epoch + 1
-                if draw % stepping.frequency or not (stepping.with_updates or in_epoch + 1 == pace.now):
+                tick = (in_epoch + 1) * accumulation if stepping.with_updates else epoch + 1
+                if tick % stepping.frequency or not (stepping.with_updates or in_epoch + 1 == pace.now):
                     continue
                 if stepping.by_trainer:
                     module.lr_scheduler_step(stepping.scheduler, None)

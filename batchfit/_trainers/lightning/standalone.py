@@ -13,7 +13,7 @@ from batchfit._backends.torch import data as torch_data
 from batchfit._core.errors import InputError
 from batchfit._core.options import Options
 from batchfit._core.progress import Progress
-from batchfit._data import batches
+from batchfit._data import nodes
 from batchfit._data.scan import READ_FROM_A_STREAM
 from batchfit._trainers.lightning import internals, strategies
 from batchfit._trainers.lightning.base import Callback
@@ -85,7 +85,7 @@ def _quiet(namespace: str) -> Iterator[None]:
 
 def _as_loader(data: Any, name: str) -> Any:
     """Arrays and data sets, which Lightning would take for ready-made batches."""
-    if batches.is_array(data) or (isinstance(data, tuple | dict) and any(map(batches.is_array, batches.leaves(data)))):
+    if nodes.is_array(data) or (isinstance(data, tuple | dict) and any(map(nodes.is_array, nodes.leaves(data)))):
         return DataLoader(torch_data.Columns(data, name), batch_size=2)
     is_data_set = hasattr(data, "__getitem__") and not isinstance(data, list | tuple | dict)
     return DataLoader(data, batch_size=2) if is_data_set else data

@@ -119,7 +119,7 @@ def _evaluating_loop(trainer: Any) -> Any:
 
 
 def batch_of_each_loader(trainer: Any, batch: Batch) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
-    """And how to put such batches together. None where there is one loader, or a hook has changed the layout."""
+    """Each loader's batch, and how to put them together. None for one loader, or a layout that a hook changed."""
     structure = trainer.fit_loop._combined_loader._spec
     try:
         batches = structure.flatten_up_to(batch)

@@ -18,9 +18,9 @@ from batchfit._backends.torch.ranks import TorchRanks
 from batchfit._core.errors import InputError
 from batchfit._core.options import Options
 from batchfit._core.progress import Progress
-from batchfit._data.splitting import SEVERAL_ROWS_FOR_EACH, CannotSplitError, rows_of
+from batchfit._data.batches import SEVERAL_ROWS_FOR_EACH, CannotSplitError, rows_of
 from batchfit._plan.run import Run, Sizes, StepFacts
-from batchfit._recovery.shortage import Splitting
+from batchfit._recovery.execution import Execution
 from batchfit._trainers import user_code
 from batchfit._trainers.lightning import internals, length, preparing, strategies
 from batchfit._trainers.lightning.attribute import Attribute
@@ -203,11 +203,11 @@ class LightningWorkload(Workload):
             self._call_callbacks(hook)
             self._steps.hook_if_it_can_run(hook)
 
-    def train_step(self, size: int) -> Step:
+    def train_step(self, size: int, draw: int) -> Step:
         if not self.trains:
             self.start_validation(size)
-            return self._evaluation(self._stage, self.train, size)
-        batch = self.run.data.batch(size, self.draw)
+            return self._evaluation(self._stage, self.train, size, draw)
+        batch = self.run.data.batch(size, draw)
 
         def step() -> None:
             with (
@@ -225,19 +225,19 @@ class LightningWorkload(Workload):
     def _under_the_executor(self) -> contextlib.AbstractContextManager[object]:
         if self.under_step is None:
             return contextlib.nullcontext()
-        recovery = StepRecovery(self._trainer, self._options, [], Splitting(), under_step=self.under_step)
+        recovery = StepRecovery(self._trainer, self._options, [], Execution(), under_step=self.under_step)
         recovery.watch_weights()
         return contextlib.closing(recovery)
 
     def note_calls(self, size: int, calls: list[Call]) -> None:
-        observing.note_calls(self.train_step(size), self.anatomy().layers, calls)
+        observing.note_calls(self.train_step(size, 0), self.anatomy().layers, calls)
 
     def scaled_optimizers(self) -> Sequence[Any]:
         return list(map(wrappers.bare, self._trainer.optimizers)) if self.trains else []
 
     def step_seen(self, size: int, draw: int) -> StepSeen:
-        self.draw, trainer = draw, self._trainer
-        step = self.train_step(size)
+        trainer = self._trainer
+        step = self.train_step(size, draw)
 
         def from_the_start() -> None:
             with self.ranks.alone():
@@ -249,8 +249,8 @@ class LightningWorkload(Workload):
         seen.assigns_rate &= not is_stepped_by_the_module(trainer)
         return seen
 
-    def layer_inputs(self, sizes: Sequence[int]) -> list[LayerInputs]:
-        return [layer_inputs_of(self._module, self.train_step(size)) for size in sizes[:2]]
+    def layer_inputs(self, sizes: Sequence[int], draw: int) -> list[LayerInputs]:
+        return [layer_inputs_of(self._module, self.train_step(size, draw)) for size in sizes[:2]]
 
     def start_validation(self, size: int) -> None:
         if self._stage not in ("fit", "validate"):
@@ -259,13 +259,13 @@ class LightningWorkload(Workload):
             for hook in ("on_validation_start", "on_validation_epoch_start"):
                 self._steps.hook_if_it_can_run(hook)
 
-    def val_step(self, size: int) -> Step:
+    def val_step(self, size: int, draw: int) -> Step:
         assert self.val
-        return self._evaluation("validate", self.val, size)
+        return self._evaluation("validate", self.val, size, draw)
 
-    def val_step_with_hook(self, size: int) -> Step:
+    def val_step_with_hook(self, size: int, draw: int) -> Step:
         assert self.val
-        return self._evaluation("validate", self.val, size, with_hook=True)
+        return self._evaluation("validate", self.val, size, draw, with_hook=True)
 
     @contextlib.contextmanager
     def _evaluating(self, loaders: Loaders, size: int) -> Iterator[None]:
@@ -274,13 +274,13 @@ class LightningWorkload(Workload):
         with self.ranks.alone(), loaders.attribute.at(value), in_eval_mode(self._module), torch.no_grad():
             yield
 
-    def _evaluation(self, stage: str, loaders: Loaders, size: int, with_hook: bool = False) -> Step:
+    def _evaluation(self, stage: str, loaders: Loaders, size: int, draw: int, with_hook: bool = False) -> Step:
         def step() -> None:
             with self._evaluating(loaders, size):
                 for index, batch in enumerate(parts):
                     self._steps.evaluate(stage, batch, index if len(parts) > 1 else None, with_hook)
 
-        parts = loaders.parts(size, self.draw)
+        parts = loaders.parts(size, draw)
         return step
 
     def memory_settings(self) -> object:

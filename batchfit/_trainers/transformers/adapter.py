@@ -166,10 +166,13 @@ class TransformersAdapter(driver.TrainerAdapter):
                 Path(output_dir, FILE_NAME).write_text(json.dumps(record, indent=2))
 
         def create_scheduler(original: Callable[..., Any], **arguments: Any) -> Any:
-            ramp = schedules.ramped(
-                wrappers.bare(trainer.optimizer), lambda: plan.warm_up.share(trainer.state.global_step)
-            )
-            self._run.enter_context(ramp)
+            ramp, optimizer = schedules.Ramp(), wrappers.bare(trainer.optimizer)
+
+            def lower(*_: object) -> None:
+                ramp.lower(optimizer, plan.warm_up.share(trainer.state.global_step))
+
+            self._run.enter_context(optimizer.register_step_pre_hook(lower))
+            self._run.enter_context(optimizer.register_step_post_hook(lambda *_: ramp.lift(optimizer)))
             return original(**arguments)
 
         self._run.enter_context(Override(trainer, "save_model", save_model))

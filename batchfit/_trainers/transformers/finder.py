@@ -15,7 +15,7 @@ from batchfit._core.recovery import Recovery
 from batchfit._core.report import NothingFitsError
 from batchfit._core.result import Result
 from batchfit._explain.leaks import Watcher
-from batchfit._recovery.shortage import Splitting
+from batchfit._recovery.execution import Execution
 from batchfit._trainers import driver
 from batchfit._trainers.first_updates import FirstUpdates
 from batchfit._trainers.overrides import LastingOverride, Override
@@ -53,7 +53,7 @@ class Finder:
         self._trainer, self._options, self._sample = trainer, options, sample
         self.result: Result | None = None
         self.recoveries: list[Recovery] = []
-        self._splitting = Splitting()
+        self._execution = Execution()
         self._overrides: list[Override] = []
         if name := private_names.missing(*internals.LIBRARIES):
             if is_dry_run():
@@ -91,7 +91,7 @@ class Finder:
     def _size(self, checkpoint: str | None, run: contextlib.ExitStack) -> None:
         trainer, options, history = self._trainer, self._options, history_in(checkpoint)
         internals.shard_model(trainer)
-        self.result, self.recoveries, self._splitting = None, [], Splitting()
+        self.result, self.recoveries, self._execution = None, [], Execution()
         workload = first_updates = None
         with Progress(options.verbose and trainer.is_world_process_zero()) as progress:
             try:
@@ -105,7 +105,7 @@ class Finder:
                     raise
             else:
                 decision, self.result = driver.apply(decision, TransformersAdapter(trainer, workload, history, run))
-                self._splitting, first_updates = decision.limits.splitting, FirstUpdates(decision)
+                self._execution, first_updates = decision.limits.execution, FirstUpdates(decision)
                 progress.say(str(self.result))
                 _show_to_integrations(trainer, driver.hyperparameters(self.result), run)
         if workload:
@@ -118,12 +118,12 @@ class Finder:
         if workload.is_sharded and not workload.keeps_whole_gradients:
             run.enter_context(internals.reducing_each_batch(trainer))
         recovery = None
-        if workload.can_split or self._splitting.is_needed:
+        if workload.can_split or self._execution.is_needed:
             recovery = StepRecovery(
-                trainer, "training", options, self.recoveries, self._splitting, generates=workload.generates
+                trainer, "training", options, self.recoveries, self._execution, generates=workload.generates
             )
             run.callback(recovery.close)
-            if recipe := self._splitting.recipe:
+            if recipe := self._execution.recipe:
                 run.enter_context(recovery.regrouping(round(recipe.batch_size * workload.rows_per_example)))
                 if workload.user_sizes.batch_size == recipe.batch_size > trainer.args.per_device_train_batch_size:
                     run.enter_context(last_batch.filled_as_for(trainer, recipe.batch_size))
@@ -152,6 +152,6 @@ class Finder:
                 stack.callback(setattr, trainer.args, "eval_accumulation_steps", None)
             if self._options.recover and not (trainer.is_fsdp_enabled or sharding.is_sharded(trainer.model)):
                 stage = "validation" if trainer.is_in_train else "test"
-                splitting = self._splitting if trainer.is_in_train else Splitting.after(self.result)
-                stack.callback(StepRecovery(trainer, stage, self._options, self.recoveries, splitting).close)
+                execution = self._execution if trainer.is_in_train else Execution.after(self.result)
+                stack.callback(StepRecovery(trainer, stage, self._options, self.recoveries, execution).close)
             return loop(*args, **kwargs)

@@ -15,14 +15,14 @@ from batchfit._backends.torch.in_parts import GradientWork
 from batchfit._backends.torch.work import TorchWork, Tracked
 from batchfit._core.options import Options
 from batchfit._core.recovery import Recovery
+from batchfit._data.batches import SEVERAL_ROWS_FOR_EACH, CannotSplitError, rows_of
 from batchfit._data.nodes import Batch
-from batchfit._data.splitting import SEVERAL_ROWS_FOR_EACH, CannotSplitError, rows_of
 from batchfit._recovery.attempt import Policy
 from batchfit._recovery.by_length.cutter import cutter_for
+from batchfit._recovery.execution import Execution
 from batchfit._recovery.executor import Executor
 from batchfit._recovery.merging import Rules
 from batchfit._recovery.parts import Part, Slice
-from batchfit._recovery.shortage import Splitting
 from batchfit._recovery.work import Context, DoesNotAddUpError, Work
 from batchfit._trainers.overrides import Override
 from batchfit._trainers.transformers import internals, logs
@@ -37,7 +37,7 @@ class StepRecovery:
         stage: str,
         options: Options,
         recoveries: list[Recovery],
-        splitting: Splitting,
+        execution: Execution,
         under_step: Callable[[Any, Work], Any] | None = None,
         generates: bool = False,
     ) -> None:
@@ -49,9 +49,9 @@ class StepRecovery:
         self._to_come: list[tuple[int | None, int]] = []
         device, limit = device_for(trainer.args.device, list), None if trainer.is_in_train else options.memory_limit
         policy = Policy.RECOVERS if options.recover and not sharding.is_sharded(trainer.model) else Policy.RAISES
-        cutter = cutter_for(options, stage, splitting.longest)
+        cutter = cutter_for(options, stage, execution.longest)
         self._executor = Executor(
-            recoveries, options.split_batch, lambda: [device], stage, splitting, limit, options.verbose, policy, cutter
+            recoveries, options.split_batch, lambda: [device], stage, execution, limit, options.verbose, policy, cutter
         )
         #: The batches of the update that is about to start.
         self._drawn: list[Any] = []

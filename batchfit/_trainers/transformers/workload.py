@@ -17,13 +17,13 @@ from batchfit._core.errors import BatchFitError, InputError
 from batchfit._core.options import Options
 from batchfit._core.progress import Progress
 from batchfit._core.text import in_one_line
+from batchfit._data.batches import CannotSplitError, rows_of
 from batchfit._data.data import Mismatch
 from batchfit._data.nodes import Batch
 from batchfit._data.scan import READ_FROM_A_STREAM
-from batchfit._data.splitting import CannotSplitError, rows_of
 from batchfit._plan.run import Run, Sizes
+from batchfit._recovery.execution import Execution
 from batchfit._recovery.intact import fresh
-from batchfit._recovery.shortage import Splitting
 from batchfit._trainers import user_code
 from batchfit._trainers.transformers import data, internals, last_batch
 from batchfit._trainers.transformers.recovery import StepRecovery
@@ -161,8 +161,8 @@ class TrainerWorkload(Workload):
         with registry.random_state_kept():
             self._generated = internals.prepared(self._trainer, self._model, self._prompts)
 
-    def train_step(self, size: int) -> Step:
-        trainer, batch = self._trainer, self.run.data.batch(size, self.draw)
+    def train_step(self, size: int, draw: int) -> Step:
+        trainer, batch = self._trainer, self.run.data.batch(size, draw)
         scaler = trainer.accelerator.scaler or torch.amp.GradScaler("cpu", enabled=False)
 
         def step() -> None:
@@ -184,7 +184,7 @@ class TrainerWorkload(Workload):
         with contextlib.ExitStack() as stack:
             if self.under_step:
                 recovery = StepRecovery(
-                    trainer, "training", self._options, [], Splitting(), self.under_step, self.generates
+                    trainer, "training", self._options, [], Execution(), self.under_step, self.generates
                 )
                 stack.callback(recovery.close)
             step = trainer.training_step
@@ -196,18 +196,17 @@ class TrainerWorkload(Workload):
             step(self._model, inputs, tokens)
 
     def note_calls(self, size: int, calls: list[Call]) -> None:
-        observing.note_calls(self.train_step(size), self.anatomy().layers, calls)
+        observing.note_calls(self.train_step(size, 0), self.anatomy().layers, calls)
 
     def scaled_optimizers(self) -> Sequence[Any]:
         return [self._optimizer]
 
     def step_seen(self, size: int, draw: int) -> StepSeen:
-        self.draw = draw
-        return observing.step_seen(self.train_step(size), [self._optimizer])
+        return observing.step_seen(self.train_step(size, draw), [self._optimizer])
 
-    def val_step(self, size: int) -> Step:
+    def val_step(self, size: int, draw: int) -> Step:
         assert self.run.validation
-        trainer, batch = self._trainer, self.run.validation.batch(size, self.draw)
+        trainer, batch = self._trainer, self.run.validation.batch(size, draw)
 
         def step() -> None:
             loss_only = trainer.compute_metrics is None or trainer.args.prediction_loss_only

@@ -31,7 +31,7 @@ class Primitives(Protocol):
         """Keeps only its arguments for the backward pass, which runs `function` again."""
 
     def checkpoint_by_rows(self, function: Pure, values: Sequence[Any], inputs: Sequence[Any], rows: int) -> list[Any]:
-        """The same for at most `rows` rows at a time, one piece after another. The outputs are joined."""
+        """Checkpoints at most `rows` rows at a time, one piece after another, and joins the outputs."""
 
     def is_dense(self, value: Any) -> bool:
         """Whether it is a tensor that is neither ragged nor sparse."""

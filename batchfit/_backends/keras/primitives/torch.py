@@ -10,9 +10,9 @@ from unittest import mock
 import torch
 import torch.utils.checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from batchfit._backends.keras.primitives import Op, Pure
+from batchfit._backends.torch.rehearsal import tensors_in
 
 _scopes: list[int] = []
 
@@ -60,7 +60,7 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         returned = op(*args, **(kwargs or {}))
-        inputs, outputs = (list(filter(is_dense, tree_leaves(group))) for group in ((args, kwargs), returned))
+        inputs, outputs = (list(filter(is_dense, tensors_in(group))) for group in ((args, kwargs), returned))
         # A number that is read may decide anything.
         sizes = [output.numel() for output in outputs] or [1]
         self.ops.append(Op(str(op), _scope(), [tensor.numel() for tensor in inputs], sizes, 0))

@@ -109,7 +109,7 @@ class StepFunction(abc.ABC):
 
     @abc.abstractmethod
     def in_trial(self, batch: Batch, run: Run) -> Any:
-        """The same for one batch, on the model's variables as they are."""
+        """Runs one batch through `run`, on the model's variables as they are."""
 
     @abc.abstractmethod
     def whole(self, batch: Batch) -> Any:

@@ -16,7 +16,7 @@ from batchfit._backends.keras.layer_internals import is_built_in
 from batchfit._backends.keras.recompute import recomputing
 from batchfit._backends.keras.step_functions.base import DONATED, Pass, Protection, Run, StepFunction
 from batchfit._backends.keras.survey import Survey
-from batchfit._data import splitting
+from batchfit._data import batches
 from batchfit._data.nodes import Batch
 from batchfit._recovery.parts import Part, Slice
 from batchfit._recovery.work import CannotRecoverError
@@ -114,7 +114,7 @@ class Function(StepFunction):
             self._state = []
 
     def as_part(self, batch: Batch) -> Part:
-        rows = splitting.rows_of(batch) // internals.devices_of_a_batch()
+        rows = batches.rows_of(batch) // internals.devices_of_a_batch()
         return (_OfEachDevice if internals.devices_of_a_batch() > 1 else Slice)(batch, rows, 0, rows)
 
     def _step(self, state: Any, batch: Batch) -> tuple[Any, Any]:

@@ -17,7 +17,7 @@ from batchfit._backends.keras.state import variables_in
 from batchfit._backends.keras.step_functions.base import DONATED, HALF_UPDATED, Pass, Protection, Run, StepFunction
 from batchfit._backends.keras.survey import Survey
 from batchfit._backends.tensorflow.traces import forgetting_custom_gradients, inlining
-from batchfit._data import splitting
+from batchfit._data import batches
 from batchfit._data.nodes import Batch
 from batchfit._recovery.parts import Part, Slice
 from batchfit._recovery.work import CannotRecoverError
@@ -34,13 +34,13 @@ class _OfEachReplica(Slice):
         def cut(of_replica: Any) -> Any:
             rows = rows_in(of_replica)
             start, stop = (math.ceil(edge * rows / self._all_rows) for edge in (self._start, self._start + self.rows))
-            return splitting.cut(of_replica, rows, start, stop) if rows else of_replica
+            return batches.cut(of_replica, rows, start, stop) if rows else of_replica
 
         return list(map(cut, self._whole))
 
 
 def rows_in(batch: Batch) -> int:
-    return splitting.rows_of(batch) if tf.nest.flatten(batch)[0].shape[0] else 0
+    return batches.rows_of(batch) if tf.nest.flatten(batch)[0].shape[0] else 0
 
 
 class Function(StepFunction):
