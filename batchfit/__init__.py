@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from batchfit._explain.leaks import Watcher
     from batchfit._trial.oom import is_oom
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "BatchFitError",
     "BatchFitWarning",

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 import batchfit
 from batchfit.lightning import Tuner
 from tests.lightning.modules import EXACT, Manual, Net, OwnLoaders, assert_same_weights, dataset, loader, sizer, trainer
-from tests.timm_schedulers import CosineLRScheduler
+from tools.timm_schedulers import CosineLRScheduler
 
 pytestmark = pytest.mark.filterwarnings("error::batchfit.BatchFitWarning")
 #: The user's own run has 2 epochs of 100 updates.

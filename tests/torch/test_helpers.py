@@ -8,7 +8,7 @@ from torch.optim import lr_scheduler
 from torch.utils.data import BatchSampler, DataLoader, SubsetRandomSampler
 
 import batchfit
-from tests.timm_schedulers import CosineLRScheduler
+from tools.timm_schedulers import CosineLRScheduler
 
 
 def two_groups(kind, rate=0.01):
