@@ -1,7 +1,8 @@
 """The rows of a nested batch: counting, taking, cutting and joining them.
 
-A batch that a step is to get in parts must have one entry for each row in every array. A table of boxes or edges that
-points into the rows would be wrong in a part without any error, so `rows_of` refuses it. `rows_in` only counts.
+Trials repeat the rows of columns, with `rows_in` and `take_rows`, and leave an array of another length as it is.
+A step gets parts of a real batch only where `rows_of` finds one entry for each row in every array or list. A table of
+boxes or edges that points into the rows would be wrong in a part without any error.
 """
 
 import itertools
@@ -33,8 +34,6 @@ LARGEST_BATCH = 2**31 - 1
 ARGUMENT_FOR_A_BATCH = {"training": "sample=", "validation": "val_data="}
 #: A list this short is taken for columns, as in `[inputs, targets]`, and an axis this short for an image's channels.
 _FEW = 4
-#: A longer list of strings or numbers is no record, so its items need not be compared.
-_MOST_FIELDS = 1024
 _SINGLE_VALUES = (str, bytes, numbers.Number, os.PathLike, type(None))
 #: As with preferred and rejected answers, or two views of an image.
 SEVERAL_ROWS_FOR_EACH = "each example has several rows in it, which a cut would part"
@@ -49,7 +48,7 @@ def has_columns(batch: Batch) -> bool:
 
 
 def rows_in(batch: Batch, name: str = "the batch") -> int:
-    """The length that most of its arrays share, unless its rows are seen to be the items of its lists."""
+    """The length of the first axis that most of its arrays share."""
     found = leaves(batch)
     lengths = [int(leaf.shape[0]) for leaf in found if is_array(leaf)]
     lengths = lengths or [len(leaf) for leaf in found if is_plain_column(leaf)]
@@ -57,8 +56,7 @@ def rows_in(batch: Batch, name: str = "the batch") -> int:
         raise InputError(f"There is no array in {name} ({type(batch).__name__}). Pass arrays or tensors, rows first.")
     if not (rows := max(lengths, key=lengths.count)):
         raise InputError(f"There are no rows in {name}. Pass at least one.")
-    possible = _possible_counts(batch, is_whole_batch=True)
-    return max(possible) if possible and rows not in possible else rows
+    return rows
 
 
 def rows_of(batch: Batch) -> int:
@@ -80,8 +78,6 @@ def _possible_counts(value: Any, is_whole_batch: bool = False) -> set[int] | Non
         return None
     if shape:
         return {shape[0]} if shape[0] else set()
-    if is_plain_column(value) and len(value) > _MOST_FIELDS:
-        return {len(value)}
     if (node := node_of(value)) is None:
         return set()
     as_columns = _counts_as_columns(node)
@@ -108,27 +104,17 @@ def _kind_of(value: Any) -> object:
 
 
 def _with_some_rows(
-    batch: Batch,
-    rows: int,
-    of_array: Callable[[Any, bool], Any],
-    of_list: Callable[[list[Any]], list[Any]],
-    is_counted: bool = False,
+    batch: Batch, rows: int, of_array: Callable[[Any, bool], Any], of_list: Callable[[list[Any]], list[Any]]
 ) -> Any:
-    """`of_array` is told whether its array has the rows, or is the same for all.
-
-    `is_counted` means that `rows` is from `rows_in`, which reads a list as columns wherever it can.
-    """
+    """`of_array` is told whether its array has the rows, or is the same for all."""
 
     def visit(value: Any, prefers_columns: bool) -> Any:
         if shape := shape_of(value):
             return of_array(value, shape[0] == rows)
         if (node := node_of(value)) is None:
             return value
-        if is_counted and is_plain_column(value):
-            return of_list(node.children) if len(value) == rows else value
         may_be_rows = len(node.children) == rows and _may_be_rows(node)
-        may_be_columns = is_counted or (prefers_columns and rows <= _FEW)
-        if may_be_rows and not (may_be_columns and rows in (_counts_as_columns(node) or ())):
+        if may_be_rows and not (prefers_columns and rows <= _FEW and rows in (_counts_as_columns(node) or ())):
             return node.rebuilt(of_list(node.children))
         has_array = any(map(shape_of, node.children))
         return node.rebuilt([visit(child, has_array) for child in node.children])
@@ -157,10 +143,12 @@ def picked(batch: Batch, rows: int, places: Sequence[int], trim: Callable[[Any],
 def take_rows(batch: Batch, indices: Any) -> Any:
     rows = rows_in(batch)
 
-    def of_array(array: Any, has_rows: bool) -> Any:
-        return take(array, indices) if has_rows else array
+    def pick(leaf: Any) -> Any:
+        if is_array(leaf):
+            return take(leaf, indices) if leaf.shape[0] == rows else leaf
+        return [leaf[index] for index in indices] if is_plain_column(leaf) and len(leaf) == rows else leaf
 
-    return _with_some_rows(batch, rows, of_array, lambda items: [items[index] for index in indices], is_counted=True)
+    return map_leaves(pick, batch)
 
 
 def repeat_rows(batch: Batch, size: int) -> Any:

@@ -1,6 +1,6 @@
 """The one way through a nested batch or output.
 
-A pytree library would take a dataclass, a tokenizer's output and any subclass of a container for a leaf.
+A pytree library would take a dataclass, a tokenizer's output and any other subclass of a dict for a leaf.
 """
 
 import collections
@@ -33,11 +33,7 @@ def node_of(value: Any) -> Node | None:
         return _named(list(value), value.__getitem__, functools.partial(_like_mapping, value))
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return Node(list(value), lambda children: type(value)(*children), list(value._fields))
-    if isinstance(value, tuple) or type(value) is list:
-        return Node(list(value), type(value))
-    return (
-        Node(list(value), functools.partial(_like_list, value)) if isinstance(value, list | collections.deque) else None
-    )
+    return Node(list(value), type(value)) if isinstance(value, list | tuple | collections.deque) else None
 
 
 def _named(names: list[Any], get: Callable[[Any], Any], make: Callable[[dict[Any, Any]], Any]) -> Node:
@@ -49,13 +45,6 @@ def _like_mapping(original: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
         return items
     twin = copy.copy(original)  # a tokenizer's output has methods that the step may call
     twin.update(items)
-    return twin
-
-
-def _like_list(original: Any, items: list[Any]) -> Any:
-    twin = copy.copy(original)  # a subclass's constructor may take other arguments
-    twin.clear()
-    twin.extend(items)
     return twin
 
 
@@ -78,12 +67,18 @@ def is_plain_column(value: Any) -> bool:
     return not any(shape_of(item) is not None or node_of(item) for item in others)
 
 
+def _stays_whole(value: Any) -> bool:
+    """The constructor of a list's or a tuple's subclass may take anything."""
+    is_subclass = isinstance(value, list | tuple) and hasattr(value, "__dict__") and not hasattr(value, "_fields")
+    return is_subclass or is_plain_column(value)
+
+
 def is_array_or_column(value: Any) -> bool:
     """As `is_leaf`, it keeps whole an array that is also a container, such as a `TensorDict`."""
     return shape_of(value) is not None or is_plain_column(value)
 
 
-def leaves(value: Any, is_leaf: Callable[[Any], bool] = is_plain_column) -> list[Any]:
+def leaves(value: Any, is_leaf: Callable[[Any], bool] = _stays_whole) -> list[Any]:
     """All but None, in an order that does not depend on a dict's."""
     if is_leaf(value) or (node := node_of(value)) is None:
         return [] if value is None else [value]
@@ -92,7 +87,7 @@ def leaves(value: Any, is_leaf: Callable[[Any], bool] = is_plain_column) -> list
 
 
 def map_leaves(
-    function: Callable[..., Any], value: Any, *others: Any, is_leaf: Callable[[Any], bool] = is_plain_column
+    function: Callable[..., Any], value: Any, *others: Any, is_leaf: Callable[[Any], bool] = _stays_whole
 ) -> Any:
     """`function` gets each leaf of `value`, and the leaf at the same place in each of `others`."""
     if is_leaf(value) or (node := node_of(value)) is None:

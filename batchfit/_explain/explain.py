@@ -115,9 +115,10 @@ def _leak(runner: Runner, report: Report) -> Finding | None:
             for _ in range(_LEAK_STEPS):
                 device.wait(runner.workload.train_once(size, runner.draw))
 
-        gc.collect()
-        host_memory.trim()
         with device.trial(survey=True):
+            device.wait(runner.workload.train_once(size, runner.draw))  # it may free what a larger batch has left
+            gc.collect()
+            host_memory.trim()
             pools = [(device.held, 1), (host_memory.resident, host_memory.NOISE)]
             counted, process = kept_by(steps, device, pools, repeats=2)
         escapes_the_count = device.on_host and process > 2 * counted + host_memory.NOISE

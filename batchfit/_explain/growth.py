@@ -18,7 +18,7 @@ def steady_growth(marks: Sequence[Mark], least_bytes: float) -> float | None:
     """Bytes per step. None for a cache, which fills ever more slowly, and for a jump, as when a backbone thaws."""
     rates = [(now[1] - then[1]) / (now[0] - then[0]) for then, now in itertools.pairwise(marks)]
     typical = statistics.median_low(rates)
-    is_steady = min(rates) > 0.4 * typical and sum(rates[-2:]) > 0.7 * sum(rates[:2])
+    is_steady = 0.4 * typical < min(rates) <= max(rates) < 3 * typical and sum(rates[-2:]) > 0.7 * sum(rates[:2])
     return typical if is_steady and typical * (marks[-1][0] - marks[0][0]) >= least_bytes else None
 
 

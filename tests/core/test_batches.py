@@ -12,17 +12,13 @@ class Pair:
     names: list
 
 
-class Columns(list):
-    def __init__(self, x, y):
-        super().__init__([x, y])
+class Columns(tuple):
+    def __new__(cls, x, y):
+        return super().__new__(cls, (x, y))
 
 
 def rows(count=6):
     return np.arange(count * 2.0).reshape(count, 2)
-
-
-def detection(count=6):
-    return [np.zeros((3, 8 + one, 8)) for one in range(count)], [{"boxes": rows(1 + one)} for one in range(count)]
 
 
 @pytest.mark.parametrize(
@@ -30,9 +26,7 @@ def detection(count=6):
     [
         pytest.param({"x": rows(), "extra": {"y": np.arange(6), "scale": 2.0, "mask": None}}, id="nested"),
         pytest.param(Pair(rows(), list("abcdef")), id="a dataclass with text"),
-        pytest.param(Columns(rows(), np.arange(6)), id="a list with a constructor of its own"),
         pytest.param(("train", {"x": rows()}), id="a tag before the arrays"),
-        pytest.param(detection(), id="lists of images and of boxes"),
     ],
 )
 def test_trials_and_parts_agree_on_what_a_row_is(batch):
@@ -41,6 +35,17 @@ def test_trials_and_parts_agree_on_what_a_row_is(batch):
     assert type(taken) is type(cut) is type(batch)
     assert batches.rows_of(cut) == 5
     assert batches.are_equal(taken, cut)
+
+
+@pytest.mark.parametrize("count", [1, 3, 8])
+def test_a_constant_beside_the_rows_is_not_repeated_in_their_place(count):
+    x, constant, y = batches.repeat_rows((rows(count), rows(20), rows(count)), 11)
+    assert (len(x), len(constant), len(y)) == (11, 20, 11)
+
+
+def test_a_tuple_with_a_constructor_of_its_own_reaches_a_trial_as_it_is():
+    batch = Columns(rows(), rows())
+    assert nodes.map_leaves(lambda leaf: leaf, [batch])[0] is batch
 
 
 def test_a_model_with_as_many_inputs_as_rows_keeps_them_all():

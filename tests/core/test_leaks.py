@@ -5,6 +5,7 @@ import pytest
 
 from batchfit import MemoryLeakWarning
 from batchfit._explain import leaks
+from batchfit._explain.growth import steady_growth
 from batchfit._trial.device import Device
 
 MIB = 1 << 20
@@ -72,3 +73,9 @@ def test_a_callback_knows_that_the_first_epoch_fills_caches(watch):
     assert watch(lambda step: min(step, 500) * MIB, quiet_steps=500) == []
     assert watch(lambda step: step % 500 * MIB, quiet_steps=500) == []
     assert len(watch(lambda step: step * MIB, quiet_steps=500)) == 1
+
+
+def test_a_jump_after_slow_growth_is_not_put_down_to_a_leak():
+    marks = [(step, (36 + step) * MIB) for step in (64, 128, 256, 512)]
+    assert steady_growth(marks, MIB) == MIB
+    assert steady_growth([*marks[:-1], (512, 9000 * MIB)], MIB) is None

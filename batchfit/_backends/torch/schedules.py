@@ -63,7 +63,9 @@ def live_rate(optimizer: torch.optim.Optimizer) -> float:
 class Ramp:
     """Lowers rates for one update of a warm-up. In between they are whole, so no scheduler or checkpoint sees it."""
 
-    def __init__(self) -> None:
+    def __init__(self, spans_user_code: bool) -> None:
+        """Without `spans_user_code`, only the optimizer's step runs between `lower` and `lift`."""
+        self._spans_user_code = spans_user_code
         self._lowered: dict[Any, list[tuple[dict[str, Any], Any, Any]]] = {}
 
     def lower(self, optimizer: torch.optim.Optimizer, share: float) -> None:
@@ -74,11 +76,11 @@ class Ramp:
             group["lr"] = lowered
 
     def lift(self, only: torch.optim.Optimizer | None = None) -> tuple[float, float] | None:
-        """A rate that other code has set meanwhile stays. It is returned, with the one that it replaced."""
+        """A rate that the user's code has set meanwhile stays. It is returned, with the one that it replaced."""
         replaced = None
         for optimizer in list(self._lowered) if only is None else [only]:
             for group, whole, lowered in self._lowered.pop(optimizer, ()):
-                if group["lr"] is lowered:
+                if group["lr"] is lowered or not self._spans_user_code:
                     group["lr"] = whole
                 else:
                     replaced = replaced or (float(group["lr"]), float(lowered))

@@ -22,7 +22,7 @@ class LiveRate:
         """`promised_instead(rate, update)` is None for a rate that is as the summary said."""
         self._trainer, self._warm_up, self._promised_instead = trainer, plan.warm_up, promised_instead
         self._is_assigned = plan.rule.is_assigned
-        self._ramp = schedules.Ramp()
+        self._ramp = schedules.Ramp(spans_user_code=True)
         self._warned = False
         self._hooks: contextlib.ExitStack | None = None
 

@@ -166,7 +166,7 @@ class TransformersAdapter(driver.TrainerAdapter):
                 Path(output_dir, FILE_NAME).write_text(json.dumps(record, indent=2))
 
         def create_scheduler(original: Callable[..., Any], **arguments: Any) -> Any:
-            ramp, optimizer = schedules.Ramp(), wrappers.bare(trainer.optimizer)
+            ramp, optimizer = schedules.Ramp(spans_user_code=False), wrappers.bare(trainer.optimizer)
 
             def lower(*_: object) -> None:
                 ramp.lower(optimizer, plan.warm_up.share(trainer.state.global_step))
