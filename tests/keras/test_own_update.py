@@ -25,7 +25,7 @@ def shortage(monkeypatch):
 
     def failing(function, batch):
         function.calls = getattr(function, "calls", 0) + 1
-        if function.kind != "train" or not function.own or function.recomputed or function.calls < 3:
+        if function.kind != "train" or not function.original or function.recomputed or function.calls < 3:
             return whole(function, batch)
         if BACKEND != "jax":
             with updates.intercepted(function.model, lambda update: None):
