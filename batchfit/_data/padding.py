@@ -94,6 +94,14 @@ class Padding:
         arrays, widths = arrays_in(batch), self.widths(shapes_of(batch))
         return np.stack([one.of_rows(arrays, width) for one, width in zip(self.lengths, widths, strict=True)], 1)
 
+    def has_content(self, batch: Batch) -> Any:
+        """For each row, whether it has more than fillers in every array in which any row has."""
+        arrays = arrays_in(batch)
+        axes = [one for length in self.lengths for one in length.axes if one.filler is not None]
+        by_axis = [is_content(arrays[one.place], one.axis, one.filler).any(1) for one in axes]
+        in_use = [rows for rows in by_axis if rows.any()]
+        return np.all(in_use, axis=0) if in_use else not axes
+
     def trimmed(self, batch: Batch, rows: int, places: Sequence[int], widths: Sequence[int]) -> Any:
         """The rows at `places`, with only so many positions for each length."""
         arrays = arrays_in(batch)

@@ -85,3 +85,32 @@ def test_evaluation_and_prediction_are_cut_and_keep_their_order(monkeypatch):
         widths = set()
         np.testing.assert_allclose(call(*data, callbacks=[BatchFit()], **settings), call(*data, **settings), 1e-5)
         assert min(widths) < WIDTH
+
+
+def net_with_flags():
+    """Its second input is averaged without a mask."""
+    keras.utils.set_random_seed(0)
+    inputs = [keras.Input((None,), dtype="int32") for _ in range(2)]
+    embeddings = [keras.layers.Embedding(20, 8, "he_normal", mask_zero=masks) for masks in (True, False)]
+    means = [keras.layers.GlobalAveragePooling1D()(embed(x)) for embed, x in zip(embeddings, inputs, strict=True)]
+    model = keras.Model(inputs, keras.layers.Dense(3, "softmax")(keras.layers.Concatenate()(means)))
+    model.compile(keras.optimizers.SGD(0.5), "sparse_categorical_crossentropy")
+    return model
+
+
+def flagged_at(position, tokens):
+    return [tokens, ((tokens > 0) & (np.arange(WIDTH) == position)).astype("int32")]
+
+
+def test_a_row_whose_second_input_is_all_padding_does_not_show_that_it_may_be_trimmed():
+    def weights(*callbacks):
+        model, (tokens, y, _) = net_with_flags(), texts(ROWS)
+        model.fit(flagged_at(6, tokens), y, batch_size=32, shuffle=False, verbose=0, callbacks=list(callbacks))
+        return np.concatenate([weight.ravel() for weight in model.get_weights()])
+
+    np.testing.assert_allclose(weights(BatchFit(effective_batch_size="keep")), weights(), atol=1e-5)
+
+
+def test_a_rare_second_input_without_a_mask_keeps_its_predictions():
+    model, x, settings = net_with_flags(), flagged_at(15, texts(32 * 70)[0]), {"batch_size": 32, "verbose": 0}
+    np.testing.assert_allclose(model.predict(x, callbacks=[BatchFit()], **settings), model.predict(x, **settings), 1e-5)

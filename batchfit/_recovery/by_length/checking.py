@@ -73,10 +73,20 @@ def _require_same_gradient(batch: Padded, place: int, probe: Probe) -> Any:
     return tight
 
 
+def _rows_with_content(batch: Padded) -> Any:
+    """Shortest first. The mean of an array that is all padding is the same at any width, even without a mask."""
+    has_content = np.broadcast_to(batch.trimming.padding.has_content(batch.batch), batch.rows)
+    if not has_content.any():
+        raise CannotTellError("each row has an array that is all padding")
+    return batch.shortest_first[has_content[batch.shortest_first]]
+
+
 def on_a_telling_row(batch: Padded, first: int, probe: Probe) -> Any:
     """Compares the gradient of `first`, or of other rows if that cannot tell. Returns the row's lengths."""
-    others = batch.shortest_first[np.linspace(0, batch.rows - 1, _MOST_TRIED_ROWS, endpoint=False).astype(int)]
-    *places, last = list(dict.fromkeys([first, *others]))[: 2 if probe.is_compiled else None]
+    order = _rows_with_content(batch)
+    others = order[np.linspace(0, len(order) - 1, _MOST_TRIED_ROWS, endpoint=False).astype(int)]
+    tried = [first, *others] if first in order else others
+    *places, last = list(dict.fromkeys(tried))[: 2 if probe.is_compiled else None]
     for place in places:
         with contextlib.suppress(CannotTellError):
             return _require_same_gradient(batch, place, probe)
@@ -98,6 +108,8 @@ def narrowest_seen(batch: Padded, way: Way, probe: Probe, rules: Rules) -> Any:
 def _on_some_rows(batch: Padded, rows: int, probe: Probe, rules: Rules) -> None:
     """Without the longest, which may have no padding, and no room beside another."""
     places = batch.shortest_first[np.linspace(0, max(rows - 1, (batch.rows - 1) * 3 // 4), rows).astype(int)]
+    if not np.isin(places, with_content := _rows_with_content(batch)).any():
+        places[-1] = with_content[0]
     pieces = [batch.part(some, batch.lengths[some].max(0)) for some in _unevenly(places)]
 
     def compare(widths: Any) -> None:
