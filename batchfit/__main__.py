@@ -9,7 +9,7 @@ import sys
 import types
 from pathlib import Path
 
-from batchfit import __version__
+from batchfit import __version__, _dry_run
 from batchfit._command import Command
 from batchfit._core.errors import BatchFitError
 from batchfit._core.options import CALLBACK_OPTIONS, meaning_of
@@ -103,7 +103,7 @@ def main() -> None:
         CALLBACK_OPTIONS.read(options, main)
     except BatchFitError as error:
         parser.error(str(error))
-    Command(options, is_dry_run).publish()
+    Command(options, _dry_run.begin() if is_dry_run else None).publish()
     patches = Patches(options)
     try:
         _run(program, is_module)

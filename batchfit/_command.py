@@ -1,31 +1,32 @@
-"""What the `batchfit` command was given. It is in the environment, which the ranks that Lightning starts inherit."""
+"""What the `batchfit` command was given. It is in the environment, which the script's processes inherit."""
 
 import json
 import os
-import sys
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 _VARIABLE = "BATCHFIT_COMMAND"
 
 
+class DryRun(NamedTuple):
+    #: The command's process, and where it waits to be given its exit status.
+    pid: int
+    address: str
+
+
 class Command(NamedTuple):
     options: dict[str, Any]
-    is_dry_run: bool
+    dry_run: DryRun | None
 
     def publish(self) -> None:
         os.environ[_VARIABLE] = json.dumps(self)
 
 
 def running_command() -> Command | None:
-    return Command(*json.loads(os.environ[_VARIABLE])) if _VARIABLE in os.environ else None
+    if _VARIABLE not in os.environ:
+        return None
+    options, dry_run = json.loads(os.environ[_VARIABLE])
+    return Command(options, dry_run and DryRun(*dry_run))
 
 
-def is_dry_run() -> bool:
-    return (command := running_command()) is not None and command.is_dry_run
-
-
-def end_dry_run(status: int) -> NoReturn:
-    """Without unwinding: a `finally` block or a trainer's hook would save an untrained model over a trained one."""
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(status)
+def dry_run() -> DryRun | None:
+    return command.dry_run if (command := running_command()) else None

@@ -8,7 +8,7 @@ from typing import Any
 
 import wrapt
 
-from batchfit._command import is_dry_run
+from batchfit._command import dry_run
 from batchfit._core.errors import InputError
 
 Method = Callable[..., Any]
@@ -20,6 +20,8 @@ class Patches:
         self._wrap("keras", "Model.fit", self._keras_fit)
         for namespace in ("lightning.pytorch", "pytorch_lightning"):
             self._wrap(f"{namespace}.trainer.trainer", "Trainer.fit", self._lightning_fit)
+            if dry_run():  # the real run would refuse to start beside the config file of this one
+                self._wrap(f"{namespace}.cli", "SaveConfigCallback.setup", lambda *_: None)
         self._wrap("transformers.trainer", "Trainer.train", self._train)
         for method in ("evaluate", "predict"):
             self._wrap("transformers.trainer", f"Trainer.{method}", self._attached)
@@ -30,7 +32,7 @@ class Patches:
     def _fit(self, start: Callable[[], Any]) -> Any:
         self.has_seen_a_fit = True
         outcome = start()
-        if is_dry_run():  # a search would have ended the process
+        if dry_run():  # a search would have ended the process
             sys.exit("batchfit: the first fit has no search, as under fast_dev_run, so there is nothing to report.")
         return outcome
 
@@ -53,16 +55,14 @@ class Patches:
 
     def _lightning_fit(self, fit: Method, trainer: Any, args: Any, kwargs: Any) -> Any:
         """The entry point has added the callback, as it does in the ranks that Lightning starts."""
-        from batchfit._trainers.lightning import callback, internals, strategies
+        from batchfit._trainers.lightning import callback, internals
 
         if not any(isinstance(one, callback.Sizing) for one in trainer.callbacks):
             raise InputError(
                 "The Trainer lacks the callback that batchfit's entry point adds. Install batchfit with pip, or, if "
                 "the script replaces trainer.callbacks, add batchfit.lightning.BatchFit() there."
             )
-        if is_dry_run() and strategies.starts_processes_in_fit(trainer):
-            raise InputError('--dry-run cannot end the ranks that this strategy spawns. Use strategy="ddp".')
-        if is_dry_run():  # a logger starts a run, or clears the folder of an earlier one, before the search
+        if dry_run():  # a logger starts a run, or clears the folder of an earlier one, before the search
             trainer.loggers = [internals.part(trainer, "loggers.logger").DummyLogger() for _ in trainer.loggers]
         return self._fit(lambda: fit(*args, **kwargs))
 

@@ -27,9 +27,6 @@ def callbacks() -> list[object]:
     for namespace in ("lightning.pytorch", "pytorch_lightning"):
         module = sys.modules.get(f"{namespace}.trainer.connectors.checkpoint_connector")
         _guard_resuming(getattr(module, "_CheckpointConnector", object))
-        if command and command.is_dry_run and (cli := sys.modules.get(f"{namespace}.cli")):
-            # The real run would refuse to start beside the config file of this one.
-            cli.SaveConfigCallback.setup = lambda *_, **__: None
     if not (_is_switched_on() or command):
         return []
     from batchfit.lightning import BatchFit

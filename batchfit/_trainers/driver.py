@@ -9,7 +9,8 @@ import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
-from batchfit._command import end_dry_run, is_dry_run
+from batchfit import _dry_run
+from batchfit._command import dry_run
 from batchfit._core.errors import BatchFitWarning, InputError, NotRestoredError, warn
 from batchfit._core.options import Options
 from batchfit._core.progress import Progress
@@ -132,7 +133,7 @@ def decide(workload: Workload, options: Options, progress: Progress, history: Hi
     limits = find_limits(workload, request, progress)
     plan = request.plan(limits.sizes, limits.limited_by, workload.run, limits.execution.recipe)
     decision = Decision(request, workload.run, limits, plan)
-    if workload.has_executor and is_dry_run():
+    if workload.has_executor and dry_run():
         _report_and_exit(decision, workload, progress)
     return decision
 
@@ -147,7 +148,7 @@ def _report_and_exit(decision: Decision, workload: Workload, progress: Progress)
     if workload.ranks.is_first:
         print(f"{result}\n\n{report}\n\nbatchfit: this was a dry run, so nothing was trained", flush=True)
     workload.ranks.gather(None)  # a launcher may end the others once one rank has gone
-    end_dry_run(0)
+    _dry_run.end(0)
 
 
 def hyperparameters(result: Result) -> dict[str, float]:
@@ -161,9 +162,9 @@ def may_go_on_after(error: BaseException, earlier: Plan | None) -> bool:
 
     `earlier` is the plan of the training that this run continues.
     """
-    if is_dry_run():
+    if dry_run():
         traceback.print_exception(error)
-        end_dry_run(1)
+        _dry_run.end(1)
     is_refusal = isinstance(error, InputError | NothingFitsError | NotRestoredError | BatchFitWarning)
     is_left_changed = any(note.startswith(NOT_PUT_BACK) for note in getattr(error, "__notes__", ()))
     if is_refusal or is_left_changed or is_oom(error) or poisons_the_device(error) or (earlier and earlier.is_resized):

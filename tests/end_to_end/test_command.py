@@ -68,10 +68,11 @@ class Module(LightningModule):
         return torch.optim.Adam(self.parameters())
 
 logger = {"class_path": "CSVLogger", "init_args": {"save_dir": "work", "name": "", "version": "first"}}
-try:
-    LightningCLI(Module, trainer_defaults={"logger": logger, "callbacks": [OnExceptionCheckpoint("work")]})
-finally:
-    open("work/model.pt", "w").close()
+if __name__ == "__main__":
+    try:
+        LightningCLI(Module, trainer_defaults={"logger": logger, "callbacks": [OnExceptionCheckpoint("work")]})
+    finally:
+        open("work/model.pt", "w").close()
 """
 
 
@@ -86,3 +87,33 @@ def test_a_dry_run_leaves_the_files_of_an_earlier_run(options, status):
     assert (job.returncode, ("NothingFitsError" in job.stderr) == bool(status)) == (status, True)
     files = (path for path in Path("work").rglob("*") if path.is_file())
     assert {path: path.read_text() for path in files} == dict.fromkeys(earlier, "days of work")
+
+
+LAUNCHER = """
+import multiprocessing, runpy, subprocess, sys
+
+if __name__ == "__main__":
+    how, script = sys.argv[1:]
+    try:
+        if how == "subprocess":
+            subprocess.run([sys.executable, script])
+        else:
+            multiprocessing.get_context(how).Pool(1).apply(runpy.run_path, [script])
+    finally:
+        open("model.pt", "w").close()
+"""
+
+
+@pytest.mark.parametrize("how", ["subprocess", "spawn", "fork"])
+def test_a_fit_in_another_process_ends_a_dry_run(how):
+    Path("launch.py").write_text(LAUNCHER)
+    printed = run_module("batchfit", "--dry-run", "launch.py", how, SCRIPTS / "with_keras.py").stdout
+    assert (printed.count("nothing was trained"), updates_in(printed), Path("model.pt").exists()) == (1, [], False)
+
+
+def test_a_dry_run_ends_the_ranks_that_lightning_spawns():
+    Path("train.py").write_text(CAREFUL_SCRIPT)
+    Path("work").mkdir()
+    spawning = ("--trainer.strategy=ddp_spawn", "--trainer.devices=2", "--trainer.accelerator=cpu")
+    printed = run_module("batchfit", "--dry-run", "train.py", "fit", *spawning).stdout
+    assert (printed.count("nothing was trained"), list(Path("work").iterdir())) == (1, [])

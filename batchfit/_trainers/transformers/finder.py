@@ -4,10 +4,12 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
+import transformers
+
 from batchfit._backends import private_names
 from batchfit._backends.torch import sharding
 from batchfit._backends.torch.devices import device_for
-from batchfit._command import is_dry_run
+from batchfit._command import dry_run
 from batchfit._core.errors import warn
 from batchfit._core.options import Options
 from batchfit._core.progress import Progress
@@ -25,11 +27,11 @@ from batchfit._trainers.transformers.recovery import StepRecovery
 from batchfit._trainers.transformers.workload import TrainerWorkload
 
 
-def is_attached(trainer: Any) -> bool:
+def is_attached(trainer: transformers.Trainer) -> bool:
     return isinstance(trainer.evaluation_loop, Override)
 
 
-def _show_to_integrations(trainer: Any, ours: dict[str, float], run: contextlib.ExitStack) -> None:
+def _show_to_integrations(trainer: transformers.Trainer, ours: dict[str, float], run: contextlib.ExitStack) -> None:
     """They log `args.to_dict()` as training begins. Other code may make arguments of it, and gets it as it is."""
 
     def on_train_begin(original: Callable[..., Any], args: Any, *others: Any, **kwargs: Any) -> Any:
@@ -49,14 +51,14 @@ class Finder:
         recoveries: The errors that this rank has survived since the latest `train()` began.
     """
 
-    def __init__(self, trainer: Any, options: Options, sample: Any) -> None:
+    def __init__(self, trainer: transformers.Trainer, options: Options, sample: Any) -> None:
         self._trainer, self._options, self._sample = trainer, options, sample
         self.result: Result | None = None
         self.recoveries: list[Recovery] = []
         self._execution = Execution()
         self._overrides: list[Override] = []
         if name := private_names.missing(*internals.LIBRARIES):
-            if is_dry_run():
+            if dry_run():
                 private_names.require(*internals.LIBRARIES)
             warn(f"batchfit relies on {name}, which this release does not have, so it leaves the trainer alone.")
             return
