@@ -18,6 +18,7 @@ from batchfit._recovery.way import Recomputed, Way
 from batchfit._search import store
 from batchfit._search.bracket import Found
 from batchfit._search.job_key import digest, job_key
+from batchfit._search.settings import values_read_by
 from batchfit._trial import host_memory
 from batchfit._trial.forecast import Forecast
 from batchfit._trial.oom import poisons_the_device
@@ -123,11 +124,13 @@ class Remembered:
         if self._key and self._may_recall:
             # Something else may have taken memory since the last fit, which without a trial only recovery would meet.
             key, records = _sized_models.get(workload.model, ("", {})) if workload.model is not None else ("", {})
-            self._was_sized_here = (
-                key == digest(self._key, workload.model_settings) and workload.has_executor and options.recover
-            )
+            self._was_sized_here = workload.has_executor and options.recover and key == self._key_in_this_process()
             self._earlier = records if self._was_sized_here else store.read(self._key) or {}
         self.is_at_hand = any(workload.ranks.gather(bool(self._earlier)))
+
+    def _key_in_this_process(self) -> str:
+        settings = self._runner.workload.model_settings
+        return digest(self._key, settings, values_read_by(settings))
 
     def _recall(self, question: str) -> dict[str, Any] | None:
         """A search that asks the same again has learned something since."""
@@ -215,7 +218,7 @@ class Remembered:
         if self._new:
             store.write(self._key, records)
         if model is not None:
-            _sized_models[model] = digest(self._key, runner.workload.model_settings), records
+            _sized_models[model] = self._key_in_this_process(), records
 
     @property
     def note(self) -> list[str]:

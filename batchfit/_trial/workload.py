@@ -51,7 +51,8 @@ class Workload(abc.ABC):
     ranks = Ranks()
     #: Under a trainer: the object by which a second fit is known to be of the same model.
     model: Any = None
-    #: What a user may change between two fits of that model, such as its loss. Its `repr` counts.
+    #: What a user may change between two fits of that model, such as its loss. Its `repr` counts, and what
+    #: the classes and functions in it read.
     model_settings: object = None
     #: False when the step is inference.
     trains = True

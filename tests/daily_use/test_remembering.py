@@ -3,6 +3,7 @@
 import concurrent.futures
 import json
 import os
+import types
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -233,4 +234,35 @@ def test_a_second_fit_whose_settings_have_changed_runs_its_trial():
 
     first = fit(model := Phased(), 4, objective="memory")
     model.scratch = 100_000
+    assert fit(model, 4, objective="memory").batch_size < first.batch_size / 2
+
+
+SCRATCH, CONFIG = 1, types.SimpleNamespace(sizes={"scratch": 1})
+
+
+def scratch_for(x):
+    return sum(torch.ones(len(x), SCRATCH * size).mean() for size in CONFIG.sizes.values())
+
+
+class Configured(Module):
+    factor = 1
+
+    def training_step(self, x):
+        return super().training_step(x) + scratch_for(x.repeat(self.factor, 1, 1))
+
+
+@pytest.mark.parametrize(
+    "make_heavier",
+    [
+        lambda patch: patch.setitem(globals(), "SCRATCH", 100_000),
+        lambda patch: patch.setitem(CONFIG.sizes, "scratch", 100_000),
+        lambda patch: patch.setattr(Configured, "factor", 4_000),
+    ],
+    ids=["a global", "a configuration", "a class attribute"],
+)
+def test_a_second_fit_sees_what_was_changed_outside_the_model(make_heavier, monkeypatch):
+    model = Configured()
+    first, unchanged = (fit(model, 4, objective="memory") for _ in range(2))
+    make_heavier(monkeypatch)
+    assert (unchanged.batch_size, unchanged.trials) == (first.batch_size, ())
     assert fit(model, 4, objective="memory").batch_size < first.batch_size / 2

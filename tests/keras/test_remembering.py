@@ -41,3 +41,13 @@ def test_a_model_that_was_compiled_with_another_loss_is_tried_again():
     model.compile(keras.optimizers.SGD(0.01), for_ten_rows)
     result, _ = fit(model)
     assert (result.batch_size, result.limited_by) == (10, "own_batches")
+
+
+def test_a_second_fit_runs_a_trial_once_a_variable_of_a_layer_has_changed():
+    copies = 1
+    tiled = keras.layers.Lambda(lambda x: keras.ops.tile(x, (1, copies))[:, :4], output_shape=(4,))
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(4), tiled, keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    unchanged = [fit(model)[0] for _ in range(2)][-1]
+    copies = 2
+    assert (bool(unchanged.trials), bool(fit(model)[0].trials)) == (False, True)

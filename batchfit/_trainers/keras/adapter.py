@@ -114,8 +114,10 @@ class KerasAdapter(TrainerAdapter):
         )
         self.workload = KerasWorkload(backend, run, options, [self._val and self._val.arrays])
         self.workload.has_executor, self.workload.model = True, fit.model
-        numbers = list(map(layer_internals.users_numbers, (fit.model, fit.model.loss, *internals.layers_of(fit.model))))
-        self.workload.model_settings = (fit.model.loss, id(self._optimizers[0]), numbers)
+        owners = (fit.model, fit.model.loss, *internals.layers_of(fit.model))
+        code = [one.function if isinstance(one, keras.layers.Lambda) else type(one) for one in owners]
+        numbers = list(map(layer_internals.users_numbers, owners))
+        self.workload.model_settings = (fit.model.loss, id(self._optimizers[0]), numbers, code)
         self.workload.outlives_errors = backend.recovers and not backend.dies_of_errors
         self.workload.can_split = options.recover and steps.can_evaluate_in_parts(fit.model)
         if (

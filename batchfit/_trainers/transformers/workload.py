@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
+import transformers
 
 from batchfit._backends import private_names, registry
 from batchfit._backends.torch import averages, observing, optimizers, sharding, wrappers
@@ -47,7 +48,7 @@ class TrainerWorkload(Workload):
     _generated: Any = None
     _skips_validation = False
 
-    def __init__(self, trainer: Any, options: Options, progress: Progress, sample: Any) -> None:
+    def __init__(self, trainer: transformers.Trainer, options: Options, progress: Progress, sample: Any) -> None:
         self._trainer, self._keeps_the_recipe = trainer, options.effective_batch_size == "keep"
         self._options = options
         self._buckets: list[Any] = []
@@ -57,7 +58,8 @@ class TrainerWorkload(Workload):
         self.device = device_for(trainer.args.device, lambda: [trainer.model, trainer.optimizer, self._buckets])
         self.can_split = options.recover and not self.is_sharded
         self.outlives_errors = self.can_split and self.ranks.data_parallel == 1
-        self.model, self.model_settings = trainer.model, (settings_of(trainer.model), trainer.compute_loss_func)
+        self.model = trainer.model
+        self.model_settings = settings_of(trainer.model), trainer.compute_loss_func, type(trainer)
         with self.ranks.together():
             self.run = self._read_data(progress, sample)
 
@@ -227,7 +229,7 @@ class TrainerWorkload(Workload):
         return anatomy_of([self._trainer.model, self._trainer.optimizer])
 
 
-def for_call(trainer: Any, options: Options, progress: Progress, sample: Any) -> Workload:
+def for_call(trainer: transformers.Trainer, options: Options, progress: Progress, sample: Any) -> Workload:
     private_names.require(*internals.LIBRARIES)
     internals.refuse_unsupported(trainer)
     if not options.training:
