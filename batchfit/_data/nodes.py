@@ -7,7 +7,7 @@ import collections
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any, NamedTuple, TypeAlias
 
 #: What a step gets: arrays of any framework, nested in tuples, lists, dicts and dataclasses.
@@ -25,12 +25,12 @@ class Node(NamedTuple):
 
 
 def node_of(value: Any) -> Node | None:
-    """None for what is no container."""
+    """None for what is no container. The order of the children does not depend on a dict's."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = [field.name for field in dataclasses.fields(value) if field.init]
         return _named(names, functools.partial(getattr, value), lambda new: dataclasses.replace(value, **new))
     if isinstance(value, Mapping):
-        return _named(list(value), value.__getitem__, functools.partial(_like_mapping, value))
+        return _named(sorted(value, key=str), value.__getitem__, functools.partial(_like_mapping, value))
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return Node(list(value), lambda children: type(value)(*children), list(value._fields))
     return Node(list(value), type(value)) if isinstance(value, list | tuple | collections.deque) else None
@@ -42,7 +42,7 @@ def _named(names: list[Any], get: Callable[[Any], Any], make: Callable[[dict[Any
 
 def _like_mapping(original: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
     if not isinstance(original, MutableMapping):
-        return items
+        return {**original, **items}
     twin = copy.copy(original)  # a tokenizer's output has methods that the step may call
     twin.update(items)
     return twin
@@ -79,11 +79,10 @@ def is_array_or_column(value: Any) -> bool:
 
 
 def leaves(value: Any, is_leaf: Callable[[Any], bool] = _stays_whole) -> list[Any]:
-    """All but None, in an order that does not depend on a dict's."""
+    """All but None, in the order in which `map_leaves` meets them."""
     if is_leaf(value) or (node := node_of(value)) is None:
         return [] if value is None else [value]
-    named = sorted(zip(map(str, node.names or ()), node.children, strict=False), key=lambda pair: pair[0])
-    return [leaf for child in [child for _, child in named] or node.children for leaf in leaves(child, is_leaf)]
+    return [leaf for child in node.children for leaf in leaves(child, is_leaf)]
 
 
 def map_leaves(
@@ -110,3 +109,9 @@ def arrays_in(value: Any) -> list[Any]:
 
 def map_arrays(function: Callable[[Any], Any], value: Any) -> Any:
     return map_leaves(lambda leaf: function(leaf) if is_array(leaf) else leaf, value, is_leaf=is_array_or_column)
+
+
+def with_arrays(value: Any, arrays: Iterable[Any]) -> Any:
+    """In place of `arrays_in(value)`, where one array may stand in two places."""
+    remaining = iter(arrays)
+    return map_arrays(lambda _: next(remaining), value)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchfit._data import batches
-from batchfit._data.nodes import Batch, arrays_in, map_arrays, shape_of
+from batchfit._data.nodes import Batch, arrays_in, is_array, shape_of, with_arrays
 
 Shapes = tuple[tuple[int, ...], ...]
 #: Shorter rows, and less padding, leave too little to gain.
@@ -94,13 +94,13 @@ class Padding:
         arrays, widths = arrays_in(batch), self.widths(shapes_of(batch))
         return np.stack([one.of_rows(arrays, width) for one, width in zip(self.lengths, widths, strict=True)], 1)
 
-    def has_content(self, batch: Batch) -> Any:
+    def has_content(self, batch: Batch, rows: int) -> Any:
         """For each row, whether it has more than fillers in every array in which any row has."""
         arrays = arrays_in(batch)
         axes = [one for length in self.lengths for one in length.axes if one.filler is not None]
         by_axis = [is_content(arrays[one.place], one.axis, one.filler).any(1) for one in axes]
-        in_use = [rows for rows in by_axis if rows.any()]
-        return np.all(in_use, axis=0) if in_use else not axes
+        in_use = [by_row for by_row in by_axis if by_row.any()]
+        return np.all(in_use, axis=0) if in_use else np.full(rows, not axes)
 
     def trimmed(self, batch: Batch, rows: int, places: Sequence[int], widths: Sequence[int]) -> Any:
         """The rows at `places`, with only so many positions for each length."""
@@ -135,8 +135,9 @@ def widest(all_shapes: Sequence[Shapes]) -> Shapes | None:
 
 def widened(batch: Batch, shapes: Shapes, padding: Padding | None) -> Any:
     """Where `padding` does not tell how, zeros are added at the end, and to labels the value that losses leave out."""
-    arrays = arrays_in(batch)
-    labels = batch.get("labels") if isinstance(batch, Mapping) else None
+    has_labels = isinstance(batch, Mapping) and is_array(batch.get("labels"))
+    labels = batch["labels"][:] if has_labels else None  # a view, since the tokens may be the same array
+    arrays = arrays_in({**batch, "labels": labels} if has_labels else batch)
     lengths = padding.lengths if padding else ()
     known = {(one.place, one.axis): (one.filler, length.is_left_padded) for length in lengths for one in length.axes}
     wide = list(arrays)
@@ -145,8 +146,7 @@ def widened(batch: Batch, shapes: Shapes, padding: Padding | None) -> Any:
         if filler is None:
             filler = _IGNORED_LABEL if arrays[place] is labels else 0
         wide[place] = filled(wide[place], axis, more if is_left else 0, 0 if is_left else more, filler)
-    by_id = dict(zip(map(id, arrays), wide, strict=True))
-    return map_arrays(lambda array: by_id[id(array)], batch)
+    return with_arrays(batch, wide)
 
 
 def _extents(content: Any, is_left_padded: bool) -> Any:

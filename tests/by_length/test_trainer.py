@@ -240,3 +240,15 @@ def test_the_logs_of_supervised_fine_tuning_are_those_of_the_batch(size, capsys)
 
     np.testing.assert_allclose(history(True), history(False), 1e-3)
     assert "sorted by length" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_batches_whose_labels_may_be_their_own_tokens_are_cut_as_one(size, clock):
+    def collate(rows):
+        batch = texts.for_a_language_model(rows)
+        return batch | {"labels": batch["input_ids"]} if batch["attention_mask"].all() else batch
+
+    clock(200)
+    own, ours, distance = both(texts.llama, ROWS, collate, size, 32 // size)
+    assert distance < 1e-4
+    assert len(ours.passes.shapes) < len(own.passes.shapes) / 2

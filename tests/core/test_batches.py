@@ -58,3 +58,9 @@ def test_batches_are_joined_by_name_whatever_the_order_of_their_keys():
     assert (joined["x"].tolist(), joined["y"].tolist()) == ([0] * 3, [1] * 3)
     with pytest.raises(ValueError, match="differ in their structure"):
         nodes.map_leaves(np.add, {"x": np.zeros(2)}, {"y": np.zeros(2)})
+
+
+def test_an_array_that_stands_in_two_places_can_be_replaced_by_two():
+    same, others = rows(), [rows(2), rows(3)]
+    replaced = nodes.with_arrays({"y": same, "x": same}, others)
+    assert [(name, len(array)) for name, array in replaced.items()] == [("y", 3), ("x", 2)]

@@ -1,5 +1,6 @@
 """After the trials the model computes what it did before them, or training does not begin."""
 
+import dataclasses
 import functools
 import random
 import types
@@ -60,6 +61,34 @@ def test_the_call_and_the_trainer_look_too():
     with pytest.raises(batchfit.BatchFitError, match=r"lm_head|LlamaModel"):
         trained.train()
     assert trained.state.global_step == 0
+
+
+@dataclasses.dataclass
+class Node:
+    features: torch.Tensor
+    neighbours: list
+
+
+class Wrapping(Centred):
+    def forward(self, x):
+        node = Node(self.centre(x), [])
+        node.neighbours.append(Node(x, [node]))
+        return node
+
+
+class Unwrapping(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.out = inner, nn.Tanh()
+
+    def forward(self, x):
+        return self.out(self.inner(x).features)
+
+
+def test_a_module_that_returns_a_dataclass_is_looked_at_too():
+    layer = Unwrapping(Wrapping(types.SimpleNamespace(mean=0), 0.9))
+    with pytest.raises(batchfit.BatchFitError, match=r"inner \(Wrapping\) gives another result"):
+        trainer(BatchFit()).fit(with_layer(layer), loader())
 
 
 class Chance(nn.Module):

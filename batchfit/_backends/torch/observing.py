@@ -11,8 +11,9 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from batchfit._backends.torch import sharding
-from batchfit._backends.torch.rehearsal import WithoutDropout, tensors_in
+from batchfit._backends.torch.rehearsal import WithoutDropout
 from batchfit._backends.torch.state import started_accelerators
+from batchfit._data.nodes import leaves
 from batchfit._trial.device import Step
 from batchfit._trial.frames import Layers
 from batchfit._trial.observation import FOLDS, MOST_CALLS, Call, Saving, StepSeen, generators_stamp, joined
@@ -26,7 +27,7 @@ class _ForwardPassEnded(BaseException):
     """No handler of the user's should take it for an error."""
 
 
-def folded(tensor: Any) -> Any:
+def folded(tensor: torch.Tensor) -> Any:
     """A short vector that is linear in the tensor, and that every value has a part in."""
     values = sharding.local_shard(tensor.detach())
     values = values.to_dense() if values.layout != torch.strided else values
@@ -42,12 +43,19 @@ def folded(tensor: Any) -> Any:
     return sums.cpu().double()
 
 
-def _vector_of(tensors: Iterable[Any]) -> Any:
+def _vector_of(tensors: Iterable[torch.Tensor]) -> Any:
     return joined(folded(tensor).numpy() for tensor in tensors)
 
 
 def _plain_tensors_in(value: Any) -> list[Any]:
-    found = tensors_in(dict(value) if isinstance(value, dict) else value)  # a model's output is a subclass
+    seen: dict[int, object] = {}
+
+    def is_leaf(item: object) -> bool:
+        is_repeated = id(item) in seen  # as the parent of a tree's node is
+        seen[id(item)] = item
+        return is_repeated or torch.is_tensor(item)
+
+    found = filter(torch.is_tensor, leaves(value, is_leaf))
     return [one for one in found if one.layout == torch.strided and not (one.is_nested or one.is_quantized)]
 
 
@@ -117,7 +125,7 @@ def _updates_noted(seen: StepSeen) -> Iterator[None]:
         yield
 
 
-def step_seen(step: Step, optimizers: Sequence[Any]) -> StepSeen:
+def step_seen(step: Step, optimizers: Sequence[torch.optim.Optimizer]) -> StepSeen:
     """It changes their rates, which the saved copy must bring back."""
     seen, backward = StepSeen(), torch.autograd.backward
     groups = [group for optimizer in optimizers for group in optimizer.param_groups if group.get("lr") is not None]

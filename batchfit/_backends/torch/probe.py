@@ -15,7 +15,7 @@ from batchfit._backends.torch.gradients import nodes_of
 from batchfit._backends.torch.rehearsal import EagerMode, WithoutDropout, tensors_in
 from batchfit._backends.torch.restore_point import RestorePoint
 from batchfit._backends.torch.state import started_accelerators
-from batchfit._data.nodes import Batch
+from batchfit._data.nodes import Batch, arrays_in
 from batchfit._recovery.parts import Part
 from batchfit._recovery.probe import CannotTellError, Probe
 from batchfit._recovery.way import Way
@@ -90,7 +90,8 @@ class StepProbe(Probe):
 
         with self._comparing() as start:
             found = list(map(outputs_of, pieces))
-            if len({tuple(one.shape[1:] for one in tensors_in(output) if one.ndim > 1) for output in found[1:]}) > 1:
+            row_shapes = {tuple(one.shape[1:] for one in arrays_in(output) if one.shape[1:]) for output in found[1:]}
+            if len(row_shapes) > 1:
                 raise DoesNotAddUpError("an output has an entry for each position")
             of_pieces = start.effects(waits=True)
             start.rewind()

@@ -29,6 +29,7 @@ class EagerMode(TorchDispatchMode):
 
 
 def tensors_in(value: Any) -> list[Any]:
+    """Among an op's arguments or results. What the user's code nests is for `_data/nodes.py`."""
     return [leaf for leaf in optree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 

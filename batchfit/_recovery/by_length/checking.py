@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from batchfit._data.nodes import node_of, shape_of
+from batchfit._data.nodes import is_array, leaves, node_of, shape_of
 from batchfit._recovery.by_length.parts import Padded, Trimmed
 from batchfit._recovery.merging import Rules, numbers_in
 from batchfit._recovery.probe import CannotTellError, Probe
@@ -75,7 +75,7 @@ def _require_same_gradient(batch: Padded, place: int, probe: Probe) -> Any:
 
 def _rows_with_content(batch: Padded) -> Any:
     """Shortest first. The mean of an array that is all padding is the same at any width, even without a mask."""
-    has_content = np.broadcast_to(batch.trimming.padding.has_content(batch.batch), batch.rows)
+    has_content = batch.trimming.padding.has_content(batch.batch, batch.rows)
     if not has_content.any():
         raise CannotTellError("each row has an array that is all padding")
     return batch.shortest_first[has_content[batch.shortest_first]]
@@ -125,20 +125,16 @@ def _unevenly(places: Any) -> Iterator[Any]:
     return (some for some in np.split(places, [1, 1 + len(places) // 3]) if len(some))
 
 
-def _leaves(value: Any) -> list[Any]:
-    node = None if shape_of(value) is not None else node_of(value)
-    return [leaf for child in node.children for leaf in _leaves(child)] if node else [value]
-
-
 def _require_same_outputs(together: Trimmed, pieces: Sequence[Trimmed], probe: Probe, rules: Rules) -> None:
     together = Trimmed(together.source, together.places, np.max([p.widths for p in (together, *pieces)], 0))
     expected, found = probe.outputs(together, pieces)
     measured = [(piece, dict(numbers_in(output))) for piece, output in zip(pieces, found, strict=True)]
     rules.learn(dict(numbers_in(expected)), measured)
-    for of_whole, merged in zip(_leaves(expected), _leaves(rules.merged(pieces, found)), strict=True):
-        if not _is_same(of_whole, merged, probe.tolerance):
+    of_whole, merged = (leaves(output, is_array) for output in (expected, rules.merged(pieces, found)))
+    for one, other in zip(of_whole, merged, strict=True):
+        if not _is_same(one, other, probe.tolerance):
             raise DoesNotAddUpError("an output or a log depends on the padding, or on which rows share a pass")
-    if not (probe.has_gradients or any(map(_is_float, _leaves(expected)))):
+    if not (probe.has_gradients or any(map(_is_float, of_whole))):
         raise DoesNotAddUpError("the step gives only classes or tokens, which hide a small effect of the padding")
     for values in zip(*(_numbers(output) for output in (expected, *found)), strict=True):
         _require_telling(values, probe.tolerance**_OF_ONE_NUMBER)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from batchfit._data.array_ops import concatenate
-from batchfit._data.nodes import arrays_in, map_arrays
+from batchfit._data.nodes import arrays_in, with_arrays
 from batchfit._data.padding import Padding, Shapes, shapes_of, widened
 from batchfit._recovery.parts import Part, Slice
 
@@ -123,11 +123,9 @@ class Joined(Slice):
 
     def __init__(self, batches: list[Part], shapes: Shapes, padding: Padding | None) -> None:
         wide = [widened(one.batch, shapes, padding) for one in batches]
-        columns = {
-            id(first): concatenate(first, others, 0) for first, *others in zip(*map(arrays_in, wide), strict=True)
-        }
+        columns = (concatenate(first, others, 0) for first, *others in zip(*map(arrays_in, wide), strict=True))
         rows = sum(one.rows for one in batches)
-        super().__init__(map_arrays(lambda array: columns[id(array)], wide[0]), rows, 0, rows)
+        super().__init__(with_arrays(wide[0], columns), rows, 0, rows)
         self._batches = batches
 
     @property
