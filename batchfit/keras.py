@@ -57,7 +57,7 @@ class BatchFit(keras.callbacks.Callback):
         self._running: tuple[KerasAdapter, Watcher, int] | None = None
         self._is_sized, self._test_stage = False, "test"
 
-    def set_model(self, model: Any) -> None:
+    def set_model(self, model: keras.Model) -> None:
         registry.refuse_keras_2(model)
         super().set_model(model)
 

@@ -7,6 +7,7 @@ from batchfit._backends import private_names, registry
 from batchfit._core.errors import InputError
 from batchfit._core.options import LossReduction, Options
 from batchfit._core.recovery import Recovery
+from batchfit._data.nodes import Batch
 from batchfit._recovery.by_length.cutter import cutter_for
 from batchfit._recovery.executor import Executor
 from batchfit._recovery.parts import SplitBatch
@@ -81,7 +82,7 @@ class Guard:
             cutter=cutter_for(options, "training"),
         )
 
-    def backward(self, batch: Any, weight: float = 1.0) -> Any:
+    def backward(self, batch: Batch, weight: float = 1.0) -> Any:
         """Add `weight` times the batch's gradients to each `.grad`, and return the batch's loss, detached.
 
         To accumulate over four batches, pass `weight=1 / 4`, unless accelerate accumulates and so divides already.

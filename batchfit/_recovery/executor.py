@@ -74,7 +74,7 @@ class Executor:
             self._learn_from(attempt, batch, step, work, after_error)
         return output
 
-    def run_together(self, batches: list[Any], step: int, work: Work) -> Any:
+    def run_together(self, batches: list[Batch], step: int, work: Work) -> Any:
         """Cuts the batches of one update as one. None if they are to be run one by one."""
         way, after_error = self._way_for(batches, lambda: self.as_part(batches[0], work), work)
         cut = self._cut(batches, work, way)
@@ -90,7 +90,7 @@ class Executor:
             way = dataclasses.replace(way, rows=min(way.rows, math.ceil(whole().rows / count)))
         return way, after_error is not None
 
-    def _cut(self, batches: list[Any], work: Work, way: Way) -> Cut | None:
+    def _cut(self, batches: list[Batch], work: Work, way: Way) -> Cut | None:
         as_part = functools.partial(self.as_part, work=work)
         return self._cutter.cut(batches, as_part, work, way, self._rules) if self._cutter else None
 

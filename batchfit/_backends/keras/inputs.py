@@ -16,7 +16,7 @@ def noted_in(seen: LayerInputs) -> Iterator[None]:
     plain = keras.Layer.__call__
 
     @functools.wraps(plain)
-    def call(layer: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(layer: keras.Layer, *args: Any, **kwargs: Any) -> Any:
         is_floating = args and keras.ops.is_tensor(args[0]) and "float" in str(args[0].dtype)
         if is_floating and layer._trainable_variables and getattr(args[0].shape, "rank", 1) is not None:
             seen[id(layer), tuple(args[0].shape)] = 1  # a step may be traced twice, so calls cannot be counted

@@ -37,17 +37,17 @@ def devices_of_a_batch() -> int:
     return distribution.device_mesh.shape[0] if distribution else 1
 
 
-def layers_of(layer: Any) -> list[Any]:
+def layers_of(layer: keras.Layer) -> list[Any]:
     return layer._flatten_layers()
 
 
-def untrained_variables(layer: Any) -> list[Any]:
+def untrained_variables(layer: keras.Layer) -> list[Any]:
     """On TensorFlow and torch, Keras does not list the states of a stateful recurrent layer."""
     states = keras.tree.flatten([part.states for part in layers_of(layer) if isinstance(part, keras.layers.RNN)])
     return list({id(one): one for one in (*layer.non_trainable_variables, *states) if one is not None}.values())
 
 
-def batch_norms_of(layer: Any) -> list[Any]:
+def batch_norms_of(layer: keras.Layer) -> list[Any]:
     """A frozen one goes by its stored statistics, and is left out."""
     return [part for part in layers_of(layer) if isinstance(part, keras.layers.BatchNormalization) and part.trainable]
 

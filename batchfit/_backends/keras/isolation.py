@@ -86,7 +86,7 @@ class IsolatedCall:
         """The outputs, then the losses, then the new values of `written`."""
         losses: list[tuple[Any, Any]] = []
 
-        def add_loss(layer: Any, loss: Any) -> None:
+        def add_loss(layer: keras.Layer, loss: Any) -> None:
             losses.extend((layer, tensor) for tensor in keras.tree.flatten(loss))
 
         with contextlib.ExitStack() as stack:

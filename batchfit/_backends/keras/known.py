@@ -3,6 +3,8 @@
 import functools
 from typing import Any
 
+import keras
+
 from batchfit._backends.keras import internals, layer_internals
 from batchfit._backends.keras.checking import Findings
 from batchfit._core.options import LossReduction
@@ -12,7 +14,7 @@ from batchfit._recovery.way import Evidence
 class Known:
     """What has been seen of one model's step, in a search and in the run."""
 
-    def __init__(self, model: Any, loss_reduction: LossReduction) -> None:
+    def __init__(self, model: keras.Model, loss_reduction: LossReduction) -> None:
         self._model, self.loss_reduction = model, loss_reduction
         #: By the number of arrays in a batch, since only some batches may have weights.
         self.evidence: dict[int, Evidence] = {}

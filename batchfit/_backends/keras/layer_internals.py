@@ -46,18 +46,18 @@ def is_built_in(code: Any) -> bool:
     return (getattr(code, "__module__", None) or "").startswith("keras.src.")
 
 
-def is_rematerialized(layer: Any) -> bool:
+def is_rematerialized(layer: keras.Layer) -> bool:
     """Whether it was made inside a `keras.RematScope`."""
     return getattr(layer, "_remat_mode", None) is not None
 
 
-def users_attributes(layer: Any) -> dict[str, Any]:
+def users_attributes(layer: keras.Layer) -> dict[str, Any]:
     if not isinstance(layer, keras.Layer | keras.Loss) or is_built_in(type(layer)):
         return {}
     return {name: value for name, value in vars(layer).items() if name not in built_in_attributes()}
 
 
-def users_numbers(layer: Any) -> dict[str, Any]:
+def users_numbers(layer: keras.Layer) -> dict[str, Any]:
     return {name: value for name, value in users_attributes(layer).items() if type(value) in (int, float, bool, str)}
 
 
@@ -66,7 +66,7 @@ def built_in_attributes() -> set[str]:
     return {"history", "call", "add_loss", *vars(keras.Model(name="plain"))}
 
 
-def graph_of(layer: Any) -> Any:
+def graph_of(layer: keras.Layer) -> Any:
     """The functional model that does its work, if there is one."""
     graph = layer._functional if isinstance(layer, keras.Sequential) else layer
     return graph if isinstance(graph, keras.Function) else None

@@ -57,7 +57,7 @@ def note_calls(model: keras.Model, batch: Batch, trains: bool, calls: list[Call]
     if keras.backend.backend() == "jax" and steps.is_jit_compiled(model):
         return
 
-    def noting(name: str, layer: Any) -> Callable[..., Any]:
+    def noting(name: str, layer: keras.Layer) -> Callable[..., Any]:
         call, epsilon = layer.call, np.finfo("float32" if layer.compute_dtype == "float32" else "float16").eps
 
         @functools.wraps(call)

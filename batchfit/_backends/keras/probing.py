@@ -123,7 +123,7 @@ def _is_known(operation: Any) -> bool:
 def for_a_probe(operation: Any) -> Iterator[None]:
     """Without dropout and BatchNorm's statistics, and with the operations of Keras's own layers marked."""
 
-    def changed(layer: Any, original: Callable[..., Any]) -> Callable[..., Any]:
+    def changed(layer: keras.Layer, original: Callable[..., Any]) -> Callable[..., Any]:
         is_quiet = (drops_values(layer) or is_batch_norm(layer)) and layer._call_has_training_arg
 
         def call(*args: Any, **kwargs: Any) -> Any:

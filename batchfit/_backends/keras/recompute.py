@@ -36,7 +36,7 @@ def recomputing(model: keras.Model, modules: Sequence[Recomputed]) -> Iterator[N
         yield
 
 
-def _recomputed_call(layer: Any, module: Recomputed) -> Callable[..., Any]:
+def _recomputed_call(layer: keras.Layer, module: Recomputed) -> Callable[..., Any]:
     call = layer.call
 
     @functools.wraps(call)

@@ -56,7 +56,7 @@ class KerasSaver(Saver):
         return True
 
 
-def _leave_out_frozen_variables(layer: Any, snapshot: Snapshot) -> None:
+def _leave_out_frozen_variables(layer: keras.Layer, snapshot: Snapshot) -> None:
     """Only Keras knows which they are. torch's say so themselves, and JAX's are used up by each step."""
     from batchfit._backends.tensorflow.frozen import FrozenVariables
 
@@ -76,7 +76,7 @@ def _save_variable(variable: Any, snapshot: Snapshot) -> None:
     snapshot.on_restore(restore)
 
 
-def _save_attributes(layer: Any, snapshot: Snapshot) -> None:
+def _save_attributes(layer: keras.Layer, snapshot: Snapshot) -> None:
     """torch's train mode and wrapped modules, and the counters and lists of the user's own layers."""
     attributes = vars(layer)
     if "training" in attributes:

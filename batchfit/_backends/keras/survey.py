@@ -83,7 +83,7 @@ def _is_plain(value: Any) -> bool:
     return all(isinstance(leaf, _PLAIN) or primitives().is_dense(leaf) for leaf in keras.tree.flatten(value))
 
 
-def _hidden_state(layer: Any) -> object:
+def _hidden_state(layer: keras.Layer) -> object:
     """A layer may leave a tensor on itself for the loss, or draw from NumPy."""
     held = list(layer_internals.users_attributes(layer).values())
     held += [item for one in held if isinstance(one, list | tuple) for item in one]
@@ -92,7 +92,7 @@ def _hidden_state(layer: Any) -> object:
     return list(map(id, filter(keras.ops.is_tensor, held))), random.getstate(), generator[1].tobytes(), generator[2]
 
 
-def runs_foreign_code(layer: Any) -> bool:
+def runs_foreign_code(layer: keras.Layer) -> bool:
     wrappers = keras.layers.Lambda | keras.layers.TorchModuleWrapper
     return isinstance(layer, keras.Layer) and (isinstance(layer, wrappers) or not is_built_in(type(layer)))
 
@@ -145,7 +145,7 @@ class Survey:
             self._stack[-1].written.append(variable)
             return assign(variable, value) if layer_internals.stateless_scope() else value
 
-        def note_loss(layer: Any, loss: Any) -> None:
+        def note_loss(layer: keras.Layer, loss: Any) -> None:
             self._stack[-1].adds_loss = True
             add_loss(layer, loss)
 
@@ -165,7 +165,7 @@ class Survey:
                     stack.enter_context(layer_internals.running_graph_by(graph, self._noting_nodes(name, graph)))
             yield
 
-    def _noting_call(self, name: str, layer: Any) -> Callable[..., Any]:
+    def _noting_call(self, name: str, layer: keras.Layer) -> Callable[..., Any]:
         call = layer.call
 
         @functools.wraps(call)

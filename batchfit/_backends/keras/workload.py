@@ -221,7 +221,7 @@ class KerasWorkload(Workload):
         return FRAMEWORK.anatomy([self._model])
 
 
-def _rows_built_for(layer: Any) -> object:
+def _rows_built_for(layer: keras.Layer) -> object:
     """The shape of one row of its input, where it has a single one."""
     shape = (keras.Layer.get_build_config(layer) or {}).get("input_shape")
     return tuple(shape[1:]) if isinstance(shape, tuple | list) else None

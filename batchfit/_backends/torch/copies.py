@@ -14,7 +14,7 @@ from batchfit._trial.stash import Stash
 _PIECE_BYTES = 64 << 20
 
 
-def copy_of(tensor: Any, stash: Stash) -> Callable[[], Any]:
+def copy_of(tensor: torch.Tensor, stash: Stash) -> Callable[[], Any]:
     """A function that gives the tensor's present values, on the host."""
     tensor = tensor.detach()
     is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_quantized
@@ -27,7 +27,7 @@ def copy_of(tensor: Any, stash: Stash) -> Callable[[], Any]:
     return lambda: torch.from_numpy(read()).view(dtype).view(shape)
 
 
-def restorer(tensor: Any, values: Any, stash: Stash) -> Undo:
+def restorer(tensor: torch.Tensor, values: Any, stash: Stash) -> Undo:
     """A function that gives `tensor` what `values` holds now. Of a sharded one, only this rank's part."""
     values = local_shard(values)
     read, device, layout = copy_of(values, stash), values.device, values.layout

@@ -9,7 +9,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 
-def wrappers_in(models: Iterable[Any]) -> list[Any]:
+def wrappers_in(models: Iterable[torch.nn.Module]) -> list[Any]:
     layers = dict.fromkeys(layer for model in models for layer in model.modules())
     return [layer for layer in layers if isinstance(layer, DistributedDataParallel)]
 

@@ -20,7 +20,7 @@ from batchfit._trial.snapshot import Snapshot, Watch
 from batchfit._trial.stash import Stash
 
 
-def storage_key(tensor: Any) -> int:
+def storage_key(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
@@ -32,12 +32,12 @@ def has_plain_storage(value: Any) -> bool:
     )
 
 
-def _checksum(tensor: Any) -> int:
+def _checksum(tensor: torch.Tensor) -> int:
     """In 64-bit words, which torch sums without making a wider copy."""
     return int(torch.empty(0, dtype=torch.int64, device=tensor.device).set_(tensor.untyped_storage()).sum())
 
 
-def _view_of(tensor: Any) -> tuple[object, ...]:
+def _view_of(tensor: torch.Tensor) -> tuple[object, ...]:
     return storage_key(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
@@ -58,7 +58,7 @@ def storages_written_by(operation: Any, arguments: Any, keywords: Any) -> Iterat
 
 
 class _Weight:
-    def __init__(self, tensor: Any) -> None:
+    def __init__(self, tensor: torch.Tensor) -> None:
         self._tensor, self._original, self._checksum = tensor, tensor.data, _checksum(tensor)
         self._restore_values: Undo | None = None
 
@@ -93,7 +93,7 @@ class FrozenWeights(TorchDispatchMode, Watch):
         self._unsaved: dict[int, list[_Weight]] = {}
         self._is_on = False
 
-    def takes(self, tensor: Any) -> bool:
+    def takes(self, tensor: torch.Tensor) -> bool:
         """Whether the values of `tensor` are now in this one's care."""
         if tensor.requires_grad or not has_plain_storage(tensor) or tensor.is_quantized:
             return False

@@ -13,7 +13,7 @@ from batchfit._trial.workload import LayerInputs
 def layer_inputs_of(model: torch.nn.Module, step: Step) -> LayerInputs:
     seen = LayerInputs()
 
-    def note(layer: Any, arguments: Any) -> None:
+    def note(layer: torch.nn.Module, arguments: Any) -> None:
         first = arguments[0] if arguments else None
         if isinstance(first, torch.Tensor) and first.is_floating_point() and not first.is_nested:
             seen[id(layer), tuple(first.shape)] += 1

@@ -30,7 +30,7 @@ _TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 class Recipe:
     """How the user's loop turns a batch into an update."""
 
-    optimizer: Any = None
+    optimizer: torch.optim.Optimizer | None = None
     loss_fn: Callable[..., Any] | None = None
     compute_loss: Callable[..., Any] | None = None
     autocast: Any = None

@@ -44,7 +44,7 @@ def _inference_mode_named() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def ensuring_state(optimizers: Sequence[Any]) -> Iterator[None]:
+def ensuring_state(optimizers: Sequence[torch.optim.Optimizer]) -> Iterator[None]:
     """After a step that skipped an optimizer (overflow, accumulation, taking turns), update it all the same."""
     waiting = {id(optimizer): optimizer for optimizer in map(bare, optimizers) if not optimizer.state}
     with _inference_mode_named(), contextlib.ExitStack() as hooks:

@@ -34,7 +34,7 @@ class _GivenUpError(BatchFitError):
 
 
 class TorchRanks(Ranks):
-    def __init__(self, models: Sequence[Any], data_parallel: int, group: Any = None) -> None:
+    def __init__(self, models: Sequence[torch.nn.Module], data_parallel: int, group: Any = None) -> None:
         """`models` are in their wrappers. Without a `group`, all processes of the job take part."""
         self._models, self._group, self.data_parallel = models, group, data_parallel
         self._count = group.size() if group else world_size()
@@ -98,7 +98,7 @@ class TorchRanks(Ranks):
 class _OneOfSeveral(TorchRanks):
     """A rank that does not meet the others, since they may not have made the call."""
 
-    def __init__(self, models: Sequence[Any], data_parallel: int = 1, notes: tuple[str, ...] = ()) -> None:
+    def __init__(self, models: Sequence[torch.nn.Module], data_parallel: int = 1, notes: tuple[str, ...] = ()) -> None:
         super().__init__(models, data_parallel)
         self.is_first, self.share_the_model, self.notes = True, False, notes
 
@@ -124,12 +124,12 @@ def ranks_behind(state: Sequence[Any], needs: Needs) -> Ranks | None:
     return _OneOfSeveral([*wrappers, *models], notes=notes) if wrappers else Ranks(notes)
 
 
-def _outermost(modules: list[Any]) -> list[Any]:
+def _outermost(modules: list[torch.nn.Module]) -> list[Any]:
     inner = {id(child) for module in modules for child in module.children()}
     return [module for module in modules if id(module) not in inner]
 
 
-def _refuse_unsupported(state: Sequence[Any], models: Sequence[Any]) -> None:
+def _refuse_unsupported(state: Sequence[Any], models: Sequence[torch.nn.Module]) -> None:
     packages = [f"{kind.__module__}." for root in state for kind in type(root).__mro__]
     if any(package.startswith("deepspeed.") for package in packages):
         raise InputError("batchfit does not support DeepSpeed, which owns the batch size and the step. Use FSDP.")

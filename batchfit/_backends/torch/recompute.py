@@ -19,7 +19,7 @@ from batchfit._recovery.way import Recomputed
 class _Block:
     """Its second pass finds the modules, the arguments and the generators as the first did, and leaves no trace."""
 
-    def __init__(self, modules: Sequence[Any]) -> None:
+    def __init__(self, modules: Sequence[torch.nn.Module]) -> None:
         self._modules = modules
         self._calls: list[list[Any]] = []
 
@@ -109,7 +109,7 @@ class _ByRows(_Block):
         return output
 
 
-def _in_order(layers: Sequence[Any], value: Any) -> Any:
+def _in_order(layers: Sequence[torch.nn.Module], value: Any) -> Any:
     for layer in layers:
         value = layer(value)
     return value

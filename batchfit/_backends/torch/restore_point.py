@@ -57,7 +57,7 @@ def users_hooks(module: torch.nn.Module) -> list[Any]:
     return [hook for hook in hooks if not (getattr(hook, "__module__", None) or "").startswith(("torch.", "batchfit."))]
 
 
-def switches_of(modules: Iterable[Any]) -> Hashable:
+def switches_of(modules: Iterable[torch.nn.Module]) -> Hashable:
     """The attributes that may send a step down another path: flags, and numbers that may leave zero."""
     return tuple(bool(value) for module in modules for value in vars(module).values() if type(value) in (bool, float))
 
@@ -180,7 +180,7 @@ class RestorePoint:
             else:
                 self._visit(value, 2, is_argument=False)
 
-    def _note_tensor(self, tensor: Any) -> None:
+    def _note_tensor(self, tensor: torch.Tensor) -> None:
         is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_quantized
         is_fixed = is_plain and tensor.is_inference() and not torch.is_inference_mode_enabled()
         if not is_plain or tensor.requires_grad or is_fixed or tensor.is_nested or tensor.is_meta:
@@ -285,7 +285,7 @@ def back_at(earlier: RestorePoint, now: RestorePoint) -> Iterator[None]:
         now.rewind(keeps_wrappers=True)
 
 
-def _joined(tensors: list[Any]) -> Any:
+def _joined(tensors: list[torch.Tensor]) -> Any:
     return torch.cat([tensor if tensor.ndim == 1 else tensor.reshape(-1) for tensor in tensors])
 
 

@@ -52,7 +52,7 @@ def schedulers_of(optimizer: torch.optim.Optimizer, among: Sequence[Any] | None 
     ]
 
 
-def _rates_of(optimizers: Iterable[Any]) -> list[float]:
+def _rates_of(optimizers: Iterable[torch.optim.Optimizer]) -> list[float]:
     return [float(group.get("lr") or 0) for optimizer in optimizers for group in optimizer.param_groups]
 
 
@@ -113,7 +113,7 @@ def saved_but_for_weights(*roots: object) -> Snapshot:
 
 
 def preview(
-    optimizers: Sequence[Any],
+    optimizers: Sequence[torch.optim.Optimizer],
     schedulers: Sequence[Any],
     advance: Callable[[int], object],
     count: int,

@@ -19,7 +19,7 @@ def is_dtensor(value: object) -> bool:
     return module is not None and issubclass(type(value), module.DTensor)
 
 
-def local_shard(tensor: Any) -> Any:
+def local_shard(tensor: torch.Tensor) -> Any:
     """What this rank holds. A DTensor's shape and storage speak of the whole."""
     return tensor._local_tensor if is_dtensor(tensor) else tensor
 
@@ -46,13 +46,13 @@ def is_sharded(model: torch.nn.Module) -> bool:
     return has_fsdp or any(map(is_dtensor, model.parameters()))
 
 
-def is_freed(tensor: Any) -> bool:
+def is_freed(tensor: torch.Tensor) -> bool:
     """As a gathered weight is between its uses. Reading it would crash the process."""
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
     return is_plain and tensor.numel() > 0 and not tensor.untyped_storage().nbytes()
 
 
-def reshard(modules: Iterable[Any]) -> None:
+def reshard(modules: Iterable[torch.nn.Module]) -> None:
     """After a forward pass without a backward one, the root's `parameters()` are still the gathered ones."""
     for module in modules:
         for group in _groups_of(module):

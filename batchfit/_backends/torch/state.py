@@ -75,7 +75,7 @@ def _save_scripted_attributes(compiled: Any, snapshot: Snapshot) -> None:
             snapshot.on_restore(functools.partial(compiled.setattr, name, value))
 
 
-def _save_hooks(tensor: Any, snapshot: Snapshot) -> None:
+def _save_hooks(tensor: torch.Tensor, snapshot: Snapshot) -> None:
     """Autograd holds on to the dict that the first hook made, so that is emptied and not replaced."""
     for name in _HOOKS:
         if (hooks := getattr(tensor, name)) is None:
@@ -84,18 +84,18 @@ def _save_hooks(tensor: Any, snapshot: Snapshot) -> None:
             snapshot.on_restore(shallow_restorer(hooks))
 
 
-def _remove_hooks(tensor: Any, name: str) -> None:
+def _remove_hooks(tensor: torch.Tensor, name: str) -> None:
     if hooks := getattr(tensor, name):
         hooks.clear()
 
 
-def _is_leaf(tensor: Any) -> bool:
+def _is_leaf(tensor: torch.Tensor) -> bool:
     """`is_leaf` raises for some views of a weight that has been updated since, as FSDP leaves them on its modules."""
     is_such_a_view = type(tensor) is torch.Tensor and tensor._is_view() and tensor._base.requires_grad
     return not is_such_a_view and tensor.is_leaf
 
 
-def _save_tensor(tensor: Any, snapshot: Snapshot, is_weight: bool = False) -> None:
+def _save_tensor(tensor: torch.Tensor, snapshot: Snapshot, is_weight: bool = False) -> None:
     if torch.nn.parameter.is_lazy(tensor):
         snapshot.on_restore(functools.partial(_make_lazy_again, tensor, type(tensor), tensor.data))
         return
@@ -118,7 +118,7 @@ def _save_tensor(tensor: Any, snapshot: Snapshot, is_weight: bool = False) -> No
     )
 
 
-def _make_lazy_again(tensor: Any, kind: type, placeholder: Any) -> None:
+def _make_lazy_again(tensor: torch.Tensor, kind: type, placeholder: Any) -> None:
     if type(tensor) is not kind:
         for name in _HOOKS:
             _remove_hooks(tensor, name)

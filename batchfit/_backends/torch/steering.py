@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import torch
 from torch.optim import lr_scheduler
 
 from batchfit._backends.torch import schedules
@@ -45,7 +46,7 @@ class _Steering:
     is_stepping: bool = False
 
 
-def _multiply_live_rates(optimizer: Any, schedulers: Iterable[Any], factor: float) -> None:
+def _multiply_live_rates(optimizer: torch.optim.Optimizer, schedulers: Iterable[Any], factor: float) -> None:
     for group in optimizer.param_groups:
         schedules.multiply(group, ["lr"], factor)
     for scheduler in schedulers:
@@ -117,7 +118,10 @@ def _is_steered(scheduler: Any) -> bool:
 
 
 def steer(
-    optimizer: Any, schedulers: Sequence[Any], factor: float, clock_of: Callable[[Any], Clock] | None = None
+    optimizer: torch.optim.Optimizer,
+    schedulers: Sequence[Any],
+    factor: float,
+    clock_of: Callable[[Any], Clock] | None = None,
 ) -> None:
     """Multiply whatever the schedulers set by `factor`, on top of any earlier one."""
     steering = next((scheduler.batchfit_steering for scheduler in schedulers if _is_steered(scheduler)), _Steering())
@@ -130,7 +134,7 @@ def steer(
         type(scheduler).batchfit_clock = clock_of(scheduler) if clock_of else Clock()
 
 
-def scale_for_good(optimizer: Any, factor: float) -> None:
+def scale_for_good(optimizer: torch.optim.Optimizer, factor: float) -> None:
     """In whichever way is seen to outlast the steps of the optimizer's schedulers."""
     schedulers = schedules.outermost(schedules.schedulers_of(optimizer))
     are_torchs = all(type(part).__module__ == lr_scheduler.__name__ for part in schedules.with_parts(schedulers))
@@ -140,7 +144,7 @@ def scale_for_good(optimizer: Any, factor: float) -> None:
         steer(optimizer, schedulers, factor)
 
 
-def _keeps_scale(optimizer: Any, schedulers: Sequence[Any], factor: float) -> bool:
+def _keeps_scale(optimizer: torch.optim.Optimizer, schedulers: Sequence[Any], factor: float) -> bool:
     def advance(_: int) -> None:
         for scheduler in schedulers:
             scheduler.step()

@@ -42,7 +42,7 @@ def _is_sequence(module: torch.nn.Module) -> bool:
     return is_plain and "forward" not in vars(module)
 
 
-def _count_of_writes(tensor: Any) -> Callable[[], bool]:
+def _count_of_writes(tensor: torch.Tensor) -> Callable[[], bool]:
     """Whether it has been written to since. The twin shares its count of writes, and not its memory."""
     twin, version = tensor.detach(), tensor._version
     twin.data = tensor.new_empty(0)
@@ -88,7 +88,7 @@ class Survey:
         for record, was_written in self._inputs:
             record.writes_input |= was_written()
 
-    def _count(self, tensor: Any) -> Callable[[], Any]:
+    def _count(self, tensor: torch.Tensor) -> Callable[[], Any]:
         """A step that differentiates inside its forward pass gets zeros."""
         if not has_plain_storage(tensor) or tensor.is_nested:
             return tensor.detach().detach

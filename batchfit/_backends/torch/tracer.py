@@ -65,7 +65,7 @@ class Tracer(TorchDispatchMode):
         super().__exit__(*raised)
         self._watched.clear()  # each refers back to the tracer, and would wait for the collector
 
-    def _watch(self, tensor: Any, index: int | None) -> bool:
+    def _watch(self, tensor: torch.Tensor, index: int | None) -> bool:
         """Count a tensor's storage, unless it is counted already."""
         if not isinstance(tensor, torch.Tensor) or tensor.device != self._device or tensor.layout != torch.strided:
             return False
@@ -109,7 +109,7 @@ class Tracer(TorchDispatchMode):
                 self._record(name, place, tensor)
         return output
 
-    def _record(self, operation: str, place: str, tensor: Any) -> None:
+    def _record(self, operation: str, place: str, tensor: torch.Tensor) -> None:
         self._clock += 1
         self._calls[operation] += 1
         key = shared_key = (operation, self._calls[operation])

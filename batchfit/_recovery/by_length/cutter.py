@@ -70,7 +70,9 @@ class Cutter:
         #: Under a compiler: the rows of a batch, and those of each of its parts.
         self._equal_parts: tuple[int, int] | None = None
 
-    def cut(self, batches: list[Any], as_part: Callable[[Any], Part], work: Work, way: Way, rules: Rules) -> Cut | None:
+    def cut(
+        self, batches: list[Batch], as_part: Callable[[Any], Part], work: Work, way: Way, rules: Rules
+    ) -> Cut | None:
         """`batches` make one update, or a part of one. None if they are to run as they are."""
         self._batches += 1
         if self._is_refused or self._spent_checks > _SPARE_CHECKS + self._batches // _BATCHES_PER_CHECK:

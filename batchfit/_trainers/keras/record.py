@@ -55,7 +55,7 @@ class Record:
         users = int(fields[10]) if fields[10] else None
         return cls(Plan(size, effective, accumulation, base or None, factor, warm_up, bool(memory), users), final_rate)
 
-    def write_to(self, optimizers: Sequence[Any]) -> None:
+    def write_to(self, optimizers: Sequence[keras.Optimizer]) -> None:
         for optimizer in optimizers:
             optimizer.name = _MARK.sub("", optimizer.name) + str(self)
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import keras
+
 from batchfit._backends import registry
 from batchfit._backends.keras import steps
 from batchfit._backends.keras.step_functions import step_function
@@ -28,7 +30,7 @@ class StepRecovery:
     """Under the steps of one stage."""
 
     def __init__(
-        self, model: Any, stage: str, options: Options, recoveries: list[Recovery], execution: Execution
+        self, model: keras.Model, stage: str, options: Options, recoveries: list[Recovery], execution: Execution
     ) -> None:
         self._attributes, self._model, self._kind = vars(model), model, _KINDS[stage]
         limit = options.memory_limit if stage in ("test", "prediction") else None
@@ -70,7 +72,12 @@ class TrainingRecovery(StepRecovery):
     first_updates: FirstUpdates | None = None
 
     def __init__(
-        self, model: Any, workload: KerasWorkload, options: Options, recoveries: list[Recovery], execution: Execution
+        self,
+        model: keras.Model,
+        workload: KerasWorkload,
+        options: Options,
+        recoveries: list[Recovery],
+        execution: Execution,
     ) -> None:
         super().__init__(model, "training", options, recoveries, execution)
         self._known, self._protection, self._way = workload.known, workload.protection, execution.way
@@ -103,7 +110,7 @@ class TrainingRecovery(StepRecovery):
 
 
 class PredictionRecovery(StepRecovery):
-    def __init__(self, model: Any, options: Options, recoveries: list[Recovery], execution: Execution) -> None:
+    def __init__(self, model: keras.Model, options: Options, recoveries: list[Recovery], execution: Execution) -> None:
         super().__init__(model, "prediction", options, recoveries, execution)
         self._predictions = Predictions(model)
 

@@ -19,6 +19,7 @@ from batchfit._plan.pace import Pace
 from batchfit._plan.plan import FoundRate, Plan
 from batchfit._trainers import driver
 from batchfit._trainers.lightning import checkpoints, internals, length
+from batchfit._trainers.lightning.base import Trainer
 from batchfit._trainers.lightning.data import Loaders
 from batchfit._trainers.lightning.live_rate import LiveRate
 from batchfit._trainers.lightning.workload import LightningWorkload
@@ -30,7 +31,7 @@ class LightningAdapter(driver.TrainerAdapter):
     #: The batches that the fit takes for each that its checkpoint has counted.
     batches_for_one = 1.0
 
-    def __init__(self, trainer: Any, workload: LightningWorkload, options: Options, checkpoint: Any = None) -> None:
+    def __init__(self, trainer: Trainer, workload: LightningWorkload, options: Options, checkpoint: Any = None) -> None:
         """`checkpoint` is the one that the fit resumes from."""
         self._trainer, self._workload, self._options, self._checkpoint = trainer, workload, options, checkpoint
         self._train, self._schedules, self._resumes = workload.train, workload.schedules, bool(checkpoint)

@@ -8,6 +8,7 @@ from typing import Any
 
 from batchfit._core.errors import InputError
 from batchfit._trainers.lightning import internals
+from batchfit._trainers.lightning.base import Trainer
 from batchfit._trainers.overrides import LastingOverride, Override
 
 #: For each object and attribute that batchfit has set: the user's own value, and the one that was set.
@@ -17,7 +18,7 @@ _own_values: weakref.WeakKeyDictionary[Any, dict[str, tuple[int, int]]] = weakre
 class Attribute:
     """`batch_size` on the module, on the datamodule, or in the hparams of either."""
 
-    def __init__(self, trainer: Any, name: str) -> None:
+    def __init__(self, trainer: Trainer, name: str) -> None:
         self.name = name
         candidates = [owner for owner in (trainer.datamodule, trainer.lightning_module) if owner is not None]
         self._owners = [owner for owner in candidates if isinstance(self._read(owner), int)]
@@ -65,7 +66,7 @@ class Attribute:
                 self._write(before)
 
 
-def saving_users_value(trainer: Any, name: str) -> Override:
+def saving_users_value(trainer: Trainer, name: str) -> Override:
     """The hparams hold the rate that the user wrote, so a checkpoint gets the batch size that goes with it.
 
     It lasts beyond the fit, and callbacks' hooks would miss a checkpoint of the weights alone.
@@ -73,13 +74,13 @@ def saving_users_value(trainer: Any, name: str) -> Override:
     return LastingOverride(trainer, "save_checkpoint", functools.partial(_save_users_value, trainer, name))
 
 
-def _save_users_value(trainer: Any, name: str, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+def _save_users_value(trainer: Trainer, name: str, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     attribute = Attribute(trainer, name)
     with attribute.at(attribute.users_value):
         save(*args, **kwargs)
 
 
-def others_with(trainer: Any, size: int) -> Iterator[Attribute]:
+def others_with(trainer: Trainer, size: int) -> Iterator[Attribute]:
     """Attributes such as `val_batch_size`, that a loader of this size may be built from."""
     owners = [owner for owner in (trainer.datamodule, trainer.lightning_module) if owner is not None]
     names = {

@@ -24,7 +24,7 @@ from batchfit._trainers.first_updates import FirstUpdates
 from batchfit._trainers.lightning import checkpoints, internals, length, strategies
 from batchfit._trainers.lightning.adapter import LightningAdapter
 from batchfit._trainers.lightning.attribute import Attribute, saving_users_value
-from batchfit._trainers.lightning.base import Callback
+from batchfit._trainers.lightning.base import Callback, Trainer
 from batchfit._trainers.lightning.hyperparameters import Hyperparameters
 from batchfit._trainers.lightning.live_rate import LiveRate
 from batchfit._trainers.lightning.recovery import StepRecovery, recovers
@@ -67,7 +67,7 @@ class Sizing(Callback):
         text = self._mailbox.numpy().tobytes().rstrip(b"\0")
         return Result.from_dict(json.loads(text)) if text else None
 
-    def _publish(self, result: Result, trainer: Any) -> None:
+    def _publish(self, result: Result, trainer: Trainer) -> None:
         if trainer.local_rank == 0 or not strategies.starts_processes_in_fit(trainer):
             text = json.dumps(result.to_dict()).encode().ljust(_MAILBOX_BYTES, b"\0")
             self._mailbox.copy_(torch.frombuffer(bytearray(text), dtype=torch.uint8))
@@ -78,7 +78,7 @@ class Sizing(Callback):
             ("_cleanup", "_evaluation", "_recovery", "_live_rate", "_watcher", "_checkpoint", "_saving")
         )
 
-    def setup(self, trainer: Any, pl_module: torch.nn.Module, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: torch.nn.Module, stage: str) -> None:
         if stage != "fit":  # nothing was tried for it, and a larger batch could drop other rows
             attributes = [Attribute(trainer, name) for name in self._raised_for_the_fit]
             self._hold({found: min(found.value or 0, found.users_value or 0) for found in attributes})
@@ -103,7 +103,7 @@ class Sizing(Callback):
         for attribute, value in values.items():
             self._evaluation.enter_context(attribute.at(value))
 
-    def _start_recovery(self, trainer: Any, pl_module: torch.nn.Module) -> None:
+    def _start_recovery(self, trainer: Trainer, pl_module: torch.nn.Module) -> None:
         """Not in `setup`, where the model is not yet wrapped for DDP."""
         is_needed = self._execution.is_needed or recovers(trainer, self._options)
         if is_needed and not (self._is_left_alone or self._recovery):
@@ -111,30 +111,30 @@ class Sizing(Callback):
 
     on_test_start = on_predict_start = _start_recovery
 
-    def on_train_start(self, trainer: Any, pl_module: torch.nn.Module) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: torch.nn.Module) -> None:
         self.on_train_epoch_start(trainer, pl_module)  # a fit that resumes in mid-epoch does not call it
 
-    def on_train_epoch_start(self, trainer: Any, pl_module: torch.nn.Module) -> None:
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: torch.nn.Module) -> None:
         self._start_recovery(trainer, pl_module)
         if self._recovery:
             self._recovery.watch_weights()
 
-    def on_validation_start(self, trainer: Any, pl_module: torch.nn.Module) -> None:
+    def on_validation_start(self, trainer: Trainer, pl_module: torch.nn.Module) -> None:
         self._start_recovery(trainer, pl_module)
         if self._attribute_in_validation:
             name, value = self._attribute_in_validation
             self._hold({Attribute(trainer, name): value})
 
-    def on_validation_end(self, trainer: Any, pl_module: torch.nn.Module) -> None:
+    def on_validation_end(self, trainer: Trainer, pl_module: torch.nn.Module) -> None:
         if self._attribute_in_validation:
             self._hold({})
 
-    def on_load_checkpoint(self, trainer: Any, pl_module: torch.nn.Module, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: torch.nn.Module, checkpoint: dict[str, Any]) -> None:
         if self._late_recount:
             internals.recount_batches(checkpoint, self._late_recount)
         self._checkpoint = checkpoint if self._cleanup and self._watcher is None else None
 
-    def _searched(self, trainer: Any, progress: Progress) -> LightningAdapter | None:
+    def _searched(self, trainer: Trainer, progress: Progress) -> LightningAdapter | None:
         if self._user_accumulation and trainer.accumulate_grad_batches == self._user_accumulation[1]:
             trainer.accumulate_grad_batches = self._user_accumulation[0]  # what the previous fit set is not the user's
         workload, self._is_left_alone = None, True
@@ -159,7 +159,7 @@ class Sizing(Callback):
         assert self._cleanup
         self._cleanup.callback(override.undo)
 
-    def _size(self, trainer: Any, make_optimizers: Callable[[], None]) -> None:
+    def _size(self, trainer: Trainer, make_optimizers: Callable[[], None]) -> None:
         assert self._cleanup
         if path := strategies.path_of_late_checkpoint(trainer):
             self._checkpoint = checkpoints.read_ahead(path)
@@ -197,17 +197,17 @@ class Sizing(Callback):
     def _announce(self, result: Result, progress: Progress) -> None:
         progress.say(str(result))
 
-    def on_train_batch_start(self, trainer: Any, pl_module: torch.nn.Module, batch: Batch, batch_idx: int) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: torch.nn.Module, batch: Batch, batch_idx: int) -> None:
         if self._live_rate:
             self._live_rate.before_batch(batch_idx)
         if self._watcher:
             self._watcher.step()
 
-    def on_save_checkpoint(self, trainer: Any, pl_module: torch.nn.Module, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: torch.nn.Module, checkpoint: dict[str, Any]) -> None:
         if self._record:
             checkpoint[checkpoints.KEY] = dict(self._record)
 
-    def teardown(self, trainer: Any, pl_module: torch.nn.Module, stage: str) -> None:
+    def teardown(self, trainer: Trainer, pl_module: torch.nn.Module, stage: str) -> None:
         self._hold({})
         if self._recovery:
             self._recovery.close()
@@ -216,7 +216,7 @@ class Sizing(Callback):
         self._attribute_in_validation = self._late_recount = None
         self._cleanup = self._recovery = self._live_rate = self._watcher = self._checkpoint = None
 
-    def on_exception(self, trainer: Any, pl_module: torch.nn.Module, exception: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, pl_module: torch.nn.Module, exception: BaseException) -> None:
         if self._watcher and strategies.shards_the_model(trainer):
             sharding.note_that_errors_end_the_run(exception)
         self.teardown(trainer, pl_module, "fit")
@@ -234,7 +234,7 @@ class FromTuner(Sizing):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_tuned": None, "_module": type(None)}
 
-    def _searched(self, trainer: Any, progress: Progress) -> LightningAdapter | None:
+    def _searched(self, trainer: Trainer, progress: Progress) -> LightningAdapter | None:
         if trainer.lightning_module is not self._module():
             warn("The Tuner sized another module than this one, so its learning rate is not scaled. Tune this one.")
             return None

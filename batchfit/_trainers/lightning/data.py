@@ -21,6 +21,7 @@ from batchfit._data.scan import Scan
 from batchfit._data.views import detached, view_of
 from batchfit._trainers.lightning import internals, strategies
 from batchfit._trainers.lightning.attribute import Attribute, others_with
+from batchfit._trainers.lightning.base import Trainer
 from batchfit._trainers.overrides import Override
 from batchfit._trial.objects import reads_a_stream
 
@@ -70,7 +71,9 @@ def limited(batches: float, limit: float) -> float:
 class Loaders:
     """Sizes count the rows of the first loader. Any others keep their proportion to it."""
 
-    def __init__(self, trainer: Any, stage: str, attribute: Attribute, progress: Progress, sample: Any = None) -> None:
+    def __init__(
+        self, trainer: Trainer, stage: str, attribute: Attribute, progress: Progress, sample: Any = None
+    ) -> None:
         """`attribute` is the one that the user named. The loaders may turn out to be built from another."""
         self._stage, self.attribute, self.source = stage, attribute, internals.DataSource(trainer, stage)
         self.is_hook, self.follows_attribute = self.source.is_hook, False
@@ -100,7 +103,7 @@ class Loaders:
             self.loaded, self._own_value = self.source.load(), self.attribute.value
         self._flat, self._structure, self._mode = _flatten(self.loaded)
 
-    def _find_attribute(self, trainer: Any) -> None:
+    def _find_attribute(self, trainer: Trainer) -> None:
         with self.attribute.at(self._own_value):
             size = _size_of(self._flat[0])
         if self._own_value and self._size_at_another(self.attribute, self._own_value) not in (None, size):
@@ -237,7 +240,7 @@ class Loaders:
     def batch(self, size: int, draw: int) -> Any:
         return self._structure.unflatten(self.parts(size, draw))
 
-    def loaded_at(self, trainer: Any, size: int, load: Callable[[], Any] | None = None) -> Any:
+    def loaded_at(self, trainer: Trainer, size: int, load: Callable[[], Any] | None = None) -> Any:
         """`load` gives the user's loaders as they are now."""
         value = self.attribute_value(size) if self.follows_attribute else self._own_value
         is_set_by_user = self._stage == "fit" and self._value_in_the_fit not in (None, self.attribute.value)
@@ -258,7 +261,7 @@ class Loaders:
             flat[place] = _for_trainer(trainer, loader, flat[place])
         return internals.combine(trainer, structure.unflatten(flat), mode)
 
-    def resize(self, trainer: Any, size: int) -> Override:
+    def resize(self, trainer: Trainer, size: int) -> Override:
         """From now on the loop gets its loaders at `size`, each time that it asks for them."""
         self._value_in_the_fit = self.attribute.value
         return internals.DataSource(trainer, self._stage).pass_through(lambda load: self.loaded_at(trainer, size, load))
@@ -277,7 +280,7 @@ class Loaders:
         return resizing.rebatch(loader, size)
 
 
-def _for_trainer(trainer: Any, loader: Any, original: Any) -> Any:
+def _for_trainer(trainer: Trainer, loader: Any, original: Any) -> Any:
     """A loader that Lightning will build again is handed over as a plain copy."""
     if loader is original or not isinstance(loader, DataLoader) or not internals.rebuilds(trainer, loader):
         return loader
@@ -286,7 +289,7 @@ def _for_trainer(trainer: Any, loader: Any, original: Any) -> Any:
     return plain
 
 
-def _share_of(trainer: Any, loader: Any) -> float:
+def _share_of(trainer: Trainer, loader: Any) -> float:
     """The share of a loader's rows that one rank sees."""
     is_split = isinstance(loader, DataLoader) and internals.adds_distributed_sampler(trainer, loader)
     return 1 / strategies.data_parallel_ranks(trainer) if is_split else 1

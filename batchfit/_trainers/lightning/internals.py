@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from batchfit._core.errors import InputError, needs_temporary_space
 from batchfit._data.nodes import Batch
 from batchfit._trainers.lightning import strategies
+from batchfit._trainers.lightning.base import LightningModule, Trainer
 from batchfit._trainers.overrides import Override
 from batchfit._trial.oom import is_oom
 
@@ -31,22 +32,22 @@ def part(owner: object, path: str = "") -> Any:
     return importlib.import_module(f"{namespace_of(owner)}.{path}".rstrip("."))
 
 
-def is_overridden(hook: str, module: Any) -> bool:
+def is_overridden(hook: str, module: LightningModule) -> bool:
     return part(module, "utilities.model_helpers").is_overridden(hook, module)
 
 
-def refuse_unsupported(trainer: Any) -> None:
+def refuse_unsupported(trainer: Trainer) -> None:
     strategies.refuse_unsupported(trainer)
     if "dataloader_iter" in inspect.signature(trainer.lightning_module.training_step).parameters:
         raise InputError("training_step takes `dataloader_iter`, so batchfit cannot hand it a batch. Take `batch`.")
 
 
-def libraries_of(trainer: Any) -> tuple[str, str]:
+def libraries_of(trainer: Trainer) -> tuple[str, str]:
     """Those whose private names a run needs."""
     return namespace_of(trainer), "torch"
 
 
-def before_each_batch(trainer: Any, work: Callable[[Any], None]) -> Override:
+def before_each_batch(trainer: Trainer, work: Callable[[Any], None]) -> Override:
     """`work` gets each training batch as the loader gave it, before any hook of the user's."""
 
     def instead(original: Callable[[Any], Any], batch: Batch) -> Any:
@@ -57,7 +58,7 @@ def before_each_batch(trainer: Any, work: Callable[[Any], None]) -> Override:
     return Override(trainer.precision_plugin, "convert_input", instead)
 
 
-def before_optimizers(trainer: Any, work: Callable[[Callable[[], None]], None]) -> Override:
+def before_optimizers(trainer: Trainer, work: Callable[[Callable[[], None]], None]) -> Override:
     """Run `work(make_optimizers)` when the model is on its device, and nothing depends on the batch size yet.
 
     No hook lies there: by `on_fit_start` the schedulers are sized, and the first rows may have been drawn.
@@ -72,7 +73,7 @@ def before_optimizers(trainer: Any, work: Callable[[Callable[[], None]], None]) 
     return override
 
 
-def before_schedulers_step(trainer: Any, work: Callable[[], None]) -> Override:
+def before_schedulers_step(trainer: Trainer, work: Callable[[], None]) -> Override:
     def instead(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         work()
         original(*args, **kwargs)
@@ -80,25 +81,25 @@ def before_schedulers_step(trainer: Any, work: Callable[[], None]) -> Override:
     return Override(trainer.fit_loop.epoch_loop, "update_lr_schedulers", instead)
 
 
-def stage_of(trainer: Any) -> str:
+def stage_of(trainer: Trainer) -> str:
     return trainer.state.fn.value
 
 
-def exit_quietly(trainer: Any) -> BaseException:
+def exit_quietly(trainer: Trainer) -> BaseException:
     return part(trainer, "utilities.exceptions")._TunerExitException()
 
 
-def adds_distributed_sampler(trainer: Any, loader: Any) -> bool:
+def adds_distributed_sampler(trainer: Trainer, loader: Any) -> bool:
     return trainer._data_connector._requires_distributed_sampler(loader)
 
 
-def rebuilds(trainer: Any, loader: Any) -> bool:
+def rebuilds(trainer: Trainer, loader: Any) -> bool:
     """Whether Lightning will make another loader from this one's attributes."""
     return adds_distributed_sampler(trainer, loader) or bool(trainer.overfit_batches) or stage_of(trainer) == "predict"
 
 
 @contextlib.contextmanager
-def refusals_as_lightnings(trainer: Any) -> Iterator[None]:
+def refusals_as_lightnings(trainer: Trainer) -> Iterator[None]:
     """Code that was written for Lightning's Tuner catches its `MisconfigurationException`."""
     try:
         yield
@@ -109,7 +110,7 @@ def refusals_as_lightnings(trainer: Any) -> Iterator[None]:
         raise both(*error.args).with_traceback(error.__traceback__) from error.__cause__
 
 
-def updates_done(trainer: Any) -> int:
+def updates_done(trainer: Trainer) -> int:
     """Unlike `global_step`, one for each batch however many optimizers there are."""
     return trainer.fit_loop.epoch_loop._batches_that_stepped
 
@@ -120,7 +121,7 @@ def set_initial_hparam(owner: Any, name: str, value: int) -> None:
         owner._hparams_initial[name] = value
 
 
-def _loop(trainer: Any, stage: str) -> Any:
+def _loop(trainer: Trainer, stage: str) -> Any:
     if stage == "validate" and stage_of(trainer) == "fit":
         return trainer.fit_loop.epoch_loop.val_loop
     return getattr(trainer, f"{stage}_loop")
@@ -129,7 +130,7 @@ def _loop(trainer: Any, stage: str) -> Any:
 class DataSource:
     """Where a loop gets its loaders: a hook, or what was passed to the trainer."""
 
-    def __init__(self, trainer: Any, stage: str) -> None:
+    def __init__(self, trainer: Trainer, stage: str) -> None:
         self._trainer, self._loop = trainer, _loop(trainer, stage)
         self._source = self._loop._data_source
         self.exists = self._source.instance is not None and self._source.is_defined()
@@ -156,7 +157,7 @@ def split_combined(loaders: Any) -> tuple[Any, str | None]:
     return (loaders.iterables, loaders._mode) if type(loaders).__name__ == "CombinedLoader" else (loaders, None)
 
 
-def combine(trainer: Any, loaders: Any, mode: str | None) -> Any:
+def combine(trainer: Trainer, loaders: Any, mode: str | None) -> Any:
     return part(trainer, "utilities").CombinedLoader(loaders, mode) if mode else loaders
 
 
@@ -178,19 +179,19 @@ def update_saved_arguments(loader: Any, original: Any) -> None:
         }
 
 
-def show_epoch_length(trainer: Any, batches: float) -> None:
+def show_epoch_length(trainer: Trainer, batches: float) -> None:
     """Answers `trainer.num_training_batches`."""
     trainer.fit_loop.max_batches = batches
 
 
-def _announce_training(trainer: Any, loaders: Any, batches: float) -> None:
+def _announce_training(trainer: Trainer, loaders: Any, batches: float) -> None:
     """Answers `estimated_stepping_batches` and `train_dataloader`, which would otherwise start reading data."""
     trainer.fit_loop._combined_loader = combine(trainer, split_combined(loaders)[0], "max_size_cycle")
     show_epoch_length(trainer, batches)
 
 
 @contextlib.contextmanager
-def training_announced(trainer: Any, loaders: Any, batches: float, accumulation: int) -> Iterator[None]:
+def training_announced(trainer: Trainer, loaders: Any, batches: float, accumulation: int) -> Iterator[None]:
     loop = trainer.fit_loop
     before = (loop._combined_loader, loop.max_batches, trainer.accumulate_grad_batches)
     _announce_training(trainer, loaders, batches)
@@ -202,7 +203,7 @@ def training_announced(trainer: Any, loaders: Any, batches: float, accumulation:
 
 
 @contextlib.contextmanager
-def progress_pretended(trainer: Any) -> Iterator[Callable[[int, int], None]]:
+def progress_pretended(trainer: Trainer) -> Iterator[Callable[[int, int], None]]:
     """Yields a function that sets `current_epoch` and `global_step`."""
     epochs = trainer.fit_loop.epoch_progress.current
     updates = trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total
@@ -227,7 +228,7 @@ def recount_batches(checkpoint: dict[str, Any], ratio: float) -> None:
             tracker.update({name: count + shift for name, count in tracker.items()})
 
 
-def machinery(trainer: Any) -> list[object]:
+def machinery(trainer: Trainer) -> list[object]:
     """The objects in which a step leaves counts, logged values and scaler state."""
     return [trainer, trainer.state, trainer.strategy, trainer.precision_plugin, trainer._logger_connector]
 
@@ -245,7 +246,7 @@ def is_muted(callback: Any) -> bool:
 
 
 @contextlib.contextmanager
-def unobserved(trainer: Any) -> Iterator[None]:
+def unobserved(trainer: Trainer) -> Iterator[None]:
     """No callback hears of anything, and what is written beside the logs is thrown away."""
     names = ("callbacks", "_loggers", "profiler", "_default_root_dir")
     before = {name: vars(trainer)[name] for name in names}
@@ -264,7 +265,7 @@ def unobserved(trainer: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def module_left_detached(module: Any) -> Iterator[None]:
+def module_left_detached(module: LightningModule) -> Iterator[None]:
     trainer, device = module._trainer, module.device
     try:
         yield
@@ -276,7 +277,7 @@ def module_left_detached(module: Any) -> Iterator[None]:
 class Steps:
     """Single steps through the trainer's own loops. Changes the trainer: for use under a snapshot of `machinery`."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         self._trainer, self._module = trainer, trainer.lightning_module
         self._call = part(trainer, "trainer.call")
         self._stages = part(trainer, "trainer.states").RunningStage

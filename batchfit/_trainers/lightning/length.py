@@ -6,18 +6,19 @@ from typing import Any
 from batchfit._plan.pace import Pace
 from batchfit._plan.run import Length, Sizes
 from batchfit._trainers.lightning import internals, strategies
+from batchfit._trainers.lightning.base import Trainer
 from batchfit._trainers.lightning.data import Loaders, limited
 
 #: What Lightning sets when it is given no bound. By the time of any hook, it cannot be told from a choice.
 _DEFAULT_EPOCHS = 1000
 
 
-def batches_per_epoch(trainer: Any, train: Loaders, size: int) -> float:
+def batches_per_epoch(trainer: Trainer, train: Loaders, size: int) -> float:
     limit = math.ceil(train.row_limit / size) if train.row_limit else trainer.limit_train_batches
     return limited(train.batches_per_epoch(size), limit)
 
 
-def pace_of(trainer: Any, train: Loaders, user_sizes: Sizes, now: Sizes) -> Pace:
+def pace_of(trainer: Trainer, train: Loaders, user_sizes: Sizes, now: Sizes) -> Pace:
     def updates(sizes: Sizes) -> float:
         batches = batches_per_epoch(trainer, train, sizes.batch_size)
         return batches if batches == math.inf else math.ceil(batches / sizes.accumulation_steps)
@@ -34,12 +35,12 @@ def pace_of(trainer: Any, train: Loaders, user_sizes: Sizes, now: Sizes) -> Pace
     )
 
 
-def schedules_accumulation(trainer: Any) -> bool:
+def schedules_accumulation(trainer: Trainer) -> bool:
     kind = internals.part(trainer, "callbacks").GradientAccumulationScheduler
     return any(isinstance(callback, kind) for callback in trainer.callbacks)
 
 
-def length_of(trainer: Any, train: Loaders, user_sizes: Sizes) -> Length:
+def length_of(trainer: Trainer, train: Loaders, user_sizes: Sizes) -> Length:
     if doubt := _why_it_should_not_grow(trainer, train, user_sizes):
         return Length(0, doubt)
     least = max(1, trainer.min_epochs or 0)
@@ -54,7 +55,7 @@ def length_of(trainer: Any, train: Loaders, user_sizes: Sizes) -> Length:
     return length.or_stopped_after(max(min(stops, default=math.inf), trainer.min_epochs or 0))
 
 
-def _why_it_should_not_grow(trainer: Any, train: Loaders, user_sizes: Sizes) -> str | None:
+def _why_it_should_not_grow(trainer: Trainer, train: Loaders, user_sizes: Sizes) -> str | None:
     timer = internals.part(trainer, "callbacks").Timer
     if any(isinstance(callback, timer) and callback.time_remaining() is not None for callback in trainer.callbacks):
         return "the run is bounded by time, so its length is not known"
@@ -68,7 +69,7 @@ def _why_it_should_not_grow(trainer: Any, train: Loaders, user_sizes: Sizes) -> 
     return None
 
 
-def _epochs_before_stop(trainer: Any, train: Loaders, stopper: Any) -> float:
+def _epochs_before_stop(trainer: Trainer, train: Loaders, stopper: Any) -> float:
     """Patience counts validation runs, of which an epoch may have several, or none."""
     ends_at_once = getattr(stopper, "stopping_threshold", None) is not None or not isinstance(stopper.patience, int)
     checks = 1 if ends_at_once else stopper.patience + 1

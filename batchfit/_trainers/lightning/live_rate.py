@@ -9,6 +9,7 @@ from batchfit._backends.torch import schedules
 from batchfit._plan.plan import Plan
 from batchfit._plan.rates import report_other_rate
 from batchfit._trainers.lightning import internals
+from batchfit._trainers.lightning.base import Trainer
 
 #: After its first updates a run is checked this seldom, since a rate may be a tensor on the device.
 _UPDATES_BETWEEN_CHECKS = 16
@@ -18,7 +19,7 @@ Checker = Callable[[float, int], float | None]
 class LiveRate:
     """In the ramp the rate is lowered from the start of a batch to its optimizer step, and is whole at other times."""
 
-    def __init__(self, trainer: Any, plan: Plan, promised_instead: Checker | None) -> None:
+    def __init__(self, trainer: Trainer, plan: Plan, promised_instead: Checker | None) -> None:
         """`promised_instead(rate, update)` is None for a rate that is as the summary said."""
         self._trainer, self._warm_up, self._promised_instead = trainer, plan.warm_up, promised_instead
         self._is_assigned = plan.rule.is_assigned

@@ -10,6 +10,7 @@ from batchfit._backends.torch import tensors
 from batchfit._recovery.merging import Rule, Rules
 from batchfit._recovery.parts import Part
 from batchfit._trainers.lightning import step_internals
+from batchfit._trainers.lightning.base import Trainer
 
 #: By name: the value that was logged, and the batch size that was given with it.
 Logged = dict[str, dict[str, Any]]
@@ -18,7 +19,7 @@ _BY_REDUCTION = {"sum": Rule.SUM, "max": Rule.MAX, "min": Rule.MIN}
 
 
 class Logs:
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         self._written: set[str] = set()
         #: What an attempt had logged before it failed. That stands, and is not logged again.
         self._standing: set[str] = set()

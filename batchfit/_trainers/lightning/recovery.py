@@ -24,12 +24,13 @@ from batchfit._recovery.parts import Part, Slice, Together
 from batchfit._recovery.way import Evidence
 from batchfit._recovery.work import CannotRecoverError, Context, Work
 from batchfit._trainers.lightning import internals, step_internals, strategies
+from batchfit._trainers.lightning.base import Trainer
 from batchfit._trainers.lightning.logs import Logs
 
 _STAGES = {"validation_step": "validation", "test_step": "test", "predict_step": "prediction"}
 
 
-def recovers(trainer: Any, options: Options) -> bool:
+def recovers(trainer: Trainer, options: Options) -> bool:
     return options.recover and not (strategies.shards_the_model(trainer) or strategies.runs_on_xla(trainer))
 
 
@@ -41,7 +42,7 @@ class StepRecovery:
 
     def __init__(
         self,
-        trainer: Any,
+        trainer: Trainer,
         options: Options,
         recoveries: list[Recovery],
         execution: Execution,

@@ -5,10 +5,11 @@ from typing import Any
 
 from batchfit._core.errors import InputError
 from batchfit._trainers.lightning import checkpoints, strategies
+from batchfit._trainers.lightning.base import Trainer
 from batchfit._trainers.lightning.callback import Sizing
 
 
-def refuse_other_sizes(trainer: Any, checkpoint: Mapping[str, Any]) -> None:
+def refuse_other_sizes(trainer: Trainer, checkpoint: Mapping[str, Any]) -> None:
     if trainer.state.fn != "fit" or any(isinstance(callback, Sizing) for callback in trainer.callbacks):
         return
     devices = strategies.data_parallel_ranks(trainer)

@@ -16,6 +16,7 @@ from batchfit._plan.pace import Pace
 from batchfit._plan.run import Sizes
 from batchfit._trainers.lightning import internals, length
 from batchfit._trainers.lightning.attribute import Attribute
+from batchfit._trainers.lightning.base import Trainer
 from batchfit._trainers.lightning.data import Loaders
 from batchfit._trial.snapshot import Snapshot
 
@@ -26,7 +27,7 @@ _FOR_EVER = 1 << 62
 _in_effect: weakref.WeakKeyDictionary[Any, tuple[float, bool]] = weakref.WeakKeyDictionary()
 
 
-def schedulers_in(trainer: Any) -> list[Any]:
+def schedulers_in(trainer: Trainer) -> list[Any]:
     """Those that the trainer was given, and then those that the module keeps to itself."""
     kept = list(vars(trainer.lightning_module).values())
     kept += [item for value in kept if isinstance(value, list | tuple) for item in value[:16]]
@@ -37,7 +38,7 @@ def schedulers_in(trainer: Any) -> list[Any]:
     return schedules.outermost(given + by_module)
 
 
-def _reacts_to_a_metric(trainer: Any, scheduler: Any) -> bool:
+def _reacts_to_a_metric(trainer: Trainer, scheduler: Any) -> bool:
     declared = any(
         config.reduce_on_plateau and config.scheduler is scheduler for config in trainer.lr_scheduler_configs
     )
@@ -52,7 +53,7 @@ def _user_steps(steps: int, speed: float) -> int:
 class _UserClock(steering.Clock):
     def __init__(
         self,
-        trainer: Any,
+        trainer: Trainer,
         pace: Pace,
         counts_updates: bool,
         as_written: Callable[[], contextlib.AbstractContextManager[None]],
@@ -116,7 +117,7 @@ class _Stepping:
     by_trainer: bool = False
 
 
-def _steppings(trainer: Any) -> list[_Stepping]:
+def _steppings(trainer: Trainer) -> list[_Stepping]:
     """One that the module steps is taken to go with the updates, where a new size does most to it."""
     stepped = trainer.lr_scheduler_configs if trainer.lightning_module.automatic_optimization else []
     configs = {id(config.scheduler): config for config in stepped}
@@ -128,12 +129,12 @@ def _steppings(trainer: Any) -> list[_Stepping]:
     ]
 
 
-def is_stepped_by_the_module(trainer: Any) -> bool:
+def is_stepped_by_the_module(trainer: Trainer) -> bool:
     """Whether any scheduler is."""
     return not all(stepping.by_trainer for stepping in _steppings(trainer))
 
 
-def _declared_rates(trainer: Any) -> list[float]:
+def _declared_rates(trainer: Trainer) -> list[float]:
     return [optimizers.facts(optimizer).rate or 0 for optimizer in trainer.optimizers]
 
 
@@ -146,11 +147,11 @@ class Schedules:
         self._optimizers: list[Any] = []
         self._schedulers: list[Any] = []
 
-    def note_built(self, trainer: Any) -> list[Any]:
+    def note_built(self, trainer: Trainer) -> list[Any]:
         self._optimizers, self._schedulers = list(trainer.optimizers), schedulers_in(trainer)
         return self._schedulers
 
-    def saved(self, trainer: Any) -> Snapshot:
+    def saved(self, trainer: Trainer) -> Snapshot:
         """All that building them may change."""
         roots = (trainer.lightning_module, trainer.strategy, *self._optimizers, *self._schedulers)
         return schedules.saved_but_for_weights(*roots)
@@ -162,7 +163,7 @@ class Schedules:
             undo(optimizer, schedules.schedulers_of(optimizer, self._schedulers), 1 / factor)
 
     @contextlib.contextmanager
-    def as_written(self, trainer: Any, user_sizes: Sizes) -> Iterator[None]:
+    def as_written(self, trainer: Trainer, user_sizes: Sizes) -> Iterator[None]:
         """Inside, `configure_optimizers` sees the run as if the user had written these sizes."""
         batches = length.batches_per_epoch(trainer, self._train, user_sizes.batch_size)
         loaders = self._train.stand_ins(user_sizes.batch_size)
@@ -172,7 +173,7 @@ class Schedules:
         ):
             yield
 
-    def rehearse(self, trainer: Any, user_sizes: Sizes) -> Rehearsal:
+    def rehearse(self, trainer: Trainer, user_sizes: Sizes) -> Rehearsal:
         self._undo_earlier_fit()
         pace = length.pace_of(trainer, self._train, user_sizes, user_sizes)
         with self.saved(trainer), self.as_written(trainer, user_sizes):
@@ -180,12 +181,12 @@ class Schedules:
             is_timed = not is_stepped_by_the_module(trainer)
             return Rehearsal(_declared_rates(trainer), self.curve(trainer, pace), is_timed)
 
-    def declared_at(self, trainer: Any, sizes: Sizes) -> list[float]:
+    def declared_at(self, trainer: Trainer, sizes: Sizes) -> list[float]:
         with self.saved(trainer), self.as_written(trainer, sizes):
             trainer.strategy.setup_optimizers(trainer)
             return _declared_rates(trainer)
 
-    def curve(self, trainer: Any, pace: Pace, factor: float = 1.0) -> RateCurve | None:
+    def curve(self, trainer: Trainer, pace: Pace, factor: float = 1.0) -> RateCurve | None:
         """Runs the trainer's schedulers ahead, scaled by `factor`, and puts them back. None if they cannot be."""
         module, accumulation = trainer.lightning_module, trainer.accumulate_grad_batches
         timed = [stepping for stepping in _steppings(trainer) if not _reacts_to_a_metric(trainer, stepping.scheduler)]
@@ -214,12 +215,12 @@ class Schedules:
             seen = schedules.preview(trainer.optimizers, schedulers_in(trainer), advance, ahead, factor, [module])
         return None if seen is None else RateCurve(seen, stride, is_whole=ahead >= count)
 
-    def scale(self, trainer: Any, factor: float) -> None:
+    def scale(self, trainer: Trainer, factor: float) -> None:
         for optimizer in trainer.optimizers:
             schedules.scale(optimizer, schedules.schedulers_of(optimizer, schedulers_in(trainer)), factor)
             _in_effect[optimizer] = (factor, False)
 
-    def steer(self, trainer: Any, factor: float, pace: Pace, user_sizes: Sizes) -> None:
+    def steer(self, trainer: Trainer, factor: float, pace: Pace, user_sizes: Sizes) -> None:
         """For schedulers that were built for the user's own size."""
         as_written = functools.partial(self.as_written, trainer, user_sizes)
         clocks = {
@@ -232,7 +233,7 @@ class Schedules:
             _in_effect[optimizer] = (factor, True)
 
     def checker(
-        self, trainer: Any, curve: RateCurve, speed: float, factor: float
+        self, trainer: Trainer, curve: RateCurve, speed: float, factor: float
     ) -> Callable[[float, int], float | None]:
         """For a live rate and its update: the rate that was promised, if this one is not it."""
         steppings = _steppings(trainer)

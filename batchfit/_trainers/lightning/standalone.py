@@ -16,7 +16,7 @@ from batchfit._core.progress import Progress
 from batchfit._data import nodes
 from batchfit._data.scan import READ_FROM_A_STREAM
 from batchfit._trainers.lightning import internals, strategies
-from batchfit._trainers.lightning.base import Callback
+from batchfit._trainers.lightning.base import Callback, LightningModule, Trainer
 from batchfit._trainers.lightning.workload import LightningWorkload
 from batchfit._trainers.overrides import Override
 from batchfit._trial.snapshot import Snapshot
@@ -32,7 +32,7 @@ class _StopEarly(Callback):
         self.value: Any = None
         self.error: BaseException | None = None
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: Any, stage: str) -> None:
         def work(_: object) -> None:
             # Raised later, outside: Lightning would mark the trainer as failed, and turn Ctrl-C into an exit.
             try:
@@ -45,7 +45,7 @@ class _StopEarly(Callback):
         self.override = internals.before_optimizers(trainer, work)
 
 
-def run_started(trainer: Any, start: Callable[[], object], work: Callable[[], Value]) -> Value:
+def run_started(trainer: Trainer, start: Callable[[], object], work: Callable[[], Value]) -> Value:
     """`start` calls `fit` or its like. `work` runs in place of the loop."""
     if strategies.starts_processes_in_fit(trainer):
         raise InputError(
@@ -92,8 +92,8 @@ def _as_loader(data: Any, name: str) -> Any:
 
 
 def with_module(
-    module: Any,
-    trainer: Any,
+    module: LightningModule,
+    trainer: Trainer,
     data: Any,
     val_data: Any,
     sample: Any,

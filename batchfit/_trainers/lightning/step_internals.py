@@ -11,6 +11,7 @@ from torch.utils import _pytree
 
 from batchfit._backends import registry
 from batchfit._data.nodes import Batch
+from batchfit._trainers.lightning.base import Trainer
 from batchfit._trainers.lightning.internals import part, stage_of
 from batchfit._trainers.overrides import Override
 
@@ -19,7 +20,7 @@ class Closure:
     """Forward pass, clearing of the gradients and backward pass, as automatic optimization makes them."""
 
     def __init__(
-        self, trainer: Any, make: Callable[..., Any], arguments: Any, optimizer: torch.optim.Optimizer, index: int
+        self, trainer: Trainer, make: Callable[..., Any], arguments: Any, optimizer: torch.optim.Optimizer, index: int
     ) -> None:
         self._trainer, self._arguments, self._optimizer = trainer, arguments, optimizer
         self._make = functools.partial(make, arguments, optimizer, index)
@@ -75,7 +76,9 @@ class Closure:
         return closure.closure()
 
 
-def around_training(trainer: Any, automatic: Callable[[Closure], Any], manual: Callable[..., Any]) -> list[Override]:
+def around_training(
+    trainer: Trainer, automatic: Callable[[Closure], Any], manual: Callable[..., Any]
+) -> list[Override]:
     def make_closure(make: Callable[..., Any], *arguments: Any) -> Any:
         closure = make(*arguments)
         closure.closure = lambda: automatic(Closure(trainer, make, *arguments))
@@ -89,11 +92,11 @@ def around_training(trainer: Any, automatic: Callable[[Closure], Any], manual: C
     return [Override(loop, "_make_closure", make_closure), around_step(trainer, "training_step", step)]
 
 
-def around_step(trainer: Any, name: str, replacement: Callable[..., Any]) -> Override:
+def around_step(trainer: Trainer, name: str, replacement: Callable[..., Any]) -> Override:
     return Override(trainer.strategy, name, replacement)
 
 
-def around_logging(trainer: Any, replacement: Callable[..., None]) -> list[Override]:
+def around_logging(trainer: Trainer, replacement: Callable[..., None]) -> list[Override]:
     loops = (
         trainer.fit_loop.epoch_loop,
         trainer.fit_loop.epoch_loop.val_loop,
@@ -103,22 +106,22 @@ def around_logging(trainer: Any, replacement: Callable[..., None]) -> list[Overr
     return [Override(loop._results, "log", replacement) for loop in loops]
 
 
-def batches_before(trainer: Any) -> int:
+def batches_before(trainer: Trainer) -> int:
     if trainer.training:
         return trainer.fit_loop.epoch_loop.total_batch_idx
     return _evaluating_loop(trainer).batch_progress.current.completed
 
 
-def evaluates_several_loaders(trainer: Any) -> bool:
+def evaluates_several_loaders(trainer: Trainer) -> bool:
     """A step's last argument is then the loader's index."""
     return _evaluating_loop(trainer).num_dataloaders > 1
 
 
-def _evaluating_loop(trainer: Any) -> Any:
+def _evaluating_loop(trainer: Trainer) -> Any:
     return trainer.predict_loop if stage_of(trainer) == "predict" else trainer._evaluation_loop
 
 
-def batch_of_each_loader(trainer: Any, batch: Batch) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
+def batch_of_each_loader(trainer: Trainer, batch: Batch) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
     """Each loader's batch, and how to put them together. None for one loader, or a layout that a hook changed."""
     structure = trainer.fit_loop._combined_loader._spec
     try:
@@ -142,7 +145,7 @@ def untoggle_optimizers(module: torch.nn.Module) -> None:
 
 
 @contextlib.contextmanager
-def updates_held_back(trainer: Any) -> Iterator[None]:
+def updates_held_back(trainer: Trainer) -> Iterator[None]:
     """Inside, a step under manual optimization runs its forward passes alone."""
 
     def step(_: Any, closure: Callable[[], Any] | None = None, **__: Any) -> Any:

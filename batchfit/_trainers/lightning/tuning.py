@@ -8,12 +8,18 @@ from batchfit._core.progress import Progress
 from batchfit._core.result import Result
 from batchfit._trainers.lightning import internals, length, standalone
 from batchfit._trainers.lightning.adapter import LightningAdapter
+from batchfit._trainers.lightning.base import LightningModule, Trainer
 from batchfit._trainers.lightning.callback import FromTuner, Sizing
 from batchfit._trainers.lightning.workload import LightningWorkload
 
 
 def tune(
-    trainer: Any, module: Any, start: Callable[[], object], options: Options, attribute: str, sample: Any
+    trainer: Trainer,
+    module: LightningModule,
+    start: Callable[[], object],
+    options: Options,
+    attribute: str,
+    sample: Any,
 ) -> tuple[Result, int]:
     """`start` calls `fit` or its like. The number is the size of the batches that the loaders get."""
 

@@ -24,7 +24,7 @@ from batchfit._recovery.execution import Execution
 from batchfit._trainers import user_code
 from batchfit._trainers.lightning import internals, length, preparing, strategies
 from batchfit._trainers.lightning.attribute import Attribute
-from batchfit._trainers.lightning.base import Callback
+from batchfit._trainers.lightning.base import Callback, Trainer
 from batchfit._trainers.lightning.data import Loaders, has_loaders, limited
 from batchfit._trainers.lightning.recovery import StepRecovery
 from batchfit._trainers.lightning.schedules import Schedules, is_stepped_by_the_module
@@ -38,7 +38,7 @@ def _counted(batches: list[float]) -> Hashable:
     return None if math.inf in batches else tuple(batches)
 
 
-def _facts_from_the_code(trainer: Any) -> StepFacts:
+def _facts_from_the_code(trainer: Trainer) -> StepFacts:
     kinds = internals.part(trainer, "callbacks")
     for callback in trainer.callbacks:
         if isinstance(callback, kinds.StochasticWeightAveraging | kinds.LearningRateFinder):
@@ -50,7 +50,7 @@ def _facts_from_the_code(trainer: Any) -> StepFacts:
 
 class LightningWorkload(Workload):
     def __init__(
-        self, trainer: Any, options: Options, progress: Progress, sample: Any, attribute: str = "batch_size"
+        self, trainer: Trainer, options: Options, progress: Progress, sample: Any, attribute: str = "batch_size"
     ) -> None:
         self._trainer, self._module = trainer, trainer.lightning_module
         self._stage = internals.stage_of(trainer)

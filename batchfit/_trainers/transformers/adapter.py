@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import torch
 import transformers
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -66,7 +67,7 @@ def reading_marked_states() -> contextlib.AbstractContextManager[object]:
 
 
 class _UserClock(steering.Clock):
-    def __init__(self, trainer: Any, stretch: float) -> None:
+    def __init__(self, trainer: transformers.Trainer, stretch: float) -> None:
         self._trainer, self._stretch = trainer, stretch
 
     def steps_due(self) -> int:
@@ -79,7 +80,9 @@ class TransformersAdapter(driver.TrainerAdapter):
     _steered: Any = None
     _has_warned = False
 
-    def __init__(self, trainer: Any, workload: TrainerWorkload, history: History, run: contextlib.ExitStack) -> None:
+    def __init__(
+        self, trainer: transformers.Trainer, workload: TrainerWorkload, history: History, run: contextlib.ExitStack
+    ) -> None:
         """`run` is closed when training ends."""
         self._trainer, self._workload, self._history, self._run = trainer, workload, history, run
 
@@ -138,7 +141,7 @@ class TransformersAdapter(driver.TrainerAdapter):
             return FoundRate(schedules.live_rate(trainer.optimizer), self._rate)
         return FoundRate(0 if trainer.args.get_warmup_steps(1000) else self._rate, self._rate)
 
-    def _check_rate(self, optimizer: Any, plan: Plan) -> None:
+    def _check_rate(self, optimizer: torch.optim.Optimizer, plan: Plan) -> None:
         """Before any warm-up of ours has lowered it."""
         trainer = self._trainer
         if self._has_warned or optimizer is not wrappers.bare(trainer.optimizer):

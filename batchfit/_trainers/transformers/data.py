@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+import transformers
 from torch.utils.data import IterableDataset
 
 from batchfit._backends import registry
@@ -24,7 +25,7 @@ from batchfit._trainers.transformers import internals
 GENERATES = "the trainer makes its batches out of the loader's, as one that generates them does"
 
 
-def prompts_of(trainer: Any) -> tuple[Any, int | None] | None:
+def prompts_of(trainer: transformers.Trainer) -> tuple[Any, int | None] | None:
     """The loader's first batch and its length, if the model cannot take that batch as it is."""
     if not internals.prepares_its_own_inputs(trainer):
         return None
@@ -37,13 +38,13 @@ def prompts_of(trainer: Any) -> tuple[Any, int | None] | None:
     return None if isinstance(batch, Mapping) else (batch, len(loader))
 
 
-def generated_data(trainer: Any, batches: int | None, batch: Callable[[], Any]) -> Data:
+def generated_data(trainer: transformers.Trainer, batches: int | None, batch: Callable[[], Any]) -> Data:
     size, devices = trainer.args.per_device_train_batch_size, trainer.args.world_size
     trial_rows = rows.Rows(lambda *_: fresh(batch()))
     return Data(batches and batches * size, size * devices, trial_rows=trial_rows, fixed=GENERATES)
 
 
-def training_data(trainer: Any, progress: Progress, sample: Any, keeps_the_recipe: bool) -> Data:
+def training_data(trainer: transformers.Trainer, progress: Progress, sample: Any, keeps_the_recipe: bool) -> Data:
     user_size, accumulation = internals.sizes_of(trainer)
 
     def loader_at(size: int) -> Any:
@@ -63,7 +64,7 @@ def training_data(trainer: Any, progress: Progress, sample: Any, keeps_the_recip
     return data
 
 
-def regrouped_rows(trainer: Any, data: Data, count: int) -> tuple[Any, list[Any]] | None:
+def regrouped_rows(trainer: transformers.Trainer, data: Data, count: int) -> tuple[Any, list[Any]] | None:
     """Some real rows in one batch and in two. Each is collated by itself, since the model may see its padding."""
     examples, collate = _first_rows(trainer, data, count)
     if len(examples) < 2:
@@ -75,7 +76,7 @@ def regrouped_rows(trainer: Any, data: Data, count: int) -> tuple[Any, list[Any]
     return whole, [take_rows(whole, piece) for piece in pieces]  # random masks can be compared only within one draw
 
 
-def _first_rows(trainer: Any, data: Data, count: int) -> tuple[list[Any], Callable[[Any], Any]]:
+def _first_rows(trainer: transformers.Trainer, data: Data, count: int) -> tuple[list[Any], Callable[[Any], Any]]:
     """Rows that are not collated yet, and the collator. There are none of a stream that was not scanned."""
     with internals.with_plain_loaders(trainer), registry.random_state_kept():
         loader = trainer.get_train_dataloader()
@@ -85,7 +86,7 @@ def _first_rows(trainer: Any, data: Data, count: int) -> tuple[list[Any], Callab
     return [row for batch in batches for row in batch][:count], loader.collate_fn
 
 
-def validation_data(trainer: Any, progress: Progress) -> Data | None:
+def validation_data(trainer: transformers.Trainer, progress: Progress) -> Data | None:
     """Several data sets share one size, so their batches take turns in the trials."""
     if trainer.eval_dataset is None:
         return None
@@ -115,7 +116,7 @@ def validation_data(trainer: Any, progress: Progress) -> Data | None:
 
 
 def _data_of(
-    trainer: Any, loader_at: Callable[[int], Any], user_size: int, scan: Scan, sample: Any, exact: bool
+    trainer: transformers.Trainer, loader_at: Callable[[int], Any], user_size: int, scan: Scan, sample: Any, exact: bool
 ) -> Data:
     devices = trainer.args.world_size
 
@@ -139,7 +140,7 @@ def _data_of(
     return dataclasses.replace(data, batch_size=data.batch_size and data.batch_size * devices, check=check)
 
 
-def pace_of(trainer: Any, run: Run, user_sizes: Sizes, now: Sizes) -> Pace:
+def pace_of(trainer: transformers.Trainer, run: Run, user_sizes: Sizes, now: Sizes) -> Pace:
     args, growth = trainer.args, now.effective_batch_size / user_sizes.effective_batch_size
     before, after = (run.updates_per_epoch(sizes) or math.inf for sizes in (user_sizes, now))
     if args.max_steps > 0:
@@ -147,7 +148,7 @@ def pace_of(trainer: Any, run: Run, user_sizes: Sizes, now: Sizes) -> Pace:
     return Pace(before, after, growth, epochs=args.num_train_epochs)
 
 
-def length_of(trainer: Any, updates_per_epoch: int | None) -> Length:
+def length_of(trainer: transformers.Trainer, updates_per_epoch: int | None) -> Length:
     args = trainer.args
     if args.max_steps > 0:
         return Length(0, "max_steps bounds the run, so a larger one would only make it take longer")

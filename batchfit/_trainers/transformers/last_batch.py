@@ -5,12 +5,13 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import transformers
 from torch.utils.data import BatchSampler, IterableDataset
 
 from batchfit._trainers.overrides import Override
 
 
-def can_be_kept(trainer: Any) -> bool:
+def can_be_kept(trainer: transformers.Trainer) -> bool:
     """Where the first rank deals out the rows, it fills up to one for each rank, whatever the batch size is."""
     accelerator, is_stream = trainer.accelerator, isinstance(trainer.train_dataset, IterableDataset)
     deals_out = is_stream if accelerator.dispatch_batches is None else accelerator.dispatch_batches
@@ -31,7 +32,7 @@ class _Filled(BatchSampler):
             yield list(itertools.islice(rows, self.batch_size))
 
 
-def filled_as_for(trainer: Any, recipe_size: int) -> Override:
+def filled_as_for(trainer: transformers.Trainer, recipe_size: int) -> Override:
     """`recipe_size` is the rows of one rank's batch, and a multiple of those that the trainer draws."""
 
     def get_train_dataloader(original: Callable[[], Any]) -> Any:

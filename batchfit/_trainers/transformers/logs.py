@@ -5,6 +5,8 @@ import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import transformers
+
 from batchfit._recovery.work import DoesNotAddUpError
 from batchfit._trainers.overrides import Override
 
@@ -25,13 +27,13 @@ def _refuse(original: Callable[..., None], *_: object, **__: object) -> None:
     raise DoesNotAddUpError("the step calls log()")
 
 
-def are_noted_by(trainer: Any) -> bool:
+def are_noted_by(trainer: transformers.Trainer) -> bool:
     by_mode = vars(trainer).get("_metrics")
     return isinstance(by_mode, dict) and isinstance(by_mode.get("train"), collections.defaultdict)
 
 
 @contextlib.contextmanager
-def held_back(trainer: Any) -> Iterator[dict[str, Any]]:
+def held_back(trainer: transformers.Trainer) -> Iterator[dict[str, Any]]:
     """Yields what the pass has noted, once it has ended."""
     by_mode = trainer._metrics if are_noted_by(trainer) else {"train": None}
     noted, logs = _Noted(), dict[str, Any]()
@@ -47,7 +49,7 @@ def held_back(trainer: Any) -> Iterator[dict[str, Any]]:
     logs["totals"] = {name: values[0] for name, values in noted.items() if name not in noted.averaged}
 
 
-def write(trainer: Any, logs: Mapping[str, Mapping[str, Any]]) -> None:
+def write(trainer: transformers.Trainer, logs: Mapping[str, Mapping[str, Any]]) -> None:
     for name, mean in logs["means"].items():
         trainer._metrics["train"][name].append(mean)
     for name, total in logs["totals"].items():

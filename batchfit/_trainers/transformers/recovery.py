@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+import transformers
 
 from batchfit._backends.torch import loss_graph, sharding, wrappers
 from batchfit._backends.torch.devices import device_for
@@ -33,7 +34,7 @@ class StepRecovery:
 
     def __init__(
         self,
-        trainer: Any,
+        trainer: transformers.Trainer,
         stage: str,
         options: Options,
         recoveries: list[Recovery],
@@ -60,7 +61,7 @@ class StepRecovery:
         name, step = ("training_step", self._train) if stage == "training" else ("prediction_step", self._evaluate)
         self._override = Override(trainer, name, step)
 
-    def note_update(self, batches: list[Any]) -> None:
+    def note_update(self, batches: list[Batch]) -> None:
         is_alike = all(isinstance(batch, Mapping) and batch.keys() == batches[0].keys() for batch in batches)
         are_tensors = is_alike and all(torch.is_tensor(one) and one.ndim for batch in batches for one in batch.values())
         has_rows = are_tensors and all(len({len(one) for one in batch.values()}) == 1 for batch in batches)
@@ -147,7 +148,9 @@ def _examples_of(batch: Batch, most_rows: float) -> Part:
 
 
 class _Update(GradientWork):
-    def __init__(self, trainer: Any, tracked: Tracked, step: Callable[[Any], Any], batch: Batch, items: Any) -> None:
+    def __init__(
+        self, trainer: transformers.Trainer, tracked: Tracked, step: Callable[[Any], Any], batch: Batch, items: Any
+    ) -> None:
         scaled = wrappers.of_accelerator(trainer.accelerator).scaled
         super().__init__(tracked, torch.Tensor.backward, scaled, trainer, [trainer.compute_loss_func])
         self._trainer, self._step, self._batch, self._items = trainer, step, batch, items
@@ -205,7 +208,9 @@ class _Update(GradientWork):
 
 
 class _Evaluation(TorchWork):
-    def __init__(self, trainer: Any, tracked: Tracked, step: Callable[[Any], Any], batch: Batch) -> None:
+    def __init__(
+        self, trainer: transformers.Trainer, tracked: Tracked, step: Callable[[Any], Any], batch: Batch
+    ) -> None:
         super().__init__(tracked, trainer)
         self._trainer, self._step, self._batch, self._most_rows = trainer, step, batch, trainer.args.eval_batch_size
 

@@ -43,7 +43,7 @@ class _OfEachDevice(Slice):
 class _Reader:
     """Waiting for a step would leave the device idle while the next batch is made, so that is drawn first."""
 
-    def __init__(self, batches: Iterator[Any]) -> None:
+    def __init__(self, batches: Iterator[Batch]) -> None:
         self.batches = batches
         self._ahead: list[Any] = []
 
