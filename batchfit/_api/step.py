@@ -8,6 +8,7 @@ from typing import Any
 
 from batchfit._backends import registry
 from batchfit._backends.framework import Framework, State
+from batchfit._core.attributes import declared
 from batchfit._core.errors import InputError
 from batchfit._data.data import Data
 from batchfit._plan.run import Run
@@ -34,7 +35,7 @@ def _framework_of(step: Any, state: State) -> Framework:
 
 def _is_a_size(value: object) -> bool:
     counts = value if isinstance(value, tuple) else (value,)
-    return isinstance(getattr(value, "shape", None), tuple) or all(type(count) is int for count in counts)
+    return isinstance(declared(value, "shape"), tuple) or all(type(count) is int for count in counts)
 
 
 class StepWorkload(Workload):

@@ -9,6 +9,7 @@ import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, TypeVar
 
+from batchfit._core.attributes import declared
 from batchfit._core.errors import ArgumentError, InputError
 from batchfit._core.units import parse_bytes
 
@@ -135,7 +136,8 @@ def as_state(state: object) -> list[Any]:
                 f"state= holds {root!r}, which cannot be put back. Pass the model, optimizer and the like."
             )
     named = [value for root in roots if isinstance(root, Mapping) for value in root.values()]
-    return roots + [value for value in named if hasattr(value, "state_dict") or hasattr(value, "variables")]
+    objects = [value for value in named if not isinstance(value, dict) or declared(value, "state_dict")]
+    return roots + [value for value in objects if hasattr(value, "state_dict") or hasattr(value, "variables")]
 
 
 def as_count(name: str, value: Any, least: int = 1, words: tuple[object, ...] = ()) -> int:

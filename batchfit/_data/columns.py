@@ -7,13 +7,14 @@ import numpy as np
 
 from batchfit._core.errors import InputError
 from batchfit._data.batches import rows_in
-from batchfit._data.nodes import is_array, leaves
+from batchfit._data.nodes import is_array, leaves, like_mapping
 
 
 def as_arrays(columns: Any, name: str) -> Any:
     """Lists and pandas objects as arrays, in the tuples and dicts that they came in."""
     if isinstance(columns, Mapping):
-        return {key: as_arrays(value, f"{name}[{key!r}]") for key, value in columns.items()}
+        arrays = {key: as_arrays(value, f"{name}[{key!r}]") for key, value in columns.items()}
+        return like_mapping(columns, arrays) if isinstance(columns, dict) else arrays  # any other may be a file
     if hasattr(columns, "iloc"):
         return columns.to_numpy()
     if isinstance(columns, tuple) or (isinstance(columns, list) and is_list_of_columns(columns)):

@@ -10,6 +10,8 @@ import functools
 from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from typing import Any, NamedTuple, TypeAlias
 
+from batchfit._core.attributes import declared
+
 #: What a step gets: arrays of any framework, nested in tuples, lists, dicts and dataclasses.
 Batch: TypeAlias = Any
 #: A batch's columns may be of any kinds, and are no more than this.
@@ -30,7 +32,7 @@ def node_of(value: Any) -> Node | None:
         names = [field.name for field in dataclasses.fields(value) if field.init]
         return _named(names, functools.partial(getattr, value), lambda new: dataclasses.replace(value, **new))
     if isinstance(value, Mapping):
-        return _named(sorted(value, key=str), value.__getitem__, functools.partial(_like_mapping, value))
+        return _named(sorted(value, key=str), value.__getitem__, functools.partial(like_mapping, value))
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return Node(list(value), lambda children: type(value)(*children), list(value._fields))
     return Node(list(value), type(value)) if isinstance(value, list | tuple | collections.deque) else None
@@ -40,18 +42,21 @@ def _named(names: list[Any], get: Callable[[Any], Any], make: Callable[[dict[Any
     return Node(list(map(get, names)), lambda children: make(dict(zip(names, children, strict=True))), names)
 
 
-def _like_mapping(original: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
+def like_mapping(original: Mapping[Any, Any], items: dict[Any, Any]) -> Any:
     if not isinstance(original, MutableMapping):
         return {**original, **items}
     twin = copy.copy(original)  # a tokenizer's output has methods that the step may call
     twin.update(items)
+    attributes = declared(twin, "__dict__", {})  # which may mirror the items
+    attributes |= {key: item for key, item in items.items() if key in attributes and attributes[key] is original[key]}
     return twin
 
 
 @functools.singledispatch
 def shape_of(value: Any) -> tuple[int | None, ...] | None:
     """None for what is no array, and for the length of a ragged axis. Frameworks register what has no `shape`."""
-    return tuple(value.shape) if hasattr(value, "shape") and not isinstance(value, type) else None
+    has_shape = not isinstance(value, type | dict) and hasattr(value, "shape")  # a dict may give its keys as attributes
+    return tuple(value.shape) if has_shape else None
 
 
 def is_array(value: Any) -> bool:

@@ -5,6 +5,7 @@ import itertools
 import types
 from collections.abc import Iterable, Iterator
 
+from batchfit._core.attributes import declared
 from batchfit._plan.run import ASSIGNS_RATE, StepFacts
 from batchfit._trial.closures import code_in, outer_variables
 
@@ -17,7 +18,7 @@ _DEEPEST = 2
 
 def _functions_of(value: object, depth: int = 0) -> Iterator[types.FunctionType]:
     """An object's methods, the functions that it was given, and those that they name."""
-    function = getattr(value, "__func__", value)
+    function = declared(value, "__func__", value)
     if isinstance(function, types.FunctionType):
         if (function.__module__ or "").split(".")[0] not in _LIBRARIES and function.__name__ not in _BEFORE_SCALING:
             yield function

@@ -19,6 +19,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from batchfit._core.attributes import declared
 from batchfit._core.errors import warn
 from batchfit._trial import objects
 from batchfit._trial.interrupts import interrupts_deferred
@@ -256,8 +257,8 @@ class Snapshot:
 
     def _add_container(self, container: Any, is_root: bool) -> None:
         # TensorFlow's tracked dicts are proxies, and its lists keep their items in several attributes.
-        container = getattr(container, "__wrapped__", container)
-        self.add(vars(container) if hasattr(container, "_storage") else None)
+        container = declared(container, "__wrapped__", container)
+        self.add(vars(container) if declared(container, "_storage") is not None else None)
         length, is_tuple = len(container), isinstance(container, tuple)
         if length and (is_root or length <= self._allowance.objects):
             self._allowance.objects -= length

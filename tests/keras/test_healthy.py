@@ -9,6 +9,7 @@ import batchfit
 from batchfit._backends import private_names
 from batchfit._search import sizing
 from batchfit.keras import BatchFit
+from tests.healthy.configurations import KINDS
 from tests.keras.models import arrays, assert_same_weights, net
 
 BACKEND = keras.backend.backend()
@@ -121,3 +122,19 @@ def test_state_that_is_not_saved_stops_the_fit():
         fitted(lambda: make(types.SimpleNamespace(mean=0)), BatchFit(), **short)
     ours = fitted(lambda: make(hidden), BatchFit(state=[hidden := types.SimpleNamespace(mean=0)]), **short)
     assert_same_weights(ours, fitted(lambda: make(types.SimpleNamespace(mean=0)), **short))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_settings_whose_keys_are_attributes(kind):
+    config = kind(scale=2.0)
+
+    class Scaled(keras.Layer):
+        def call(self, x):
+            return x * config.scale
+
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(4), Scaled()])
+    model.compile("sgd", "mse")
+    reader = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: config.scale)
+    x, callback = keras.ops.ones((32, 4)), BatchFit(max_batch_size=8, effective_batch_size="keep")
+    model.fit(x, x, 16, verbose=0, callbacks=[reader, callback])
+    assert (callback.result.accumulation_steps, config) == (2, {"scale": 2.0})

@@ -89,7 +89,8 @@ def _hidden_state(layer: keras.Layer) -> object:
     held += [item for one in held if isinstance(one, list | tuple) for item in one]
     held += [item for one in held if isinstance(one, dict) for item in one.values()]
     generator = np.random.get_state()
-    return list(map(id, filter(keras.ops.is_tensor, held))), random.getstate(), generator[1].tobytes(), generator[2]
+    tensors = [id(one) for one in held if hasattr(type(one), "shape") and keras.ops.is_tensor(one)]
+    return tensors, random.getstate(), generator[1].tobytes(), generator[2]
 
 
 def runs_foreign_code(layer: keras.Layer) -> bool:

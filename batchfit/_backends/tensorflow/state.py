@@ -47,7 +47,7 @@ class TensorFlowSaver(Saver):
         variables = variables_in(value)
         for variable in variables:
             snapshot.add(variable)
-        return bool(variables) or tf.is_tensor(value)
+        return bool(variables) or (hasattr(type(value), "shape") and tf.is_tensor(value))  # which calls `__getattr__`
 
 
 def _reset_new_variables(snapshot: Snapshot) -> None:

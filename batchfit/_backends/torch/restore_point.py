@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from batchfit._backends.torch import sharding
 from batchfit._backends.torch.state import started_accelerators
+from batchfit._core.attributes import declared
 from batchfit._trial import objects
 from batchfit._trial.closures import outer_variables
 from batchfit._trial.frames import is_users_file
@@ -175,7 +176,7 @@ class RestorePoint:
         self._users_functions.append(function)
         self._variables += variables
         for value, _ in variables:
-            if hasattr(value, "__code__") and depth < 2:
+            if declared(value, "__code__") and depth < 2:
                 self._visit_function(value, depth + 1)
             else:
                 self._visit(value, 2, is_argument=False)

@@ -1,0 +1,12 @@
+"""Reads an attribute of an object of the user's, which may be of any kind."""
+
+from typing import Any
+
+
+def declared(value: Any, name: str, default: Any = None) -> Any:
+    """Without `__getattr__`: that of a configuration may answer to any name, add it, or raise `KeyError`."""
+    try:
+        kind: Any = type(value)
+        return kind.__getattribute__(value, name)
+    except AttributeError:
+        return default
