@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from batchfit._data import batches
-from batchfit._data.nodes import Batch, arrays_in, is_array, shape_of, with_arrays
+from batchfit._data.nodes import Batch, arrays_in, map_arrays, shape_of, with_arrays
 
 Shapes = tuple[tuple[int, ...], ...]
 #: Shorter rows, and less padding, leave too little to gain.
@@ -135,9 +135,9 @@ def widest(all_shapes: Sequence[Shapes]) -> Shapes | None:
 
 def widened(batch: Batch, shapes: Shapes, padding: Padding | None) -> Any:
     """Where `padding` does not tell how, zeros are added at the end, and to labels the value that losses leave out."""
-    has_labels = isinstance(batch, Mapping) and is_array(batch.get("labels"))
-    labels = batch["labels"][:] if has_labels else None  # a view, since the tokens may be the same array
-    arrays = arrays_in({**batch, "labels": labels} if has_labels else batch)
+    batch = map_arrays(lambda array: array[:], batch)  # views, since the tokens and the labels may be one array
+    arrays = arrays_in(batch)
+    labels = batch.get("labels") if isinstance(batch, Mapping) else None
     lengths = padding.lengths if padding else ()
     known = {(one.place, one.axis): (one.filler, length.is_left_padded) for length in lengths for one in length.axes}
     wide = list(arrays)

@@ -3,7 +3,7 @@ import dataclasses
 import numpy as np
 import pytest
 
-from batchfit._data import batches, nodes
+from batchfit._data import batches, nodes, padding
 
 
 @dataclasses.dataclass
@@ -64,3 +64,25 @@ def test_an_array_that_stands_in_two_places_can_be_replaced_by_two():
     same, others = rows(), [rows(2), rows(3)]
     replaced = nodes.with_arrays({"y": same, "x": same}, others)
     assert [(name, len(array)) for name, array in replaced.items()] == [("y", 3), ("x", 2)]
+
+
+@dataclasses.dataclass
+class Tagged(dict):
+    """Its fields and its keys sort differently, as those of a subclass of `ModelOutput` may."""
+
+    labels: np.ndarray
+    words: np.ndarray
+    tags: np.ndarray
+
+    def __post_init__(self):
+        self.update(vars(self))
+
+
+def test_widening_leaves_each_array_under_its_name_and_ignores_only_new_labels():
+    words = np.full((1, 1), 7)
+    wide = padding.widened(Tagged(words, words, words + 1), ((2,),) * 3, None)
+    assert {name: array.tolist() for name, array in wide.items()} == {
+        "labels": [[7, -100]],
+        "words": [[7, 0]],
+        "tags": [[8, 0]],
+    }

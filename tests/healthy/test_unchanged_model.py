@@ -1,5 +1,6 @@
 """After the trials the model computes what it did before them, or training does not begin."""
 
+import collections.abc
 import dataclasses
 import functools
 import random
@@ -89,6 +90,27 @@ def test_a_module_that_returns_a_dataclass_is_looked_at_too():
     layer = Unwrapping(Wrapping(types.SimpleNamespace(mean=0), 0.9))
     with pytest.raises(batchfit.BatchFitError, match=r"inner \(Wrapping\) gives another result"):
         trainer(BatchFit()).fit(with_layer(layer), loader())
+
+
+def test_a_table_that_a_module_is_handed_is_not_read():
+    class OnDisk(collections.abc.Mapping):
+        reads = 0
+
+        def __getitem__(self, key):
+            OnDisk.reads += 1
+
+        def __iter__(self):
+            return iter("ab")
+
+        def __len__(self):
+            return 2
+
+    inner = nn.Identity()
+    inner.forward = lambda x, table: x
+    outer = nn.ModuleList([inner])
+    outer.forward = lambda x: inner(x, OnDisk())
+    trainer(callback := BatchFit()).fit(with_layer(outer), loader())
+    assert (callback.result.batch_size, OnDisk.reads) == (10, 0)
 
 
 class Chance(nn.Module):

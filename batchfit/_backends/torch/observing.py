@@ -3,7 +3,8 @@
 import contextlib
 import sys
 import traceback
-from collections.abc import Iterable, Iterator, Sequence
+from collections import UserDict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
@@ -19,6 +20,7 @@ from batchfit._trial.frames import Layers
 from batchfit._trial.observation import FOLDS, MOST_CALLS, Call, Saving, StepSeen, generators_stamp, joined
 
 _LEAST_SLICE, _MOST_SLICES = 4096, 64
+_MOST_ITEMS = 256
 #: A rate that stays this small was only multiplied.
 _TINY_RATE, _ASSIGNED_RATE = 1e-30, 1e-20
 
@@ -47,13 +49,20 @@ def _vector_of(tensors: Iterable[torch.Tensor]) -> Any:
     return joined(folded(tensor).numpy() for tensor in tensors)
 
 
+def _may_be_data(value: object) -> bool:
+    """A table that each module is handed is too long to go through at each call, or is read from a disk."""
+    if isinstance(value, dict | UserDict | list | tuple):
+        return len(value) > _MOST_ITEMS
+    return isinstance(value, Mapping)
+
+
 def _plain_tensors_in(value: Any) -> list[Any]:
     seen: dict[int, object] = {}
 
     def is_leaf(item: object) -> bool:
         is_repeated = id(item) in seen  # as the parent of a tree's node is
         seen[id(item)] = item
-        return is_repeated or torch.is_tensor(item)
+        return is_repeated or torch.is_tensor(item) or _may_be_data(item)
 
     found = filter(torch.is_tensor, leaves(value, is_leaf))
     return [one for one in found if one.layout == torch.strided and not (one.is_nested or one.is_quantized)]
