@@ -18,7 +18,7 @@ from batchfit._recovery.way import Recomputed, Way
 from batchfit._search import store
 from batchfit._search.bracket import Found
 from batchfit._search.job_key import digest, job_key
-from batchfit._search.settings import values_read_by
+from batchfit._search.settings import stamp_of
 from batchfit._trial import host_memory
 from batchfit._trial.forecast import Forecast
 from batchfit._trial.oom import poisons_the_device
@@ -129,8 +129,7 @@ class Remembered:
         self.is_at_hand = any(workload.ranks.gather(bool(self._earlier)))
 
     def _key_in_this_process(self) -> str:
-        settings = self._runner.workload.model_settings
-        return digest(self._key, settings, values_read_by(settings))
+        return digest(self._key, stamp_of(self._runner.workload.model_settings))
 
     def _recall(self, question: str) -> dict[str, Any] | None:
         """A search that asks the same again has learned something since."""

@@ -18,7 +18,7 @@ from batchfit._trial.frames import is_users_class
 Undo = Callable[[], object]
 ATOMS = (str, bytes, int, float, complex, bool, type(None), type, types.FunctionType, types.ModuleType)
 CONTAINERS = (collections.OrderedDict, dict, list, set, collections.deque)
-_BAGS_OF_ATTRIBUTES = (types.SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList)
+BAGS_OF_ATTRIBUTES = (types.SimpleNamespace, argparse.Namespace, collections.UserDict, collections.UserList)
 
 
 def holds_state(value: object) -> bool:
@@ -36,7 +36,7 @@ def is_stateful_class(kind: type) -> bool:
 
 
 def _is_made_of_state(kind: type) -> bool:
-    return hasattr(kind, "state_dict") or issubclass(kind, _BAGS_OF_ATTRIBUTES)
+    return hasattr(kind, "state_dict") or issubclass(kind, BAGS_OF_ATTRIBUTES)
 
 
 def _is_plain(kind: type) -> bool:
@@ -55,6 +55,15 @@ def may_be_data(value: object) -> bool:
 def reads_a_stream(value: object) -> bool:
     """The stream cannot be put back, and the object's cursor and buffer must go on agreeing with it."""
     return any(isinstance(attribute, Iterator) for attribute in getattr(value, "__dict__", {}).values())
+
+
+def attributes_of(value: object) -> dict[str, Any]:
+    """Asked of the object itself, since a proxy may answer for another, or load something to answer."""
+    try:
+        attributes = object.__getattribute__(value, "__dict__")
+    except (AttributeError, TypeError):
+        return {}
+    return attributes if type(attributes) is dict else {}
 
 
 def slots_of(value: object) -> list[Any]:

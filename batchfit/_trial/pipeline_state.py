@@ -56,15 +56,6 @@ def _is_generator(value: object) -> bool:
     return not is_users_class(type(value)) and ("Generator" in name or name in ("Random", "RandomState"))
 
 
-def _attributes_of(value: object) -> dict[str, Any]:
-    """Asked of the object itself, since a proxy may answer for another, or load something to answer."""
-    try:
-        attributes = object.__getattribute__(value, "__dict__")
-    except (AttributeError, TypeError):
-        return {}
-    return attributes if type(attributes) is dict else {}
-
-
 def _forget_new_generators(attributes: dict[str, Any], unset: list[str]) -> None:
     """Those that are made on first use start from their seed again."""
     attributes.update({name: None for name in unset if _is_generator(attributes.get(name))})
@@ -104,7 +95,7 @@ class _Copier:
             elif is_users_class(kind):
                 if objects.reads_a_stream(value):
                     return None
-                pending.append(_attributes_of(value))
+                pending.append(objects.attributes_of(value))
         self._items_left, self._bytes_left = items, nbytes
         self._saved |= seen
 
@@ -130,7 +121,7 @@ def save_pipeline(source: object, snapshot: Snapshot) -> None:
     for value in _nearest_first(source):
         if _is_generator(value):
             snapshot.add(value)
-        if not (attributes := _attributes_of(value)) or snapshot.has(value):
+        if not (attributes := objects.attributes_of(value)) or snapshot.has(value):
             continue
         samplers |= {id(attributes[name]) for name in _SAMPLERS if name in attributes}
         if unset := [name for name, attribute in attributes.items() if attribute is None]:

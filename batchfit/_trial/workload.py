@@ -51,9 +51,8 @@ class Workload(abc.ABC):
     ranks = Ranks()
     #: Under a trainer: the object by which a second fit is known to be of the same model.
     model: Any = None
-    #: What a user may change between two fits of that model, such as its loss. Its `repr` counts, and what
-    #: the classes and functions in it read.
-    model_settings: object = None
+    #: What a user may change between two fits of that model: its layers' classes and attributes, and its loss.
+    model_settings: Sequence[object] = ()
     #: False when the step is inference.
     trains = True
     #: Whether the run could make one update of several batches, and whether trials keep room for that.

@@ -1,12 +1,13 @@
 """The same job starts from its earlier answer, and that answer is only a hint."""
 
 import concurrent.futures
+import dataclasses
 import json
 import os
-import types
 from pathlib import Path
 
 import lightning.pytorch as pl
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -237,7 +238,17 @@ def test_a_second_fit_whose_settings_have_changed_runs_its_trial():
     assert fit(model, 4, objective="memory").batch_size < first.batch_size / 2
 
 
-SCRATCH, CONFIG = 1, types.SimpleNamespace(sizes={"scratch": 1})
+@dataclasses.dataclass(slots=True)
+class Config:
+    sizes: dict
+
+
+class Endless(list):
+    def __iter__(self):
+        raise AssertionError("it might shuffle, or never end")
+
+
+SCRATCH, CONFIG, UNUSED = np.int64(1), Config({"scratch": 1}), [Endless([1]), 2**20_000]
 
 
 def scratch_for(x):
@@ -247,22 +258,32 @@ def scratch_for(x):
 class Configured(Module):
     factor = 1
 
+    def __init__(self):
+        super().__init__()
+        self.config, self._copies = Config({"copies": 1}), 1
+
     def training_step(self, x):
-        return super().training_step(x) + scratch_for(x.repeat(self.factor, 1, 1))
+        copies = self.factor * self._copies * self.config.sizes["copies"]
+        return super().training_step(x) + scratch_for(x.repeat(copies, 1, 1))
+
+    def never_called(self):
+        return UNUSED
 
 
 @pytest.mark.parametrize(
     "make_heavier",
     [
-        lambda patch: patch.setitem(globals(), "SCRATCH", 100_000),
-        lambda patch: patch.setitem(CONFIG.sizes, "scratch", 100_000),
-        lambda patch: patch.setattr(Configured, "factor", 4_000),
+        lambda patch, _: patch.setitem(globals(), "SCRATCH", np.int64(100_000)),
+        lambda patch, _: patch.setitem(CONFIG.sizes, "scratch", 100_000),
+        lambda patch, _: patch.setattr(Configured, "factor", 4_000),
+        lambda patch, model: patch.setitem(model.config.sizes, "copies", 4_000),
+        lambda patch, model: patch.setattr(model, "_copies", 4_000),
     ],
-    ids=["a global", "a configuration", "a class attribute"],
+    ids=["a global", "a global configuration", "a class attribute", "the model's configuration", "a private number"],
 )
-def test_a_second_fit_sees_what_was_changed_outside_the_model(make_heavier, monkeypatch):
+def test_a_second_fit_sees_a_changed_setting_wherever_it_is(make_heavier, monkeypatch):
     model = Configured()
     first, unchanged = (fit(model, 4, objective="memory") for _ in range(2))
-    make_heavier(monkeypatch)
+    make_heavier(monkeypatch, model)
     assert (unchanged.batch_size, unchanged.trials) == (first.batch_size, ())
     assert fit(model, 4, objective="memory").batch_size < first.batch_size / 2

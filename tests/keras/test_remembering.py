@@ -43,11 +43,23 @@ def test_a_model_that_was_compiled_with_another_loss_is_tried_again():
     assert (result.batch_size, result.limited_by) == (10, "own_batches")
 
 
-def test_a_second_fit_runs_a_trial_once_a_variable_of_a_layer_has_changed():
+class Tiled(keras.Layer):
+    def __init__(self):
+        super().__init__()
+        self.sizes, self.inner = {"copies": 1}, keras.layers.Dense(4)
+
+    def call(self, x):
+        return self.inner(keras.ops.tile(x, (1, self.sizes["copies"]))[:, :4])
+
+
+def test_a_second_fit_runs_a_trial_once_a_setting_of_a_layer_has_changed():
     copies = 1
-    tiled = keras.layers.Lambda(lambda x: keras.ops.tile(x, (1, copies))[:, :4], output_shape=(4,))
-    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(4), tiled, keras.layers.Dense(1)])
+    by_closure = keras.layers.Lambda(lambda x: keras.ops.tile(x, (1, copies))[:, :4], output_shape=(4,))
+    model = keras.Sequential([keras.Input((4,)), tiled := Tiled(), by_closure, keras.layers.Dense(1)])
     model.compile("sgd", "mse")
-    unchanged = [fit(model)[0] for _ in range(2)][-1]
+    results = [fit(model)[0] for _ in range(2)]
     copies = 2
-    assert (bool(unchanged.trials), bool(fit(model)[0].trials)) == (False, True)
+    results.append(fit(model)[0])
+    tiled.sizes["copies"] = 2
+    results.append(fit(model)[0])
+    assert [bool(result.trials) for result in results] == [True, False, True, True]

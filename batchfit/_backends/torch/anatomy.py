@@ -1,6 +1,5 @@
 """The names, sizes and settings of a model's parts."""
 
-import types
 from collections.abc import Sequence
 from typing import Any
 
@@ -41,16 +40,15 @@ def has_batch_norm(model: torch.nn.Module) -> bool:
 
 
 def settings_of(model: torch.nn.Module, but_for: str = "") -> list[object]:
-    """The types of its modules, with their plain attributes, functions and hyperparameters."""
+    """The types of its modules, with their attributes and hyperparameters. Of the private ones only numbers count."""
     settings: list[object] = []
     for module in model.modules():
         hyperparameters = getattr(module, "hparams", None)
         attributes = {**vars(module), **(hyperparameters if isinstance(hyperparameters, dict) else {})}
         settings += [
-            (name, value)
+            value
             for name, value in attributes.items()
-            if name not in ("training", but_for) and not name.startswith("_")
-            if isinstance(value, int | float | str | types.FunctionType | types.BuiltinFunctionType | None)
+            if name not in ("training", but_for) and (type(value) in (int, float) or not name.startswith("_"))
         ]
         settings.append(type(module))
     return settings

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import inspect
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -12,6 +13,7 @@ import numpy as np
 from batchfit._backends import registry
 from batchfit._backends.keras import internals, layer_internals, rates, steps
 from batchfit._backends.keras.workload import KerasWorkload, for_fit, scanned
+from batchfit._core.attributes import declared
 from batchfit._core.errors import InputError, warn
 from batchfit._core.options import Options
 from batchfit._core.progress import Progress
@@ -89,6 +91,14 @@ def earlier_plan(model: keras.Model, arguments: dict[str, Any]) -> Plan | None:
     return record.plan if record else None
 
 
+def _settings_of(model: keras.Model) -> Iterator[object]:
+    for layer in (model, *internals.layers_of(model)):
+        yield layer.function if isinstance(layer, keras.layers.Lambda) else type(layer)
+        for value in layer_internals.users_attributes(layer).values():
+            if not isinstance(value, keras.Layer):
+                yield declared(value, "__wrapped__", value)  # TensorFlow's tracked dicts are proxies
+
+
 class KerasAdapter(TrainerAdapter):
     def __init__(self, fit: Fit, options: Options, sample: Any, progress: Progress) -> None:
         self._fit, self._model, self._given, self._options = fit, fit.model, fit.arguments, options
@@ -114,10 +124,7 @@ class KerasAdapter(TrainerAdapter):
         )
         self.workload = KerasWorkload(backend, run, options, [self._val and self._val.arrays])
         self.workload.has_executor, self.workload.model = True, fit.model
-        owners = (fit.model, fit.model.loss, *internals.layers_of(fit.model))
-        code = [one.function if isinstance(one, keras.layers.Lambda) else type(one) for one in owners]
-        numbers = list(map(layer_internals.users_numbers, owners))
-        self.workload.model_settings = (fit.model.loss, id(self._optimizers[0]), numbers, code)
+        self.workload.model_settings = [id(self._optimizers[0]), fit.model.loss, *_settings_of(fit.model)]
         self.workload.outlives_errors = backend.recovers and not backend.dies_of_errors
         self.workload.can_split = options.recover and steps.can_evaluate_in_parts(fit.model)
         if (

@@ -59,7 +59,7 @@ class TrainerWorkload(Workload):
         self.can_split = options.recover and not self.is_sharded
         self.outlives_errors = self.can_split and self.ranks.data_parallel == 1
         self.model = trainer.model
-        self.model_settings = settings_of(trainer.model), trainer.compute_loss_func, type(trainer)
+        self.model_settings = [*settings_of(trainer.model), trainer.compute_loss_func, type(trainer)]
         with self.ranks.together():
             self.run = self._read_data(progress, sample)
 
