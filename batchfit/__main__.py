@@ -10,7 +10,7 @@ import types
 from pathlib import Path
 
 from batchfit import __version__, _dry_run
-from batchfit._command import Command
+from batchfit._command import Command, dry_run
 from batchfit._core.errors import BatchFitError
 from batchfit._core.options import CALLBACK_OPTIONS, meaning_of
 from batchfit._patches import Patches
@@ -103,7 +103,7 @@ def main() -> None:
         CALLBACK_OPTIONS.read(options, main)
     except BatchFitError as error:
         parser.error(str(error))
-    Command(options, _dry_run.begin() if is_dry_run else None).publish()
+    Command(options, dry_run() or (_dry_run.begin() if is_dry_run else None)).publish()
     patches = Patches(options)
     try:
         _run(program, is_module)

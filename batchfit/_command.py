@@ -4,13 +4,16 @@ import json
 import os
 from typing import Any, NamedTuple
 
-_VARIABLE = "BATCHFIT_COMMAND"
+VARIABLE = "BATCHFIT_COMMAND"
 
 
 class DryRun(NamedTuple):
-    #: The command's process, and where it waits to be given its exit status.
+    #: The command's process, and the children that it had before the script began, such as a shell's `tee`.
     pid: int
-    address: str
+    spared: list[int]
+    #: Where that process listens, on the loopback address, for what to print and when to exit.
+    port: int
+    key: str
 
 
 class Command(NamedTuple):
@@ -18,13 +21,13 @@ class Command(NamedTuple):
     dry_run: DryRun | None
 
     def publish(self) -> None:
-        os.environ[_VARIABLE] = json.dumps(self)
+        os.environ[VARIABLE] = json.dumps(self)
 
 
 def running_command() -> Command | None:
-    if _VARIABLE not in os.environ:
+    if VARIABLE not in os.environ:
         return None
-    options, dry_run = json.loads(os.environ[_VARIABLE])
+    options, dry_run = json.loads(os.environ[VARIABLE])
     return Command(options, dry_run and DryRun(*dry_run))
 
 

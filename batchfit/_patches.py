@@ -2,16 +2,18 @@
 
 import contextlib
 import inspect
-import sys
+import os
 from collections.abc import Callable
 from typing import Any
 
 import wrapt
 
+from batchfit import _dry_run
 from batchfit._command import dry_run
 from batchfit._core.errors import InputError
 
 Method = Callable[..., Any]
+_NO_SEARCH = "batchfit: the first fit has no search, as under fast_dev_run, so there is nothing to report."
 
 
 class Patches:
@@ -25,6 +27,13 @@ class Patches:
         self._wrap("transformers.trainer", "Trainer.train", self._train)
         for method in ("evaluate", "predict"):
             self._wrap("transformers.trainer", f"Trainer.{method}", self._attached)
+        if dry_run():
+            os.environ.update(_dry_run.passed_on(os.environ))
+            self._wrap("subprocess", "Popen.__init__", self._popen)
+
+    def _popen(self, start: Method, _: object, args: Any, kwargs: Any) -> None:
+        environment = kwargs.get("env")
+        start(*args, **kwargs if environment is None else kwargs | {"env": _dry_run.passed_on(environment)})
 
     def _wrap(self, module: str, method: str, wrapper: Method) -> None:
         wrapt.register_post_import_hook(lambda loaded: wrapt.wrap_function_wrapper(loaded, method, wrapper), module)
@@ -33,7 +42,8 @@ class Patches:
         self.has_seen_a_fit = True
         outcome = start()
         if dry_run():  # a search would have ended the process
-            sys.exit("batchfit: the first fit has no search, as under fast_dev_run, so there is nothing to report.")
+            _dry_run.say(_NO_SEARCH, "stderr")
+            _dry_run.end(1)
         return outcome
 
     def _keras_fit(self, fit: Method, model: Any, args: Any, kwargs: Any) -> Any:

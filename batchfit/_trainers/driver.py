@@ -146,7 +146,7 @@ def _report_and_exit(decision: Decision, workload: Workload, progress: Progress)
     )
     progress.close()
     if workload.ranks.is_first:
-        print(f"{result}\n\n{report}\n\nbatchfit: this was a dry run, so nothing was trained", flush=True)
+        _dry_run.say(f"{result}\n\n{report}\n\nbatchfit: this was a dry run, so nothing was trained")
     workload.ranks.gather(None)  # a launcher may end the others once one rank has gone
     _dry_run.end(0)
 
@@ -163,7 +163,7 @@ def may_go_on_after(error: BaseException, earlier: Plan | None) -> bool:
     `earlier` is the plan of the training that this run continues.
     """
     if dry_run():
-        traceback.print_exception(error)
+        _dry_run.say("".join(traceback.format_exception(error)), "stderr")
         _dry_run.end(1)
     is_refusal = isinstance(error, InputError | NothingFitsError | NotRestoredError | BatchFitWarning)
     is_left_changed = any(note.startswith(NOT_PUT_BACK) for note in getattr(error, "__notes__", ()))

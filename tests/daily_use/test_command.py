@@ -84,3 +84,14 @@ def test_the_scripts_file_is_absolute_and_its_classes_outlive_it():
         "import atexit, pickle\nclass Own: pass\natexit.register(lambda: print(__file__, bool(pickle.dumps(Own()))))"
     )
     assert job.stdout == f"{Path('project/train.py').absolute()} True\n"
+
+
+def test_a_dry_run_ends_a_process_that_the_script_did_not_wait_for():
+    job = run("import subprocess; subprocess.Popen('sleep 5; echo trained', shell=True)", before=["--dry-run"])
+    assert (job.returncode, job.stdout) == (1, "")
+
+
+def test_a_dry_run_keeps_the_users_own_sitecustomize():
+    Path("sitecustomize.py").write_text("print('customized')")
+    start = "subprocess.run([sys.executable, '-c', ''], env={**os.environ, 'PYTHONPATH': os.getcwd()})"
+    assert run(f"import os, subprocess, sys; {start}", before=["--dry-run"]).stdout == "customized\n"

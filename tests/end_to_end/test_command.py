@@ -90,13 +90,18 @@ def test_a_dry_run_leaves_the_files_of_an_earlier_run(options, status):
 
 
 LAUNCHER = """
-import multiprocessing, runpy, subprocess, sys
+import multiprocessing, os, runpy, subprocess, sys
 
 if __name__ == "__main__":
     how, script = sys.argv[1:]
+    subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])  # it holds the command's output open
     try:
-        if how == "subprocess":
-            subprocess.run([sys.executable, script])
+        if how == "here":
+            runpy.run_path(script)
+        elif how == "subprocess":
+            subprocess.run([sys.executable, script], env={**os.environ, "PYTHONPATH": "."}, capture_output=True)
+        elif how == "command":
+            subprocess.run(f"{sys.executable} -m batchfit {script}; touch model.pt", shell=True)
         else:
             multiprocessing.get_context(how).Pool(1).apply(runpy.run_path, [script])
     finally:
@@ -104,8 +109,8 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize("how", ["subprocess", "spawn", "fork"])
-def test_a_fit_in_another_process_ends_a_dry_run(how):
+@pytest.mark.parametrize("how", ["here", "subprocess", "command", "spawn", "fork"])
+def test_a_dry_run_ends_all_of_the_scripts_processes(how):
     Path("launch.py").write_text(LAUNCHER)
     printed = run_module("batchfit", "--dry-run", "launch.py", how, SCRIPTS / "with_keras.py").stdout
     assert (printed.count("nothing was trained"), updates_in(printed), Path("model.pt").exists()) == (1, [], False)
