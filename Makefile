@@ -19,6 +19,8 @@ KERAS_PIPELINES := tests/keras/test_same_run.py tests/keras/test_recovery.py
 KERAS_TABLE := tests/keras/test_own_update.py
 # The demo, the notebooks and the benchmarks each show a first search, and leave your cache alone.
 export BATCHFIT_CACHE := /dev/null
+# The tests start hundreds of processes, which would each compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 FASHION_MNIST ?= /usr/share/datasets/fashion-mnist
 
 .PHONY: demo test test-end-to-end test-oldest test-oldest-torch test-libraries test-gpu

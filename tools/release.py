@@ -42,7 +42,8 @@ def check(folder, wheel, extras, word, absent, missing, script):
         (folder / "train.py").write_text(source)
 
     for source in (wheel.as_uri(), f"git+file://localhost{ROOT}"):
-        python("-m", "pip", "install", "--constraint", ROOT / "constraints.txt", f"batchfit[{extras}] @ {source}")
+        options = ("--no-compile", "--constraint", ROOT / "constraints.txt")
+        python("-m", "pip", "install", *options, f"batchfit[{extras}] @ {source}")
         assert "batchfit: batch size" in python("-c", example)
         if script:
             assert re.search("batchfit: batch size.*TRAINED", run("batchfit", "train.py"), re.DOTALL)
