@@ -20,7 +20,7 @@ _STARTUP = os.path.join(os.path.dirname(__file__), "_startup")
 
 
 def begin() -> DryRun:
-    """In the command's process."""
+    """Starts a dry run. It is called in the command's process, which listens for the script's others."""
     key = secrets.token_hex()
     listener = Listener((_LOOPBACK, 0), authkey=key.encode())
     threading.Thread(target=_serve, args=[listener], daemon=True).start()
@@ -36,7 +36,7 @@ def passed_on(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def say(text: str, stream: str = "stdout") -> None:
-    """Where the command prints, since the script may capture what its processes print."""
+    """Prints from the command's process, since the script may capture what its processes print."""
     if (run := dry_run()) and run.pid != os.getpid():
         _tell(run, [text, stream])
     else:
@@ -44,7 +44,7 @@ def say(text: str, stream: str = "stdout") -> None:
 
 
 def end(status: int) -> NoReturn:
-    """Without unwinding: a `finally` block or a trainer's hook would save an untrained model over a trained one."""
+    """Exits without unwinding: a `finally` block or a hook would save an untrained model over a trained one."""
     run = dry_run()
     assert run
     is_the_command = run.pid == os.getpid()

@@ -83,7 +83,7 @@ class Patches:
             return self._fit(lambda: self._attached(train, trainer, args, kwargs))
 
     def _attached(self, method: Method, trainer: Any, args: Any, kwargs: Any) -> Any:
-        """For this call alone, so that the script can still attach by itself later."""
+        """Attaches batchfit for this call alone, so that the script can still attach by itself later."""
         from batchfit._trainers.transformers.finder import is_attached
         from batchfit.transformers import attach
 

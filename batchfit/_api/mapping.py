@@ -155,7 +155,7 @@ class _Calls:
         return map(operator.attrgetter("output"), self.over(rows, "All rows before it are done."))
 
     def over(self, rows: Iterator[Row], on_other_rows: str) -> Iterator[Call]:
-        """In the order given, and as many at a time as fit."""
+        """Calls the function on the rows in their order, as many at a time as fit."""
         waiting: collections.deque[Row] = collections.deque()
         while chosen := _next_rows(waiting, rows, self._pacing):
             if call := self._tried(chosen, on_other_rows):

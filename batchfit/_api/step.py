@@ -21,7 +21,7 @@ from batchfit._trial.workload import Anatomy, Workload
 
 
 def _framework_of(step: Any, state: State) -> Framework:
-    """By the state; failing that by what the step refers to; failing that the only one imported."""
+    """The framework of the state, or else of what the step refers to, or else the only one imported."""
     loaded = registry.loaded()
     used = [step, *(value for value, _ in outer_variables(step))]
     modules = [value.__name__ if isinstance(value, types.ModuleType) else type(value).__module__ for value in used]

@@ -29,11 +29,11 @@ class Framework:
         return Device()
 
     def ranks(self, state: State, needs: Needs) -> Ranks | None:
-        """Those that a step on this state needs. Refuses a kind that cannot be searched."""
+        """The ranks that a step on this state needs. Refuses a kind that cannot be searched."""
         return None
 
     def devices_in_use(self) -> list[Device]:
-        """Those that can be read without starting a runtime."""
+        """The devices that can be read without starting a runtime."""
         return []
 
     def anatomy(self, state: State) -> Anatomy:
@@ -51,13 +51,13 @@ class Framework:
         return contextlib.nullcontext()
 
     def note_calls(self, step: Step, state: State, calls: list[Call]) -> None:
-        """Of the modules in `state`, where they can be seen inside a step function."""
+        """Records the calls of the modules in `state`, where they can be seen inside a step function."""
 
     def optimizer_facts(self, optimizer: object) -> OptimizerFacts | None:
         return None
 
     def scale(self, optimizer: Any, factor: float) -> None:
-        """Only called for an optimizer that `optimizer_facts` knew."""
+        """Multiplies the learning rate of an optimizer that `optimizer_facts` knew."""
         raise NotImplementedError
 
     def data(self, source: Any, scan: Scan | None) -> Data | None:

@@ -12,7 +12,7 @@ _MOST_BYTES, _SHARE_OF_ROOM, _MOST_SECONDS = 64 << 20, 1 / 128, 2.0
 
 
 class Pool:
-    """Its items are batches, or lists of rows. The first is always taken."""
+    """Holds batches, or lists of rows, for trials. The first is always taken."""
 
     def __init__(self, most_items: int | None = None) -> None:
         self.items: list[Any] = []
@@ -34,7 +34,7 @@ class Pool:
         self.is_full = has_enough or taken > self._most_bytes or time.monotonic() > self._deadline
 
     def fill(self, chunks: Iterable[tuple[Any, int]]) -> list[Any]:
-        """From (item, its rows). Nothing is drawn that is not kept."""
+        """Takes (item, its rows) pairs until the pool is full. Nothing is drawn that is not kept."""
         stream: Iterator[tuple[Any, int]] = iter(chunks)
         while not self.is_full and (chunk := next(stream, None)):
             self.offer(*chunk)

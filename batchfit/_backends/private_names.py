@@ -96,7 +96,7 @@ NAMES = {
 
 @functools.cache
 def _is_assigned_in(module: str, name: str) -> bool:
-    """By its code as it was installed, since other libraries patch the live classes."""
+    """Whether the module's installed code assigns `name`. Other libraries patch the live classes."""
     whole = getattr(sys.modules[module].__loader__, "get_code", lambda _: None)(module)
     for code in code_in(whole) if whole else ():
         steps = dis.get_instructions(code) if name in code.co_names else ()

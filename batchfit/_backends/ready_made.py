@@ -19,7 +19,7 @@ from batchfit._trial.snapshot import Snapshot
 
 #: Each of them runs in every trial.
 _MOST_HEAVY_BATCHES = 4
-#: Of a stream that cannot start over, and whose length is not needed.
+#: This bounds a stream that cannot start over, and whose length is not needed.
 MOST_BATCHES_DRAWN_AHEAD = 64
 
 
@@ -47,7 +47,7 @@ class Survey:
     def __init__(self, most_pooled: int | None = None) -> None:
         self.pool, self.longest, self._heaviest = Pool(most_pooled), LongestRows(), LongestRows()
         self.count = self.largest_size = 0
-        #: Of each row, where rows are ragged or text.
+        #: The weight of each row, where rows are ragged or text.
         self._row_weights: list[Any] = []
 
     def see(self, stream: Iterable[Any]) -> "Survey":
@@ -77,7 +77,7 @@ class Survey:
         return list({id(batch): batch for batch in (*first, *self.longest.items(), *self._heaviest.items())}.values())
 
     def rows(self) -> rows.Rows:
-        """For trials at any size."""
+        """The rows from which trials of any size are made."""
         kept = self._with_longest(self.pool.items)
         is_sparse = any(hasattr(leaf, "dense_shape") for leaf in nodes.leaves(kept[0]))
         if is_sparse or not layout.have_one_shape(kept) or any(layout.why_not_cut([batch]) for batch in kept):

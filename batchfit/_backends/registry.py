@@ -61,13 +61,13 @@ def batched(source: Any, scan: Scan | None = None) -> Data | None:
 
 
 def ready_made(source: Any, scan: Scan, reason: str | None = None) -> Data:
-    """For data that keeps its own batches."""
+    """The `Data` of a source that keeps its batches as they are."""
     with random_state_kept(source) as snapshot:
         return from_iterable(source, scan, reason or f"a {type(source).__name__} has ready-made batches", snapshot)
 
 
 def data_of(source: Any, scan: Scan | None = None) -> Data:
-    """Without a `scan`, only its length, its batch size and how to resize it are found."""
+    """The `Data` of any source. Without a `scan` it has only a length, a batch size and a way to resize."""
     if data := batched(source, scan):
         return data
     if scan:
@@ -81,7 +81,7 @@ def data_of(source: Any, scan: Scan | None = None) -> Data:
 
 
 def scanned(source: Any, scan: Scan, sample: Any = None) -> Data:
-    """With its longest rows, for which `sample` stands if the user has given one."""
+    """The `Data` with its longest rows, for which `sample` stands if the user has given one."""
     scan.needs_longest = sample is None
     data = data_of(source, scan)
     return data if sample is None else data.with_sample(sample)

@@ -4,7 +4,7 @@ from typing import Any
 
 
 def declared(value: Any, name: str, default: Any = None) -> Any:
-    """Without `__getattr__`: that of a configuration may answer to any name, add it, or raise `KeyError`."""
+    """Reads past `__getattr__`, which in a configuration may answer to any name, add it, or raise `KeyError`."""
     try:
         kind: Any = type(value)
         return kind.__getattribute__(value, name)

@@ -53,7 +53,7 @@ class Progress:
             self._log(line)
 
     def busy(self, doing: str) -> None:
-        """For long loops: may be called at every turn, and shows one now and then."""
+        """Shows `doing` now and then, so a long loop may call it on every pass."""
         if time.monotonic() - self._last_update >= _SECONDS_BETWEEN_UPDATES:
             self._last_update = time.monotonic()
             if not self._show_live(doing) and self._last_update - self._last_logged >= _SLOW_SECONDS:

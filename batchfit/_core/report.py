@@ -142,7 +142,7 @@ class Report:
         return as_html(*str(self).splitlines())
 
     def plot(self, ax: Axes | None = None) -> Axes:
-        """Where the memory goes, beside the peak and the budget."""
+        """Plots where the memory goes, beside the peak and the budget."""
         from batchfit._core.plots import plot_parts
 
         return plot_parts(ax, self.parts() | {"peak": self.peak_bytes}, self.budget_bytes, self.batch_size)

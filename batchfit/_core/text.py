@@ -11,7 +11,7 @@ def printable(text: str) -> str:
 
 
 def in_one_line(error: BaseException) -> str:
-    """Without the bold type that Keras puts in its messages."""
+    """The error's message on one line, without the bold type that Keras puts in it."""
     return " ".join(str(error).replace("\x1b[1m", "").replace("\x1b[0m", "").split())
 
 

@@ -33,7 +33,7 @@ def values_in(array: Any) -> int:
 
 
 def as_numpy(leaf: Any) -> Any:
-    """As Keras would feed it. Ragged and sparse tensors, and what is no array, stay as they are."""
+    """The array as Keras would feed it. Ragged and sparse tensors, and what is no array, stay as they are."""
     if not hasattr(leaf, "shape") or hasattr(leaf, "bounding_shape") or hasattr(leaf, "dense_shape"):
         return leaf
     if hasattr(leaf, "iloc"):

@@ -40,7 +40,7 @@ SEVERAL_ROWS_FOR_EACH = "each example has several rows in it, which a cut would 
 
 
 class CannotSplitError(BatchFitError):
-    """Its message is a clause that says why."""
+    """A batch cannot be cut into rows. The message is a clause that says why."""
 
 
 def has_columns(batch: Batch) -> bool:
@@ -172,7 +172,7 @@ def width_of(batch: Batch) -> int:
 
 
 def shortened(batch: Batch, kept: slice = slice(None, None, _FEW)) -> Any:
-    """With shorter rows: some entries along the second axis, of the arrays that are longest there."""
+    """The batch with only the `kept` entries along the second axis, in the arrays that are longest there."""
     longest = width_of(batch)
     return map_arrays(lambda array: array[:, kept] if (shape_of(array) or ())[1:2] == (longest,) else array, batch)
 
@@ -192,7 +192,7 @@ def nbytes(batch: Batch) -> int:
 
 
 def are_equal(first: Any, second: Any) -> bool:
-    """As far as can be told: objects that are neither arrays nor plain values count as equal."""
+    """Compares arrays and plain values. Objects of other kinds count as equal."""
     pairs = itertools.zip_longest(leaves(first), leaves(second))
     plain = (list, tuple, str, bytes, int, float)
     compared = (
@@ -202,7 +202,7 @@ def are_equal(first: Any, second: Any) -> bool:
 
 
 def _as_bytes(leaf: Any) -> object:
-    """So that NaN equals itself."""
+    """A form of the array in which NaN equals itself."""
     is_floating = getattr(leaf, "is_floating_point", bool)()  # NumPy has no bfloat16
     array = np.asarray(as_numpy(leaf.double() if is_floating else leaf))
     return array.shape, array.tolist() if array.dtype.hasobject else array.tobytes()

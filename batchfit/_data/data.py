@@ -95,14 +95,14 @@ class Data:
         return dataclasses.replace(self, trial_rows=changed)
 
     def converted(self, convert: Callable[[Any], Any]) -> Data:
-        """With `convert` applied to each array of a trial's batch."""
+        """The same data, with `convert` applied to each array of a trial's batch."""
         return self.with_batches_changed(functools.partial(nodes.map_leaves, convert))
 
     def with_notes(self, *notes: str) -> Data:
         return dataclasses.replace(self, notes=(*self.notes, *notes))
 
     def unchecked(self) -> Data:
-        """For a search whose answer the user applies in a way of their own."""
+        """The same data with any size allowed, for a search whose answer the user applies by hand."""
         return dataclasses.replace(self, fixed=None, check=passes)
 
 

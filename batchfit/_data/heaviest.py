@@ -58,7 +58,7 @@ class Heaviest:
         return [group[group.sum(1).argmax()] for group in (batches, with_longest)]
 
     def likely(self, size: int, epochs: int) -> list[Any]:
-        """Of the batches that a run draws: the heaviest, and the heaviest that has the longest row."""
+        """The heaviest batch that a run is likely to draw, and the heaviest that has the longest row."""
         return [self._stand_ins(weights) for weights in self._likely_weights(size, epochs)]
 
     def likely_share(self, size: int, of_size: int) -> float:

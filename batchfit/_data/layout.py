@@ -21,7 +21,7 @@ def batches_to_see(size: int) -> int:
 
 
 def _labels(batch: Batch) -> dict[int, list[bytes]]:
-    """By their place in the batch: the columns that could be labels or groups, with a value for each row."""
+    """The columns that could be labels or groups, by their place in the batch, with a value for each row."""
     found = {}
     for place, leaf in enumerate(nodes.leaves(batch)):
         is_narrow = nodes.is_array(leaf) and len(leaf.shape) <= 2 and (leaf.shape[-1] or 0) <= _WIDEST_LABEL
@@ -47,7 +47,7 @@ def _merely_cycles(labels: list[bytes]) -> bool:
 
 
 def layout_of(user_batches: Sequence[Any]) -> dict[int, int]:
-    """By their place in a batch: the columns in which every batch has so many rows for each label."""
+    """The number of rows for each label, for each column (by its place) where all batches have the same."""
     seen = list(map(_labels, user_batches))
     layout = {}
     for place in seen[0] if len(seen) >= _LEAST_BATCHES else ():
@@ -63,7 +63,7 @@ def layout_of(user_batches: Sequence[Any]) -> dict[int, int]:
 def broken_layout(
     layout: dict[int, int], new_batches: Sequence[Any], size: int, laid_out_anew: bool
 ) -> Mismatch | None:
-    """Where the user's own code lays out the new batches, it may choose another number of rows for each label."""
+    """Finds a layout that the new batches lose. The user's code may choose another number of rows for each label."""
     for labels in map(_labels, new_batches):
         for place, count in layout.items():
             now = _rows_for_each(labels.get(place, []))
@@ -77,7 +77,7 @@ def _shapes(batch: Batch) -> list[Any]:
 
 
 def ignored_size(user_batch: Any, new_batch: Any, size: int) -> Mismatch | None:
-    """For a batch that was asked for at another size than the user's own."""
+    """Finds data that was asked for another size than the user's, and yields the same shapes."""
     if _shapes(user_batch) and _shapes(user_batch) == _shapes(new_batch):
         return Mismatch(f"asked for {size:,} rows, the data yields batches of the same shape as before", Harm.FAILURE)
     return None

@@ -79,7 +79,7 @@ def _stays_whole(value: Any) -> bool:
 
 
 def is_array_or_column(value: Any) -> bool:
-    """As `is_leaf`, it keeps whole an array that is also a container, such as a `TensorDict`."""
+    """An `is_leaf` that keeps whole an array that is also a container, such as a `TensorDict`."""
     return shape_of(value) is not None or is_plain_column(value)
 
 
@@ -117,6 +117,6 @@ def map_arrays(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def with_arrays(value: Any, arrays: Iterable[Any]) -> Any:
-    """In place of `arrays_in(value)`, where one array may stand in two places."""
+    """`value` with `arrays` in the places of `arrays_in(value)`, even where one array stood in two."""
     remaining = iter(arrays)
     return map_arrays(lambda _: next(remaining), value)

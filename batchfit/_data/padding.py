@@ -47,7 +47,7 @@ def filled(array: Any, axis: int, before: int, after: int, filler: Any) -> Any:
 
 
 def shapes_of(batch: Batch) -> Shapes:
-    """Of one row of each array."""
+    """The shape of one row of each array."""
     return tuple(tuple(length or 0 for length in (shape_of(array) or ())[1:]) for array in arrays_in(batch))
 
 
@@ -134,7 +134,7 @@ def widest(all_shapes: Sequence[Shapes]) -> Shapes | None:
 
 
 def widened(batch: Batch, shapes: Shapes, padding: Padding | None) -> Any:
-    """Where `padding` does not tell how, zeros are added at the end, and to labels the value that losses leave out."""
+    """Pads the batch to `shapes`. Where `padding` does not say how, it appends zeros, or the ignored label."""
     batch = map_arrays(lambda array: array[:], batch)  # views, since the tokens and the labels may be one array
     arrays = arrays_in(batch)
     labels = batch.get("labels") if isinstance(batch, Mapping) else None

@@ -35,7 +35,7 @@ class Rows:
     unpadded: Heaviest | None = None
     #: `batch` knows the draw `TWICE`, since what it makes may not be cut into rows again.
     makes_twice: bool = False
-    #: Of the longest row in the data set, where rows differ.
+    #: The index of the longest row in the data set, where rows differ.
     longest_index: Any = None
 
 
@@ -61,7 +61,7 @@ def at_places(places: Callable[[int, int], Any], put_together: Callable[[Any], A
 
 
 def in_order(count: int, put_together: Callable[[Any], Any]) -> Rows:
-    """For rows of one shape."""
+    """Rows of one shape, which trials take in their order."""
     return at_places(functools.partial(window, count), put_together, has_other_batches=count > 1)
 
 
@@ -78,7 +78,7 @@ def _text_length(value: object) -> int:
 
 
 def row_lengths(batch: Batch) -> list[Any]:
-    """For each column whose rows differ in length, which within one batch are ragged tensors and text."""
+    """The rows' lengths in each column where they can differ within a batch: ragged tensors and text."""
     count, lengths = batches.rows_in(batch), []
     for leaf in nodes.leaves(batch):
         if hasattr(leaf, "row_lengths") and leaf.shape[0] == count:
@@ -139,7 +139,7 @@ def padded_to_the_longest(longest: Sequence[Any]) -> Rows:
 
 
 def as_they_are(heaviest: Sequence[Any], user_size: int) -> Rows:
-    """For ready-made batches."""
+    """Gives trials ready-made batches, whose rows are repeated for another size."""
 
     def batch(size: int, draw: int) -> Any:
         chosen = heaviest[draw % len(heaviest)]

@@ -35,7 +35,7 @@ def _plain_class(kind: type) -> Any:
 
 
 def detached(value: Any) -> Any:
-    """For a view, a shallow copy that is of the user's own class. Anything else is returned as it is."""
+    """A view's shallow copy, of the user's class. Anything else is returned as it is."""
     if (names := getattr(type(value), _OVERRIDDEN, None)) is None:
         return value
     plain = object.__new__(_plain_class(type(value)))

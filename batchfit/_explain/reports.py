@@ -19,7 +19,7 @@ from batchfit._trial.reading import DEVICE, MeasuredTrial
 from batchfit._trial.runner import Runner
 from batchfit._trial.workload import Workload
 
-#: Not among the survey's sizes, because a compiled step shows its tensors only when it is compiled.
+#: These differ from the survey's sizes, because a compiled step shows its tensors only when it is compiled.
 _TRACED_SIZES = (3, 6)
 _LISTED_TENSORS = 20
 _CURVE_SIZES = sorted({math.ceil(1.05**power) for power in range(int(math.log(LARGEST_BATCH, 1.05)))})

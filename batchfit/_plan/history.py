@@ -31,7 +31,7 @@ class History:
 class Request:
     """What a search is to look for, and how its answer becomes a plan."""
 
-    #: As the user gave them, with what history adds.
+    #: The user's options, with what history adds.
     options: Options
     history: History
     #: The earlier plan, if its effective batch stays. Its size is then checked, and not searched for again.

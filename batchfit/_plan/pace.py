@@ -34,7 +34,7 @@ class Pace:
         return min(self.epochs * self.now, self.max_steps)
 
     def sure_steps(self, length: Length | None) -> float:
-        """Of a run that may end early, those that it takes in any case."""
+        """The steps that a run takes in any case, even if it may end early."""
         return min(self.steps, self.now * length.epochs) if length and length.epochs else self.steps
 
     @property

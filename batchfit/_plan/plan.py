@@ -10,7 +10,7 @@ from batchfit._plan.rates import RateRule
 from batchfit._plan.run import Sizes
 
 _WARM_UP_SHARE = 0.05
-#: For a run of unknown length.
+#: The warm-up of a run of unknown length.
 _FALLBACK_WARM_UP_UPDATES = 100
 
 
@@ -65,7 +65,7 @@ class Plan(Sizes):
         return cls(*counts, rule.base, factor, WarmUp(), limited_by_memory, rule=rule, lr_reason=reason)
 
     def with_rate_as_set(self) -> Plan:
-        """For a rate that the user has chosen since, knowing the size."""
+        """The plan for a learning rate that the user has chosen since the search, knowing the size."""
         reason = "you set it after a search, so it is taken as meant for this batch"
         return replace(self, lr_factor=1.0, base_batch_size=self.effective_batch_size, lr_reason=reason)
 

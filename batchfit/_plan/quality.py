@@ -109,7 +109,7 @@ def _by_average(average: MovingAverage, run: Run) -> Ceiling:
 
 
 def cautions(options: Options, run: Run, sizes: Sizes) -> list[str]:
-    """For a size that was chosen without regard to quality."""
+    """The warnings for a size that was chosen without regard to quality."""
     if not _samples(run):
         return []
     return _too_large(options, run, sizes) + _unsettled_averages(options, run, sizes)

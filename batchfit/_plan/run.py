@@ -113,7 +113,7 @@ class Run:
 
     @property
     def counted_rows(self) -> int | None:
-        """Those that an epoch is sure to have."""
+        """The rows that an epoch is sure to have."""
         return self.data.rows or self.data.rows_at_least
 
     @property

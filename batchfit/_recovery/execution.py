@@ -12,7 +12,7 @@ from batchfit._recovery.way import Evidence, Way
 
 @dataclasses.dataclass(frozen=True)
 class Execution:
-    #: By stage.
+    #: Keyed by stage.
     capacity: Mapping[str, Capacity] = dataclasses.field(default_factory=dict)
     #: Why a batch must not be cut along its first axis, though it could be.
     refusal: str | None = None

@@ -25,7 +25,7 @@ from batchfit._recovery.work import Work
 
 
 class Executor:
-    """For the batches of one kind of step, in trials and in the run.
+    """Runs the batches of one kind of step in a way that fits, in trials and in the run.
 
     For a step that no search has sized, `memory_limit` has it measured on some rows of a batch.
     """

@@ -40,7 +40,7 @@ def fresh(batch: Batch) -> Any:
 
 
 def _parts_of(value: Any) -> Iterator[Any]:
-    """Its arrays, and the plain containers behind its nodes. No constructor is called, as this is done at each step."""
+    """A batch's arrays and plain containers. No constructor is called, as this is done at each step."""
     if isinstance(value, (*CONTAINERS, tuple)):
         yield value
         children = () if is_plain_column(value) else value if isinstance(value, tuple) else values_of(value)
@@ -90,7 +90,7 @@ class Keeper:
         return any(writes_to(array) != count for array, count in self._counts)
 
     def put_back(self) -> bool:
-        """After the step has failed. False if it wrote to an array of which there is no copy."""
+        """Restores the batch after a failed step. False if that wrote to an array of which there is no copy."""
         is_intact = not self._was_written()
         for restore in self._restorers:
             restore()

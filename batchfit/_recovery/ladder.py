@@ -9,7 +9,7 @@ from batchfit._recovery.work import Work
 
 
 def evidence_for(batch: Part, rows: int, work: Work) -> Evidence:
-    """On parts of that many rows."""
+    """What is known of whether parts of that many rows add up."""
     return Evidence(batch.reason) if isinstance(batch, Uncut) else work.evidence(batch, rows)
 
 
@@ -57,7 +57,7 @@ def on_recomputing(way: Way, work: Work) -> str:
 
 
 def why_none_fits(way: Way, failed: Part, batch: Part, work: Work) -> str | None:
-    """After the last way has failed. None if that was a single row, which no cut could have helped."""
+    """Explains why the last way failed. None if that was a single row, which no cut could have helped."""
     if failed.rows == 1 and not isinstance(batch, Uncut):
         return None
     recomputing = on_recomputing(way, work)

@@ -10,7 +10,7 @@ _SHORT = 64
 
 
 def longest_that_fits(length: int, fits: Callable[[int], bool]) -> int:
-    """Below `length`, by bisection. 0 if a short one does not fit either."""
+    """Bisects for the longest row below `length` that fits. 0 if a short one does not fit either."""
     low, high = max(1, length // _SHORT), length
     if not fits(low):
         return 0

@@ -131,7 +131,7 @@ def _axes_in(numbers: Mapping[Path, float], path: Path) -> int:
 
 
 def _ways_to(value: float, path: Path, pieces: Sequence[_Piece], ways: Sequence[_Way]) -> list[_Way]:
-    """Those of `ways` that cannot be told from the best, in their order."""
+    """The `ways` that cannot be told from the best, in their order."""
     results = {way: result for way in ways if math.isfinite(result := way.result(path, pieces))}
     # Under noise a count or an extreme may be nearest by chance, so they have to be much nearer.
     results = {
@@ -194,7 +194,7 @@ class Rules:
         return any(self.sums((*path[:end], _LENGTH)) for end in range(len(path)))
 
     def assume(self, path: Path, rule: Rule) -> None:
-        """Unless it has been ruled out."""
+        """Prefers `rule` for the value at `path`, unless it has been ruled out."""
         self._ways.setdefault(path, [_Way(rule)]).sort(key=lambda way: way.rule is not rule)
 
     def sums(self, path: Path) -> bool:

@@ -27,7 +27,7 @@ class Part(abc.ABC):
     @property
     @abc.abstractmethod
     def batch(self) -> Any:
-        """As a step takes it."""
+        """These rows as a step takes them."""
 
     @abc.abstractmethod
     def split(self, count: int) -> list[Part]:
@@ -42,7 +42,7 @@ class Part(abc.ABC):
         return self.chunks(self.rows - max(1, (self.rows + 1) // 3))
 
     def with_a_neighbour(self, batch: Part) -> Part:
-        """For a single row of `batch`: two rows, with this one among them if that can be had."""
+        """Two rows of `batch`, with this single one among them if that can be had."""
         return batch.chunks(2)[0]
 
     def samples(self, count: int) -> list[Part]:
@@ -56,7 +56,7 @@ class Part(abc.ABC):
 
     @functools.cached_property
     def load(self) -> float:
-        """As how many of the longest rows it counts."""
+        """How many of the longest rows this part counts for."""
         return self.rows
 
     @functools.cached_property

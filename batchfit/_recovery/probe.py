@@ -48,7 +48,7 @@ class Probe(abc.ABC):
     has_outputs = True
     #: Each new shape costs a compilation.
     is_compiled = False
-    #: For the precision of the latest passes.
+    #: The relative error that the latest passes' precision allows.
     tolerance = 0.0
 
     def __init__(self) -> None:
@@ -63,7 +63,7 @@ class Probe(abc.ABC):
         raise NotImplementedError("only a probe that has gradients is asked for this")
 
     def outputs(self, together: Part, pieces: Sequence[Part]) -> tuple[Any, list[Any]]:
-        """Those of a batch, and of each of its pieces. Both must leave the same state behind."""
+        """The outputs of a batch, and of each of its pieces. Both must leave the same state behind."""
         raise NotImplementedError("only a probe that has outputs is asked for this")
 
     @abc.abstractmethod

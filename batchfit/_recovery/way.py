@@ -16,7 +16,7 @@ ACCEPTING_PARTS = 'Pass loss_reduction="mean" to accept parts all the same, with
 class Recomputed:
     """A module that keeps no activations, and runs its forward pass again during the backward pass."""
 
-    #: As in `named_modules()`.
+    #: The module's name in `named_modules()`.
     name: str
     #: Where only some consecutive layers of a `Sequential` are meant: their start and stop.
     layers: tuple[int, int] | None = None

@@ -60,11 +60,11 @@ class Work(abc.ABC):
         return False
 
     def evidence(self, batch: Part, rows: int) -> Evidence:
-        """On parts of that many rows. It looks at most once for each batch."""
+        """Whether parts of that many rows add up. It looks at most once for each batch."""
         return Evidence()
 
     def check_path(self, part: Part, batch: Part) -> None:
-        """After `NewPathError`. Raises `DoesNotAddUpError` if the earlier parts cannot stand."""
+        """Checks the part that raised `NewPathError`. Raises `DoesNotAddUpError` if earlier parts cannot stand."""
         raise NotImplementedError("only work that raises NewPathError is asked for this")
 
     def evidence_for_regrouping(self, batch: Batch, pieces: Sequence[Any]) -> Evidence:
@@ -75,11 +75,11 @@ class Work(abc.ABC):
         """Go by what a search has seen, without looking again."""
 
     def modules_to_recompute(self, part: Part, share: float) -> tuple[tuple[Recomputed, ...], float]:
-        """Those that leave this share of the activations, or else the least, and the share that they leave."""
+        """The modules that leave this share of the activations, or else the least, and the share left."""
         raise NotImplementedError("only work that can recompute is asked for this")
 
     def modules_within(self, batch: Part, rows: int) -> tuple[Recomputed, ...] | None:
-        """Those to recompute by rows, for at most `rows` to go through the model at once. None if there are none."""
+        """The modules to recompute by rows, so that at most `rows` go through the model at once, or None."""
         raise NotImplementedError("only work that can recompute is asked for this")
 
     def recomputing(self, way: Way) -> Context:
@@ -107,7 +107,7 @@ class Work(abc.ABC):
         return None
 
     def adding_up_a_cut(self, batch: Part, seen: Seen) -> Context:
-        """As `adding_up`, for parts that are cut by length. Their failure says nothing against other parts."""
+        """`adding_up` for parts that are cut by length. Their failure says nothing against other parts."""
         raise NotImplementedError("only work that has a probe is asked for this")
 
     def compares_numbers(self) -> bool:

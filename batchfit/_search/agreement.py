@@ -123,7 +123,7 @@ def unequal_steps_at(workload: Workload, space: Space, size: int) -> Mismatch | 
 
 
 def least(workload: Workload, on_this_rank: Found | None) -> Found | None:
-    """That of the rank with the least room."""
+    """The answer of the rank with the least room."""
     everyones = workload.ranks.gather(on_this_rank)
     rank, found = min(enumerate(everyones), key=lambda pair: pair[1].size if pair[1] else 0)
     return (

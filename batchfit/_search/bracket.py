@@ -94,7 +94,7 @@ def search(
 
 
 def _open_with(sizes: Sequence[int], run: TrySize) -> list[MeasuredTrial]:
-    """As many of them as stay far from the limit."""
+    """Tries these sizes in order, as long as they stay far from the limit."""
     trials: list[MeasuredTrial] = []
     for size in sizes:
         if trials and not (trials[-1].fits and 2 * size <= Forecast(trials, trials[-1].batch_size).limit):

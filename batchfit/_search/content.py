@@ -58,7 +58,7 @@ def _heavier_still(runner: Runner, size: int) -> tuple[int, ...]:
 
 
 def _weight(reading: Reading) -> float:
-    """At a small size the peak is often the optimizer's, so every op counts."""
+    """The mean peak of all ops, since at a small size the highest is often the optimizer's."""
     return statistics.fmean(reading.peak_by_op.values() or [reading.peak]) - reading.resident
 
 

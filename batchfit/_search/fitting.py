@@ -151,7 +151,7 @@ class Fitting:
         return all(self._gather(needed <= min(of_the_host * host_memory.total(), of_the_device * budget)))
 
     def _prefers_accumulation(self, size: int) -> bool:
-        """To recomputing, which costs a second forward pass, or to parts of a batch that is too large to hold."""
+        """Whether accumulating beats recomputing's second forward pass, or parts of a batch too large to hold."""
         if not self._can_be_held(_OF_THE_HOST, _OF_THE_DEVICE):
             return True
         if not self._workload.promises_accumulation or not self._workload.regroups_exactly(self._recipe, size):
@@ -288,7 +288,7 @@ def _on_way(way: Way, evidence: Evidence | None, rows: int, passes: tuple[int, i
 
 
 def what_would_fit(runner: Runner, request: Request, rows: int) -> str:
-    """For a call, which changes nothing and so cannot recompute."""
+    """Tells the user of `find_max_batch()`, which changes nothing, whether recomputing would fit."""
     ways = Ways(runner, request.search_options, rows, "the call keeps each batch whole")
     if way := ways.first_that_fits(0, 0.75, None):
         return (

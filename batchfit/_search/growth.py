@@ -50,7 +50,7 @@ class _Measure(NamedTuple):
         return bool(np.linalg.norm(self.twice.mean(0) - ratio * self.once.mean(0)) <= slack)
 
     def _growth_in_length(self) -> tuple[float, float]:
-        """Its least and its most, as logarithms, since the lengths of noisy gradients have long tails."""
+        """Bounds on the growth, as logarithms, since the lengths of noisy gradients have long tails."""
         once, twice = (np.log(np.linalg.norm(side, axis=1, keepdims=True)) for side in (self.once, self.twice))
         growth, slack = twice.mean() - once.mean(), self.rounding + _noise_between(once, twice)
         return growth - slack, growth + slack
@@ -61,7 +61,7 @@ class _Measure(NamedTuple):
 
     @property
     def is_no_sum(self) -> bool:
-        """Even a sum of nothing but noise grows by the root of two."""
+        """Whether the gradient grows too little for a sum. Even a sum of noise grows by the root of two."""
         return self._growth_in_length()[1] < math.log(2) / 2
 
 
@@ -165,7 +165,7 @@ def _step_facts(runner: Runner, fitting_size: int) -> StepFacts:
 
 
 def changes_the_recipe(runner: Runner, space: Space, found: Found | None, request: Request) -> bool:
-    """In a way for which the step has to be looked at."""
+    """Whether the size found changes the recipe in a way for which the step has to be looked at."""
     workload, run, options = runner.workload, runner.workload.run, request.options
     if not (found and run.optimizer and workload.scaled_optimizers()) or request.history.restores_rate:
         return False
@@ -177,7 +177,7 @@ def changes_the_recipe(runner: Runner, space: Space, found: Found | None, reques
 
 
 def shrinks_into_another_loss(runner: Runner, found: Found | None, options: Options) -> bool:
-    """Where the user has not asked for another size, and the executor could make their own fit."""
+    """Whether an unasked smaller size would change the loss, where the executor could make the user's size fit."""
     run = runner.workload.run
     is_shrunk = found is not None and found.limited_by == "memory" and found.size < (run.batch_size or 0)
     return is_shrunk and run.step.loss_needs_its_batch and options.guards_quality and runner.workload.has_executor

@@ -49,7 +49,7 @@ def _has_unforeseen_error(trials: Sequence[MeasuredTrial], found: Found | None) 
 
 
 def _is_safe_to_run(trials: Sequence[MeasuredTrial]) -> bool:
-    """If the host has less room now than they took, their size would get the process killed, and raise nothing."""
+    """Whether the host still has the room that these trials took. With less, the process would be killed."""
     pools = (one for trial in trials if trial.fits for pool, one in trial.readings.items() if pool != TENSOR)
     return max((one.peak - one.resident for one in pools if one.fatal), default=0) <= host_memory.room().nbytes
 
@@ -61,7 +61,7 @@ def _fullness(trial: MeasuredTrial) -> float:
 
 
 def _telling_ops(readings: Sequence[Reading]) -> list[Any]:
-    """Of thousands, the few that set a peak or grow fastest. They give nearly the same forecast."""
+    """The few ops of thousands that set a peak or grow fastest. They give nearly the same forecast."""
     peaks = [reading.peak_by_op for reading in readings if reading.peak_by_op]
     growth = [{op: peak - peaks[0][op] for op, peak in later.items() if op in peaks[0]} for later in peaks[1:]]
     return list(dict.fromkeys(max(by_op, key=by_op.__getitem__) for by_op in (*peaks, *growth) if by_op))
@@ -101,7 +101,7 @@ def _way_in(record: dict[str, Any]) -> Way:
 
 
 class Remembered:
-    """For one search, which calls `open` as its trials begin."""
+    """Recalls and stores the measurements of one search, which calls `open` as its trials begin."""
 
     def __init__(self, may_recall: bool) -> None:
         self._may_recall = may_recall

@@ -24,7 +24,7 @@ _FUNCTIONS = (types.FunctionType, types.MethodType, staticmethod, classmethod, f
 
 
 def _items_of(container: Any) -> Iterator[object]:
-    """Through its base class, since a subclass's own methods may shuffle, or never end."""
+    """Iterates through the base class, since a subclass's methods may shuffle, or never end."""
     base: Any = next(base for base in _CONTAINERS if issubclass(type(container), base))
     if base.__len__(container) <= _MOST_ITEMS:
         yield from dict.values(container) if issubclass(base, dict) else base.__iter__(container)

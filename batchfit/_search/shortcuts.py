@@ -38,7 +38,7 @@ def with_margin(forecast: Forecast, options: Options) -> float:
 
 
 def may_be_foreseen(forecast: Forecast, options: Options) -> bool:
-    """Without a margin or a tolerance, the boundary itself was asked for."""
+    """Whether a forecast may replace a search. Without a margin or a tolerance, the boundary was asked for."""
     wants_the_boundary = options.mode != "auto" or not (options.margin and options.tolerance)
     return not wants_the_boundary and forecast.evidence > 1 and forecast.limit < LARGEST_BATCH
 

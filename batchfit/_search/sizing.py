@@ -44,7 +44,7 @@ from batchfit._trial.workload import Workload
 class Limits:
     """What the trials showed. `Result` documents the fields."""
 
-    #: Of the batches that the trainer draws.
+    #: The sizes of the batches that the trainer draws.
     sizes: Sizes
     #: The most rows in one pass through the model, and the passes for one of those batches.
     passes: tuple[int, int]

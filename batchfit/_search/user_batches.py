@@ -13,7 +13,7 @@ from batchfit._trial.workload import LayerInputs
 
 
 def user_size_runs(runner: Runner, options: Options) -> bool:
-    """On the batches that the user's run would draw."""
+    """Whether the user's size runs on the batches that their run would draw."""
     run = runner.workload.run
     assert run.batch_size
     if run.data.trial_rows.unpadded:
@@ -75,7 +75,7 @@ def _joins_a_constant(seen: LayerInputs, user_size: int, sizes: list[int]) -> bo
 
 
 def reason_from(error: Exception, runner: Runner, options: Options) -> str | None:
-    """If a trial raised `error` for its size, and the user's own size does not raise it."""
+    """The reason to keep the user's size, if a trial raised `error` for another and theirs does not raise it."""
     run, tried = runner.workload.run, runner.last_size
     earlier = [trial.batch_size for trial in runner.training if trial.fits]
     if not may_be_for_the_size(error, tried, run.batch_size):

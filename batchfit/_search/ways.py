@@ -29,7 +29,7 @@ class _AnswerError(Exception):
 
 
 class Ways:
-    """For batches of `rows` rows. `refusal` is why they must not be cut."""
+    """Tries ways to run batches of `rows` rows. `refusal` is why they must not be cut."""
 
     def __init__(
         self, runner: Runner, options: Options, rows: int, refusal: str | None, remembered: Remembered | None = None
@@ -47,7 +47,7 @@ class Ways:
         return Executor([], self._options.split_batch, list, execution=execution, verbose=False, policy=Policy.TRIAL)
 
     def ask(self, question: Callable[[Part, Work], Value]) -> Value:
-        """From inside a train step, which is then abandoned."""
+        """Calls `question` from inside a train step, which is then abandoned."""
 
         def instead(batch: Batch, work: Work) -> None:
             if self.evidence:
@@ -88,7 +88,7 @@ class Ways:
         return math.ceil(self._rows / count), count
 
     def use(self, way: Way) -> None:
-        """For all train steps from here on."""
+        """Runs all train steps in this way from here on."""
         self._runner.workload.under_step = functools.partial(self._run, way)
         self._runner.way = way
 

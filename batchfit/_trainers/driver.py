@@ -152,7 +152,7 @@ def _report_and_exit(decision: Decision, workload: Workload, progress: Progress)
 
 
 def hyperparameters(result: Result) -> dict[str, float]:
-    """For the trainer's loggers."""
+    """The values that go to the trainer's loggers."""
     names = ("batch_size", "accumulation_steps", "effective_batch_size", "learning_rate")
     return {f"batchfit/{name}": value for name in names if (value := getattr(result, name)) is not None}
 

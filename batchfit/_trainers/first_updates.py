@@ -23,7 +23,7 @@ class FirstUpdates:
         self._other_rows: list[int] = []
 
     def check_batch(self, batch: Batch) -> None:
-        """As the loader gave it."""
+        """Checks that a batch, as the loader gave it, has about the planned number of rows."""
         if not self._rows:
             return
         rows = self._rows

@@ -108,7 +108,7 @@ class Device:
         return "profiler" in str(error).lower()  # the step starts one of its own, and there can be only one
 
     def stop_looking(self) -> bool:
-        """After an error: do without the step that sets an instrument up. False if it was not that step."""
+        """Gives up the step that sets an instrument up, after an error. False if it was not that step."""
         return False
 
     def needs_warm_up(self) -> bool:

@@ -57,7 +57,7 @@ def resident() -> int:
 
 
 def high_water_mark() -> int:
-    """Of the resident size, since the latest `Growth` began. Only Linux keeps one that can be reset."""
+    """The peak resident size since the latest `Growth` began. Only Linux keeps one that can be reset."""
     return _status("VmHWM") if sys.platform == "linux" else resident()
 
 

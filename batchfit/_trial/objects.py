@@ -140,6 +140,6 @@ def shallow_restorer(container: Any) -> Undo:
 
 
 def array_restorer(array: Any) -> Undo:
-    """For a small array. One that has not changed is not written, so it may be read-only."""
+    """Copies a small array. One that has not changed is not written back, so it may be read-only."""
     saved = array.copy()
     return lambda: array.tobytes() == saved.tobytes() or np.copyto(array, saved)

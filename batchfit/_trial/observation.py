@@ -24,14 +24,14 @@ class Saving(enum.Enum):
 
 
 class Call(NamedTuple):
-    """Of a module or a layer."""
+    """One call of a module or a layer."""
 
     name: str
     inputs: Any
     outputs: Any
-    #: Of the least precise type among its outputs.
+    #: The epsilon of the least precise type among its outputs.
     epsilon: float
-    #: Of the global random generators, as it ended.
+    #: A stamp of the global random generators as the call ended.
     generators: int
     output_bytes: int = 0
     savings: frozenset[Saving] = frozenset()

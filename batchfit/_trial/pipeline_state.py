@@ -57,7 +57,7 @@ def _is_generator(value: object) -> bool:
 
 
 def _forget_new_generators(attributes: dict[str, Any], unset: list[str]) -> None:
-    """Those that are made on first use start from their seed again."""
+    """Generators that are made on first use start from their seed again."""
     attributes.update({name: None for name in unset if _is_generator(attributes.get(name))})
 
 

@@ -13,7 +13,7 @@ class Reading:
     """One step's use of one pool of memory, in bytes."""
 
     peak: int
-    #: In use when the step began.
+    #: The bytes in use when the step began.
     resident: int = 0
     #: The highest use during each operation, under a key that is the same at every batch size.
     peak_by_op: Mapping[Hashable, int] = dataclasses.field(default_factory=dict)

@@ -69,7 +69,7 @@ class Runner:
         return trial or self.train(size, steps, survey, confirming)
 
     def train_apart(self, size: int, steps: int) -> MeasuredTrial:
-        """From the run's start. The search does not learn from it."""
+        """Runs a trial from the run's start, which the search does not learn from."""
         self.roll_back()
         self._has_stepped, earlier = True, [trial for trial in self.training if trial.fits]
         return self._try("batch", self._loop, size, max(steps, 2), earlier) or self.train_apart(size, steps)
@@ -80,7 +80,7 @@ class Runner:
 
     @property
     def draw(self) -> int:
-        """For a step outside the trials."""
+        """The draw that a step outside the trials uses."""
         return self.draws[-1]
 
     @property
@@ -110,7 +110,7 @@ class Runner:
         return trial or self.look_at(size, draw)
 
     def train_with_all_ranks(self, size: int, steps: int) -> Joint:
-        """From the run's start, with the real collectives. Nothing is measured, as that may repeat a rank's step."""
+        """Trains from the start with real collectives. It measures nothing, as that may repeat a rank's step."""
         ranks = self.workload.ranks
         self.roll_back()
         self._progress.busy(f"batch {size:,} on all ranks")
@@ -253,7 +253,7 @@ class Runner:
         return self._at_first[1] if self._at_first else []
 
     def _calls_at(self, size: int) -> list[Call]:
-        """As many as the step gets through. A trial will meet any error again, and judge it."""
+        """The calls that the step gets through. A trial will meet any error again, and judge it."""
         calls, callers_error = list[Call](), sys.exception()
         self.workload.under_step, under_step = None, self.workload.under_step
         try:

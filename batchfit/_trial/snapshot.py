@@ -45,7 +45,7 @@ class _Allowance:
 
     name: str
     objects: float = MOST_OBJECTS
-    #: For arrays and tensors, inside something that may be a data set.
+    #: The bytes to save of arrays and tensors, inside something that may be a data set.
     nbytes: float = math.inf
 
 
@@ -92,7 +92,7 @@ class Saver:
         return False
 
     def park(self, value: object, snapshot: Snapshot) -> Callable[[], object] | None:
-        """For an immutable value that holds device memory: move it off, and return how to remake it."""
+        """Moves an immutable value off the device, and returns how to remake it."""
         return None
 
 
@@ -230,7 +230,7 @@ class Snapshot:
         return True
 
     def leave_out(self, what: str, has_changed: Callable[[], bool]) -> None:
-        """For what lies beyond the bounds: the user is told if it has changed by the end."""
+        """Notes something too large to save. The user is told if it has changed by the end."""
         self._unsaved.append((has_changed, f"{what} in {self._allowance.name}"))
 
     def _add_array(self, array: Any, is_root: bool) -> None:

@@ -93,7 +93,7 @@ class Workload(abc.ABC):
         """Called before each series of validation steps."""
 
     def layer_inputs(self, sizes: Sequence[int], draw: int) -> list[LayerInputs]:
-        """Of train steps at two of these sizes, which have all run. Empty where that cannot be seen."""
+        """The layers' inputs in train steps at two of these sizes, which have all run. Empty if unseen."""
         return []
 
     def note_calls(self, size: int, calls: list[Call]) -> None:  # noqa: B027 - optional
@@ -122,7 +122,7 @@ class Workload(abc.ABC):
         return False
 
     def with_what_it_needs(self, trials: Callable[[], Value]) -> Value:
-        """If they fail on one rank they fail on all."""
+        """Runs `trials`, with more of the run prepared if they raise. A failure on one rank fails them on all."""
         run = self.run
         try:
             with self.ranks.together():

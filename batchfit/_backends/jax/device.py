@@ -49,7 +49,7 @@ class JaxDevice(Device):
         return self._stats().get("bytes_in_use")
 
     def peak(self) -> int | None:
-        """Since the process began, as it cannot be reset."""
+        """The peak since the process began, as JAX cannot reset it."""
         return self._stats().get("peak_bytes_in_use")
 
     def held(self) -> int:

@@ -38,7 +38,7 @@ class Jax(Framework):
         return JaxDevice(device)
 
     def anatomy(self, state: State) -> Anatomy:
-        """Only flax's objects say which arrays are weights."""
+        """The weights and optimizer state of flax's objects, which alone say which arrays are weights."""
         weights, optimizer_bytes = [], None
         for root in filter(nnx_variables, state):
             arrays = {path: arrays_in(value_of(variable)) for path, variable in nnx_variables(root).items()}

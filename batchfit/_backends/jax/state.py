@@ -31,7 +31,7 @@ def park_array(array: Any, snapshot: Snapshot) -> Callable[[], Any]:
 
 
 def _is_nnx(value: object) -> bool:
-    """These are pytrees, but a step changes them in place."""
+    """flax's NNX objects are pytrees, but a step changes them in place."""
     return any(kind.__module__.startswith("flax.nnx") for kind in type(value).__mro__)
 
 
@@ -43,7 +43,7 @@ def nnx_variables(value: object) -> dict[str, Any]:
 
 
 def value_of(variable: Any) -> Any:
-    """Without its hooks. flax has renamed the way to it."""
+    """The variable's value, read without its hooks. The name for that differs between flax's releases."""
     return variable.get_raw_value() if hasattr(type(variable), "get_raw_value") else variable.raw_value
 
 

@@ -34,7 +34,7 @@ class Reduction:
 
 
 def own_methods(model: keras.Model) -> list[str]:
-    """Those of a train step that the user has written."""
+    """The methods of a train step that the user has written."""
     present = (name for name in _STEP_METHODS if hasattr(keras.Model, name))
     return [
         name for name in present if getattr(getattr(model, name), "__func__", None) is not getattr(keras.Model, name)
@@ -56,7 +56,7 @@ class Findings:
         return tuple(shape[:1]) in ((self._rows,), (None,)) and None not in shape[1:]
 
     def _is_apart(self, call: Call) -> bool:
-        """But for BatchNorm. What lies inside such a call needs no probe of its own."""
+        """Whether the call keeps its rows apart, BatchNorm aside. If so, the calls inside it need no probe."""
         if call not in self._apart:
             self._apart[call] = self._has_rows(call) and call.may_recompute and probing.keeps_rows_apart(call)
             if self._apart[call]:
@@ -104,7 +104,7 @@ class Findings:
         return None
 
     def activations(self, rows: int) -> Activations:
-        """Of a batch of that many rows. A layer that is called more than once gets what suits all of its calls."""
+        """What a batch of `rows` keeps for the backward pass. A shared layer gets what suits all of its calls."""
         step, scale = self._survey.step, rows / self._rows
         calls = list(step.walk())[1:]
         not_whole = {(call.name, call.place) for call in calls if not call.may_recompute}
@@ -131,7 +131,7 @@ class Findings:
         return of(step)
 
     def allowed(self, modules: Sequence[Recomputed]) -> tuple[Recomputed, ...]:
-        """As much of an earlier choice as is still exact."""
+        """The part of an earlier choice of modules that can still be recomputed exactly."""
 
         def calls_of(module: Recomputed) -> list[Call]:
             places = range(*module.layers) if module.layers else [None]

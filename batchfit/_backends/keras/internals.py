@@ -32,7 +32,7 @@ def variable_bytes(variable: Any) -> int:
 
 
 def devices_of_a_batch() -> int:
-    """Those that `DataParallel` shares it out among."""
+    """The number of devices among which `DataParallel` shares out a batch."""
     distribution = keras.distribution.distribution()
     return distribution.device_mesh.shape[0] if distribution else 1
 
@@ -61,7 +61,7 @@ def call(model: keras.Model, inputs: Any, training: bool) -> Any:
 
 
 def build(model: keras.Model, batch: Batch, rows: int | None, trains: bool) -> None:
-    """As `fit` does. On TensorFlow that is in the trace of its first step, and so with the user's own `rows`."""
+    """Builds the model as `fit` does. TensorFlow does so in its first trace, and so with the user's `rows`."""
     with strategy_scope(model):
         if keras.backend.backend() != "tensorflow":
             model._symbolic_build(data_batch=batch)
@@ -98,7 +98,7 @@ def record_shardings(model: keras.Model) -> None:
 
 
 def own_optimizers(model: keras.Model) -> list[Any]:
-    """Those beside `model.optimizer` that a train step can reach: on the model, or around the step."""
+    """The optimizers beside `model.optimizer` that a train step can reach: on the model, or around the step."""
     roots = list(vars(model).values())
     if isinstance(model, keras.Model) and type(model).train_step is not keras.Model.train_step:
         roots += [value for value, _ in outer_variables(model.train_step)]
@@ -119,7 +119,7 @@ def _items(value: Any, depth: int = 2) -> list[Any]:
 
 
 def optimizers_of(model: keras.Model) -> list[Any]:
-    """Those that hold a rate. A model with its own, such as a GAN, has Keras's unused default last."""
+    """The optimizers that hold a rate. A model with its own, such as a GAN, has Keras's unused default last."""
     outer = (*own_optimizers(model), getattr(model, "optimizer", None))
     return [part for optimizer in outer if optimizer is not None for part in parts_of(optimizer)]
 

@@ -16,7 +16,7 @@ _TENSOR, _MASKED = object(), object()
 
 
 def flattened(value: Any) -> tuple[list[Any], Callable[[Sequence[Any]], Any]]:
-    """Its tensors with their masks, and how to make the same of others. That function holds no tensor."""
+    """A value's tensors and masks, and a function that rebuilds it from others and holds no tensor."""
     tensors: list[Any] = []
     leaves = keras.tree.flatten(value)
     for place, leaf in enumerate(leaves):

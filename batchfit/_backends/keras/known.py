@@ -16,9 +16,9 @@ class Known:
 
     def __init__(self, model: keras.Model, loss_reduction: LossReduction) -> None:
         self._model, self.loss_reduction = model, loss_reduction
-        #: By the number of arrays in a batch, since only some batches may have weights.
+        #: Keyed by the number of arrays in a batch, since only some batches may have weights.
         self.evidence: dict[int, Evidence] = {}
-        #: Of the latest shapes that were surveyed, but for the rows.
+        #: Keyed by the latest row shapes that were surveyed.
         self.findings: dict[object, Findings] = {}
         self.has_changed = False
         self._settings: object = None

@@ -19,7 +19,7 @@ _MISSING = object()
 
 @contextlib.contextmanager
 def replaced(owner: Any, name: str, replacement: Any) -> Iterator[None]:
-    """On one object, and unseen by Keras's tracking of attributes."""
+    """Replaces an attribute of one object for the block, unseen by Keras's tracking of attributes."""
     earlier = vars(owner).get(name, _MISSING)
     vars(owner)[name] = replacement
     try:
@@ -73,7 +73,7 @@ def graph_of(layer: keras.Layer) -> Any:
 
 
 def nodes_of(graph: Any) -> list[Any]:
-    """In the order in which Keras runs them."""
+    """The graph's nodes, in the order in which Keras runs them."""
     by_depth = sorted(graph._nodes_by_depth.items(), reverse=True)
     return [node for _, nodes in by_depth for node in nodes if node.operation and not node.is_input]
 
@@ -133,7 +133,7 @@ class CallContext:
 
 
 def values_of(variables: Sequence[Any]) -> list[Any]:
-    """In their own type, whatever the calling layer computes in."""
+    """The variables' values in their stored dtype, whatever the calling layer computes in."""
     with _globals({_AUTOCAST: None}):
         return [keras.ops.convert_to_tensor(variable.value) for variable in variables]
 
@@ -155,6 +155,6 @@ def function_of(metric: Any) -> functools.partial[Any] | None:
 
 
 def loss_trackers(model: keras.Model) -> list[Any]:
-    """With several outputs, each has a loss of its own in the logs."""
+    """The metrics that track the loss: the total, and one for each output if there are several."""
     trackers = [model._loss_tracker, *getattr(model._compile_loss, "metrics", ())] if model.compiled else []
     return list(filter(None, trackers))

@@ -34,7 +34,7 @@ def _on_host(vectors: Any) -> Any:
 
 @contextlib.contextmanager
 def _eagerly(model: keras.Model) -> Iterator[None]:
-    """On one replica, and past the model's own `tf.function`s."""
+    """Runs the block eagerly on one replica, even inside the model's `tf.function`s."""
     with contextlib.ExitStack() as stack:
         if keras.backend.backend() == "tensorflow":
             import tensorflow as tf
@@ -82,7 +82,7 @@ def note_calls(model: keras.Model, batch: Batch, trains: bool, calls: list[Call]
 
 @contextlib.contextmanager
 def _updates_held_back(model: keras.Model, noted: list[tuple[Any, list[Any]]]) -> Iterator[None]:
-    """Those of every optimizer, since the step may have one that batchfit has not found."""
+    """Holds back the updates of every optimizer, since the step may have one that batchfit has not found."""
 
     def note(update: updates.Update) -> Any:
         gradient = [_folded(gradient) for gradient in update.gradients if gradient is not None]
@@ -103,7 +103,7 @@ def _updates_held_back(model: keras.Model, noted: list[tuple[Any, list[Any]]]) -
 
 
 def _losses_noted(losses: list[float]) -> contextlib.AbstractContextManager[object]:
-    """Those that TensorFlow takes the weights' gradients of. It sums one that has a value for each row."""
+    """Records the losses that TensorFlow differentiates. It sums one that has a value for each row."""
     if keras.backend.backend() != "tensorflow":
         return contextlib.nullcontext()
     import tensorflow as tf

@@ -58,7 +58,7 @@ class _Pass(NamedTuple):
 
 
 class GradientProbe(KerasProbe):
-    """For a step whose parts are known to add up, metrics included."""
+    """Compares the gradients of a step whose parts are known to add up, metrics included."""
 
     has_gradients, has_outputs = True, False
 

@@ -31,7 +31,7 @@ Function = Callable[[list[Any]], Sequence[Any]]
 
 
 def drops_values(operation: Any) -> bool:
-    """Its draws do not depend on the rows, so other masks are as good."""
+    """Whether it is a kind of dropout, whose draws do not depend on the rows, so other masks are as good."""
     return any(word in type(operation).__name__ for word in _DROPS) or hasattr(operation, "recurrent_dropout")
 
 
@@ -121,7 +121,7 @@ def _is_known(operation: Any) -> bool:
 
 @contextlib.contextmanager
 def for_a_probe(operation: Any) -> Iterator[None]:
-    """Without dropout and BatchNorm's statistics, and with the operations of Keras's own layers marked."""
+    """Turns off dropout and BatchNorm's statistics, and marks the operations of Keras's built-in layers."""
 
     def changed(layer: keras.Layer, original: Callable[..., Any]) -> Callable[..., Any]:
         is_quiet = (drops_values(layer) or is_batch_norm(layer)) and layer._call_has_training_arg
@@ -153,7 +153,7 @@ def _revealing(value: Any, generator: Any) -> Any:
 
 
 def keeps_rows_apart(call: Call) -> bool:
-    """But for its BatchNorm layers. `call` has the rows along the first axis of each input and output."""
+    """Whether no row of `call` affects another, BatchNorm aside. Rows lie along each tensor's first axis."""
     isolated = call.isolated
     assert isolated
     for inner in call.walk():
@@ -179,7 +179,7 @@ def keeps_rows_apart(call: Call) -> bool:
 
 
 def is_of_each_row(function: Callable[[Any, Any], Any], arguments: Any, is_known: bool) -> bool:
-    """For a loss or a metric. `arguments` has the shapes and types of its targets and predictions."""
+    """Whether a loss or metric treats each row alone. `arguments` describes its targets and predictions."""
     leaves = keras.tree.flatten(arguments)
     specs = [Spec(symbol.shape, symbol.dtype) for symbol in leaves if symbol is not None]
 

@@ -85,7 +85,7 @@ def stored_rate(optimizer: keras.Optimizer) -> float | None:
 
 
 def _peak(optimizer: keras.Optimizer) -> float:
-    """In a run of unknown length. A schedule may do anything past its end, so it is followed only until it falls."""
+    """The highest learning rate. A schedule may do anything past its end, so it is followed until it falls."""
     if (stored := stored_rate(optimizer)) is not None:
         return stored
     rate_at = as_numbers(optimizer, scaled_schedule(optimizer))
@@ -100,7 +100,7 @@ def facts(optimizer: keras.Optimizer, others: Sequence[Any] = ()) -> OptimizerFa
 
 
 def _stretched(steps: float, ratio: float) -> float:
-    """Not rounded, or a short period would drift further from the user's curve each time round."""
+    """The scaled length, unrounded: a short period would drift further from the user's curve in each cycle."""
     length = round(steps * ratio, 6)
     return int(length) if length == int(length) else length
 

@@ -84,7 +84,7 @@ class Regrouped(keras.utils.PyDataset):
 
 
 def rows_of(dataset: Any, size: int) -> int | None:
-    """Of a PyDataset whose batches have `size` rows, but for the last."""
+    """The rows in a PyDataset whose batches have `size` rows, except for the last."""
     count = dataset.num_batches
     return count and (count - 1) * size + batches.rows_in(dataset[count - 1])
 

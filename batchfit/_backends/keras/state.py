@@ -57,7 +57,7 @@ class KerasSaver(Saver):
 
 
 def _leave_out_frozen_variables(layer: keras.Layer, snapshot: Snapshot) -> None:
-    """Only Keras knows which they are. torch's say so themselves, and JAX's are used up by each step."""
+    """Watches frozen TensorFlow variables and copies none. torch marks its own, and JAX's are donated each step."""
     from batchfit._backends.tensorflow.frozen import FrozenVariables
 
     for variable in layer.non_trainable_variables:

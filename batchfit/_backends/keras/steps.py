@@ -22,7 +22,7 @@ from batchfit._trial.device import Device, Step
 
 
 def is_jit_compiled(model: keras.Model) -> bool:
-    """By XLA, or on torch by `torch.compile`."""
+    """Whether the step is compiled by XLA, or on torch by `torch.compile`."""
     return bool(model.jit_compile and not model.run_eagerly)
 
 

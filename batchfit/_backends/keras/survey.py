@@ -23,7 +23,7 @@ from batchfit._backends.keras.primitives import Op, primitives
 from batchfit._backends.keras.terms import Term, terms_noted
 
 _PLAIN = (type(None), bool, int, float, str, slice, type(...), np.ndarray, np.generic)
-#: For each unit and step, as an LSTM does on torch. TensorFlow's graph does not show what a loop keeps.
+#: Values kept for each unit and step, as by an LSTM on torch. TensorFlow's graph does not show what a loop keeps.
 _KEPT_BY_A_CELL = 7
 
 
@@ -42,7 +42,7 @@ class Spec(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Call:
-    """Of a layer, or of a node in a functional model. A node has that model's name, and its own place in it."""
+    """One call of a layer, or of a functional model's node. A node has that model's name, and its place in it."""
 
     name: str
     place: int | None = None

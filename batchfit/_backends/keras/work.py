@@ -85,7 +85,7 @@ class TrainStep(Work):
         return self._function.protection is not Protection.NONE or not self._function.uses_xla
 
     def may_fit_unprotected(self) -> bool:
-        """After the executor has given up."""
+        """Whether a step that the executor gave up on might fit without the means to undo it."""
         return self._function.protection is not Protection.NONE and self._is_undone and not self._counts
 
     def whole(self) -> Any:
@@ -115,7 +115,7 @@ class TrainStep(Work):
         self._has_looked_for_changes = True
 
     def _findings(self, part: Part) -> Findings | None:
-        """Of a few rows, or else of all, as for a model that has its batch size built in."""
+        """Surveys a few rows, or else all of them, as a model with a built-in batch size needs."""
         self._look_for_changes()
         shapes = tuple((shape_of(array) or ())[1:] for array in arrays_in(part.batch))
         if shapes not in self._known.findings and not self.survey_failure:

@@ -36,7 +36,7 @@ from batchfit._trial.workload import Anatomy, LayerInputs, Workload
 
 
 def for_fit(data: Data) -> Data:
-    """With its batches as a train step gets them."""
+    """The data, with its batches as a train step gets them."""
     if not any(map(nodes.is_array, nodes.leaves(smallest_batch(data)))):
         raise InputError("There is no array in the data. Pass arrays or tensors, rows first.")
     as_tuples = data.with_batches_changed(lambda batch: tuple(batch) if isinstance(batch, list) else batch)
@@ -44,7 +44,7 @@ def for_fit(data: Data) -> Data:
 
 
 def smallest_batch(data: Data, wanted: int = 2) -> Any:
-    """Of the user's own size, where the data cannot be had at another."""
+    """A batch of `wanted` rows, or of the user's size where the data cannot be had at another."""
     with registry.random_state_kept(data.source):
         if data.fixed or not data.batch_size:
             return data.batch((data.fixed and data.batch_size) or wanted)

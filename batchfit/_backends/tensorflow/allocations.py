@@ -32,7 +32,7 @@ class Event:
     allocates: bool
     address: int
     nbytes: int
-    #: Of the tensor that it is for. 0 for scratch memory.
+    #: The elements of the tensor that it is for. 0 for scratch memory.
     values: int = 0
 
 
@@ -69,7 +69,7 @@ class NoAllocatorEventsError(Exception):
 
 
 def footprint_of(run: Callable[[], T], device: str) -> tuple[Footprint, T]:
-    """With what `run` returns. Raises before calling it if the user's own profiler is on."""
+    """The memory that `run` takes, and its result. Raises before calling it if the user's profiler is on."""
     with tempfile.TemporaryDirectory() as folder:
         tf.profiler.experimental.start(folder, _HOST_EVENTS_ONLY)
         try:

@@ -42,7 +42,7 @@ def nbytes(tensor: Any) -> int:
 
 @functools.cache
 def _allocator_limits() -> dict[str, int]:
-    """Of the devices that the runtime has taken. `list_local_devices` would seize every other GPU too."""
+    """The limit of each device that the runtime has taken. `list_local_devices` would seize every other GPU."""
     context.ensure_initialized()
     listing = pywrap_tfe.TFE_ContextListDevices(context.context()._handle)
     try:

@@ -112,7 +112,7 @@ def _nearest_batchings(dataset: Any) -> Iterator[Any]:
 
 
 class Pipeline:
-    """Where it can, it redoes the batching step and those after it, which gives what the user would have typed.
+    """Resizes a `tf.data` pipeline by redoing its batching step and the later ones, as the user would have.
 
     Any other pipeline is split into rows and batched again.
     """

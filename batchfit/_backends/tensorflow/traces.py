@@ -49,7 +49,7 @@ def inlining() -> Iterator[None]:
 
 
 def trace_at(rows: int | None, function: Callable[[Any], object], inputs: Any) -> None:
-    """With inputs like these, of that many rows. It makes the function's variables, and runs nothing."""
+    """Traces `function` on such inputs with that many rows. This makes its variables, and runs nothing."""
 
     def spec_of(tensor: Any) -> Any:
         is_batch = rows and isinstance(tensor, tf.Tensor) and tensor.shape.rank
@@ -66,7 +66,7 @@ def trace_at(rows: int | None, function: Callable[[Any], object], inputs: Any) -
 
 @contextlib.contextmanager
 def forgetting_custom_gradients() -> Iterator[None]:
-    """Around the trace of a step. TensorFlow would keep them for good, and with them the graph and the model."""
+    """Drops a trace's custom gradients. TensorFlow would keep them, and with them the graph and the model."""
     earlier = set(gradient_registry.list())
     try:
         yield

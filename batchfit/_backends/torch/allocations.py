@@ -56,7 +56,7 @@ def _spend_first_warning() -> None:
 
 @contextlib.contextmanager
 def operators_unrecorded() -> Iterator[None]:
-    """For work that runs operators row by row, whose records would take memory. Its allocations still count."""
+    """Stops the profiler's records of operators, which take memory when run row by row. Allocations still count."""
     torch.autograd._enable_record_function(False)
     try:
         yield

@@ -25,7 +25,7 @@ def _is_traced(filename: str) -> bool:
 
 
 def _is_in_the_users_step(frame: FrameType) -> bool:
-    """Not in what a compiler has generated, or calls as it compiles."""
+    """Whether the frame is the user's, and not one that a compiler has generated or calls as it compiles."""
     if not is_users_file(frame.f_code.co_filename) or _GENERATED.search(frame.f_code.co_filename):
         return False
     caller = frame.f_back
@@ -73,7 +73,7 @@ def _hide_from_dynamo(dynamo: Any) -> None:
 
 
 def can_be_seen() -> bool:
-    """Not under a debugger, which has the hook."""
+    """Whether lines can be traced. Under a debugger they cannot, since it holds the hook."""
     return sys.gettrace() is None
 
 

@@ -51,7 +51,7 @@ class Dropped:
         raise AttributeError(f"batchfit ran a module by rows and dropped this output, so it has no {name!r}.")
 
 
-#: In place of an axis.
+#: This stands in place of an axis.
 DROPPED = -1
 
 

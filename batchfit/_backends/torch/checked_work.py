@@ -40,7 +40,7 @@ class CheckedWork(TrainingWork):
         return loss_in(self.forward(batch))
 
     def outputs_in(self, results: dict[str, Any]) -> Any:
-        """Without the loss, whose shares are known."""
+        """The results other than the loss, whose shares are known."""
         return {name: value for name, value in results.items() if name != "output"}
 
     @property
@@ -124,7 +124,7 @@ class CheckedWork(TrainingWork):
         return self._checks.note(evidence, is_for_new_path)
 
     def _on_two_rows(self, pair: Part) -> Evidence:
-        """Where they do not fit as they are."""
+        """Compares two rows that do not fit as they are, with recomputing and then with shorter rows."""
 
         def on_shorter_rows(batch: Batch, pieces: Sequence[Any], rows: Sequence[int]) -> Evidence:
             return self._compare(shortened(batch), list(map(shortened, pieces)), rows)

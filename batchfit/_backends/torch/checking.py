@@ -113,7 +113,7 @@ class Checks:
         return self.evidence
 
     def defer(self) -> None:
-        """After a batch whose counts did not follow its rows."""
+        """Reads the loss's counts from each part from now on, after a batch whose counts did not follow its rows."""
         assert self.evidence
         self.evidence = dataclasses.replace(
             self.evidence, may_regroup=False, reduction=self.evidence.reduction.deferred()

@@ -19,7 +19,7 @@ FirstBatches = Callable[[int, int], list[Any]]
 
 
 def _makes_its_own_batches(loader: Any) -> bool:
-    """Then only drawing from it can tell what it yields."""
+    """Whether the loader batches in a custom way, so that only drawing from it can tell what it yields."""
     return not (loaders.cuts_its_sampler_plainly(loader) and type(loader).__iter__ is DataLoader.__iter__)
 
 
@@ -28,7 +28,7 @@ def has_custom_sampler(loader: Any) -> bool:
 
 
 def chooses_its_rows(loader: Any) -> bool:
-    """In a way of the user's own, which may follow the batch size."""
+    """Whether the user's code chooses each batch's rows, in a way that may follow the batch size."""
     return _makes_its_own_batches(loader) or has_custom_sampler(loader)
 
 
@@ -78,7 +78,7 @@ def other_epoch(original: Any, new: Any, size: int, exact: bool) -> Mismatch | N
 
 
 def other_ready_made_epoch(original: Any, new: Any, user_size: int, size: int, exact: bool) -> Mismatch | None:
-    """For loaders that the user's own code builds at both sizes, and that make their batches by themselves."""
+    """Compares the epochs of two loaders that the user's code built, and that make their batches by themselves."""
     own_rows, rows = _ready_made_rows(original, user_size), _ready_made_rows(new, size)
     if rows is None or own_rows is None:
         return other_rows(size) if exact else None

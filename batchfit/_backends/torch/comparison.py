@@ -70,7 +70,7 @@ def _labels_in(loss: Any, batch: Batch, versions: Sequence[int | None]) -> tuple
 
 
 def _outline(value: Any) -> Any:
-    """Of a tensor that has no graph, or of a few in a tuple, a list or a dict. None for anything else."""
+    """A fingerprint of a tensor that has no graph, or of a few in a container. None for anything else."""
     if isinstance(value, tuple | list | dict) and 0 < len(value) <= _FEW:
         items = value.values() if isinstance(value, dict) else value
         return [found for item in items if type(item) is torch.Tensor and (found := _outline(item))] or None
@@ -114,7 +114,7 @@ def _divisor_at(graph: Node, count: Count) -> float:
 
 
 class Comparison:
-    """For use inside a rehearsal, where no weight has a gradient."""
+    """Compares a step on some rows with the same rows in pieces. No weight may have a gradient meanwhile."""
 
     def __init__(self, step: Step, model: torch.nn.Module, weights: Sequence[Any], counts_vary: bool = False) -> None:
         self._step, self._model, self._weights, self._counts_vary = step, model, weights, counts_vary

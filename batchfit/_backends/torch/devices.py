@@ -262,7 +262,7 @@ def device_for(device: Any, roots: Roots) -> TorchDevice:
 
 
 def main_device(roots: Iterable[object]) -> Any:
-    """Where most of the weights are; with none to go by, the accelerator if there is one."""
+    """The device with most of the weights. With none to go by, the accelerator if there is one."""
     weight: collections.Counter[Any] = collections.Counter()
     for value in reachable(roots):
         if (device := sharding.computing_device(value)) is not None:

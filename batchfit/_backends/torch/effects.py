@@ -88,7 +88,7 @@ def without_lasting_writes(start: RestorePoint) -> Iterator[None]:
 
 
 def are_same_totals(totals: Mapping[Hashable, Any], others: Mapping[Hashable, Any], tolerance: float) -> bool:
-    """For two results of `RestorePoint.effects`. Only numbers that end the same may change, as a metric's counts do."""
+    """Whether two `RestorePoint.effects` agree. Only numbers that end the same may change, as metric counts do."""
 
     def is_same(one: Any, other: Any) -> bool:
         if torch.is_tensor(one) and torch.is_tensor(other):
@@ -101,7 +101,7 @@ def are_same_totals(totals: Mapping[Hashable, Any], others: Mapping[Hashable, An
 
 
 def outline_of(value: Any, rows: int | None) -> Hashable:
-    """Its names and shapes, whatever its number of rows."""
+    """A value's names and shapes, whatever its number of rows."""
     if (shape := shape_of(value)) is not None:
         return ("rows", *shape[1:]) if shape[:1] == (rows,) else shape
     if isinstance(value, list) and len(value) == rows:

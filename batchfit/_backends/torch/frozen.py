@@ -33,7 +33,7 @@ def has_plain_storage(value: Any) -> bool:
 
 
 def _checksum(tensor: torch.Tensor) -> int:
-    """In 64-bit words, which torch sums without making a wider copy."""
+    """The sum of the storage in 64-bit words, which torch takes without making a wider copy."""
     return int(torch.empty(0, dtype=torch.int64, device=tensor.device).set_(tensor.untyped_storage()).sum())
 
 
@@ -64,7 +64,7 @@ class _Weight:
 
     @property
     def was_replaced(self) -> bool:
-        """By `weight.data = ...`, which is no op and writes nothing."""
+        """Whether `weight.data = ...` has replaced it, which runs no op and writes nothing."""
         return _view_of(self._tensor) != _view_of(self._original)
 
     def save(self, stash: Stash) -> None:

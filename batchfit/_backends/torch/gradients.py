@@ -86,12 +86,12 @@ class Gradients:
         return torch.zeros_like(gradient) if self.added[weight] < self._muted[weight] else None
 
     def have_update_hooks(self) -> bool:
-        """As an optimizer has that steps inside the backward pass."""
+        """Whether a hook runs once a gradient is complete, as for an optimizer that steps in the backward pass."""
         hooks = (hook for weight in self.weights for hook in (weight._post_accumulate_grad_hooks or {}).values())
         return not all(isinstance(hook, _Count) for hook in hooks)
 
     def have_gradient_hooks(self) -> bool:
-        """Such as one that clips, which would clip each part's gradient by itself."""
+        """Whether a weight has a gradient hook. One that clips would clip each part's gradient by itself."""
         return any(len(weight._backward_hooks or ()) > (weight in self._muted) for weight in self.weights)
 
     @contextlib.contextmanager
@@ -115,7 +115,7 @@ class Gradients:
             self._muted = muted
 
     def add_unseen(self, loss: Any) -> None:
-        """As `loss.backward()`, but without the hooks through which DDP takes a gradient for complete."""
+        """Does `loss.backward()` without the hooks through which DDP takes a gradient for complete."""
         # DDP may be reducing the gradient of a muted weight, so not even zeros are added to that.
         weights = [weight for weight in self.weights if not self._muted[weight]]
         gradients = list(torch.autograd.grad(loss, weights, allow_unused=True)) if weights else []

@@ -51,7 +51,7 @@ class GradientWork(CheckedWork):
         #: The weights that have been given a gradient.
         self.reached: set[Any] = set()
         self._restarts, self._is_in_backward = 0, False
-        #: Of all that `run` has done so far.
+        #: The loss of all that `run` has done so far.
         self.total_loss: Any = None
 
     def weighed(self, loss: Any, batch: Batch, rows: int) -> float:
@@ -210,7 +210,7 @@ class GradientWork(CheckedWork):
             self.reached |= gradients.added.keys()
 
     def stand_in(self) -> Any:
-        """For the whole batch's loss, once its gradients are there."""
+        """A loss to hand on in place of the whole batch's, once its gradients are there."""
         self.tracked.gradients.watch(self.tracked.model.parameters())
         return self.tracked.peers.stand_in(self.total_loss, self.reached)
 

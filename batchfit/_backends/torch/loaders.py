@@ -19,7 +19,7 @@ def batch_size_of(loader: Any) -> int | None:
 
 
 def cuts_its_sampler_plainly(loader: Any) -> bool:
-    """Its batches are its sampler's keys, so many at a time."""
+    """Whether the loader's batches are its sampler's keys, so many at a time."""
     return type(loader.batch_sampler).__iter__ is BatchSampler.__iter__
 
 

@@ -32,7 +32,7 @@ def _candidates(loader: Any) -> Sequence[Any] | None:
 
 
 def keeps_order(loader: Any) -> bool:
-    """Under several ranks a trainer may yet put in a sampler of its own."""
+    """Whether the loader is unshuffled. Under several ranks a trainer may yet put in another sampler."""
     has_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
     return type(_sampler_of(loader)) is torch_data.SequentialSampler and not has_ranks
 
@@ -45,7 +45,7 @@ def to_scan(loader: Any) -> tuple[Iterator[Any], int | None]:
 
 
 def first_of_an_epoch(loader: Any, count: int) -> list[Any]:
-    """As the sampler lays them out."""
+    """The first `count` indices of an epoch, as the sampler lays them out."""
     sampler, keys = _sampler_of(loader), _candidates(loader)
     if type(sampler) is torch_data.WeightedRandomSampler:
         shorter = copy.copy(sampler)

@@ -29,7 +29,7 @@ class _Pool:
             self._module.get_paged = self._allocate
 
     def lend(self) -> Callable[[], None]:
-        """Until the function that this returns is called."""
+        """Notes the buffers that trials take, for reuse, until the returned function is called."""
         self._lent, self._module.get_paged = [], self
 
         def stop() -> None:

@@ -36,7 +36,7 @@ class _BytesMade(EagerMode):
 
 
 class StepProbe(Probe):
-    """For a `TorchWork`, which has no backward pass."""
+    """Runs the checks' passes for a `TorchWork`, which has no backward pass."""
 
     def __init__(self, work: Any) -> None:
         super().__init__()
@@ -143,7 +143,7 @@ def _note_dead_ends(dead_ends: list[Any], passed_on: Sequence[Any], received: Se
 
 
 class GradientProbe(StepProbe):
-    """For a `CheckedWork`."""
+    """Runs the checks' passes, with gradients, for a `CheckedWork`."""
 
     has_gradients = True
 

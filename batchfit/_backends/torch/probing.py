@@ -65,7 +65,7 @@ def _axis_of_rows(together: Any, apart: Sequence[Any], tolerance: float) -> int 
 
 
 def _are_close(one: Any, other: Any, tolerance: float) -> bool:
-    """Beside how much the output varies, since a constant may dwarf what depends on the rows."""
+    """Compares against the output's spread, since a constant may dwarf what depends on the rows."""
     one, other = (tensor.float().nan_to_num(posinf=0, neginf=0) for tensor in (one, other))
     return bool((one - other).norm() <= tolerance * (other - other.mean()).norm())
 
@@ -112,7 +112,7 @@ class _Trial:
         return None if has_effects or may_mix or all(axis is None for axis in found.joined_axes) else found
 
     def has_the_same_gradients(self, module: torch.nn.Module, layout: Layout) -> bool:
-        """Of the small weights. A gate that is still zero hides from the outputs what lies behind it."""
+        """Compares the small weights' gradients, since a gate that is still zero hides its branch from the outputs."""
         weights = [weight for weight in module.parameters() if weight.requires_grad and weight.numel() <= _SMALL_WEIGHT]
 
         def gradients(leaves: list[Any]) -> Any:

@@ -107,7 +107,7 @@ class _OneOfSeveral(TorchRanks):
 
 
 def ranks_behind(state: Sequence[Any], needs: Needs) -> Ranks | None:
-    """For a call. They meet only where the call could never have been made by one of them alone."""
+    """The ranks of a `find_max_batch()`. They meet only where one of them alone could never have made the call."""
     models = [root for root in state if isinstance(root, torch.nn.Module)]
     _refuse_unsupported(state, models)
     if not (dist.is_available() and dist.is_initialized()):

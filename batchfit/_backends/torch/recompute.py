@@ -17,7 +17,7 @@ from batchfit._recovery.way import Recomputed
 
 
 class _Block:
-    """Its second pass finds the modules, the arguments and the generators as the first did, and leaves no trace."""
+    """Recomputed modules. The second pass finds the state and generators as the first did, and leaves no trace."""
 
     def __init__(self, modules: Sequence[torch.nn.Module]) -> None:
         self._modules = modules

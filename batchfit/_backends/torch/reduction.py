@@ -55,7 +55,7 @@ class Reduction:
         return self.is_sum, self.count_of, self.is_deferred, [(count.path, count.name) for count in self.counts]
 
     def deferred(self) -> "Reduction":
-        """For counts on the host. A Python number that the loss divides by may be `max(1, count)`."""
+        """A copy that reads its counts from each part. A Python number as divisor may be `max(1, count)`."""
         return dataclasses.replace(self, is_deferred=True, has_floor="Div" in self.counts[0].name)
 
     def read_counts(self, loss: Any) -> list[Any]:
@@ -68,7 +68,7 @@ class Reduction:
         return []
 
     def regrouped_share(self, loss: Any, batch: Batch, rows: int, recipe_rows: int) -> float:
-        """Of a batch that stands for more or fewer rows than the user's own. It may wait for the device."""
+        """The weight of a batch with more or fewer rows than the user's. It may wait for the device."""
         if self.is_sum:
             return 1
         counts = self.read_counts(loss) or ([self.count_of(batch)] if self.count_of else [])
@@ -80,7 +80,7 @@ class Reduction:
 
 
 class Shares:
-    """For the parts of one batch, in order. Only a loss with several counts, or with a floor, waits for the device."""
+    """Weighs the parts of one batch in order. Only a loss with several counts, or a floor, waits for the device."""
 
     def __init__(self, reduction: Reduction, batch: Part) -> None:
         self.reduction, self._batch = reduction, batch
@@ -134,7 +134,7 @@ def _ratio(count: Any, total: Any, loss: Any) -> Any:
 
 
 def _mute_if_empty(node: Any, count: Any) -> None:
-    """Its backward pass would divide zero by zero. Without class weights, that of cross entropy does not."""
+    """An empty part's backward pass would divide zero by zero, except in unweighted cross entropy."""
     if node.name().startswith("DivBackward") or loss_graph.saved(node, "weight") is not None:
         node.register_hook(
             lambda given, _: tuple(part if part is None else part.where(count != 0, 0) for part in given)

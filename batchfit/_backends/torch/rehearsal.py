@@ -29,7 +29,7 @@ class EagerMode(TorchDispatchMode):
 
 
 def tensors_in(value: Any) -> list[Any]:
-    """Among an op's arguments or results. What the user's code nests is for `_data/nodes.py`."""
+    """The tensors among an op's arguments or results. `_data/nodes.py` walks what the user's code nests."""
     return [leaf for leaf in optree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 

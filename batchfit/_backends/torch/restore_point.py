@@ -64,7 +64,7 @@ def switches_of(modules: Iterable[torch.nn.Module]) -> Hashable:
 
 
 class RestorePoint:
-    """Of the attributes, buffers and random generators behind `roots`, and of the variables that `functions` use.
+    """Saves the attributes, buffers and random generators behind `roots`, and the variables that `functions` use.
 
     Any object among `arguments` is looked into, as a cache of keys and values must be. Elsewhere only the user's are.
     """

@@ -47,7 +47,7 @@ def is_sharded(model: torch.nn.Module) -> bool:
 
 
 def is_freed(tensor: torch.Tensor) -> bool:
-    """As a gathered weight is between its uses. Reading it would crash the process."""
+    """Whether its storage is freed, as a gathered weight's is between uses. Reading it would crash the process."""
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
     return is_plain and tensor.numel() > 0 and not tensor.untyped_storage().nbytes()
 
@@ -66,7 +66,7 @@ def computing_device(module: torch.nn.Module) -> Any:
 
 
 def data_parallel_ranks(model: torch.nn.Module) -> int:
-    """Those of FSDP. Under tensor parallelism alone, all ranks get the same rows."""
+    """The number of FSDP's ranks. Under tensor parallelism alone, all ranks get the same rows."""
     counts = [group.mesh_info.mesh.size() for layer in model.modules() for group in _groups_of(layer)]
     for wrapper in filter(is_older_wrapper, model.modules()):
         groups = filter(None, (wrapper.process_group, getattr(wrapper, "_inter_node_pg", None)))

@@ -37,7 +37,7 @@ class Statistics(EagerMode):
     """
 
     def __init__(self, whole: "Statistics | None" = None, share: float = 1) -> None:
-        """For a piece with that share of the rows of `whole`. It then shows which ops go along the rows."""
+        """With `whole`, it follows a piece with that share of the rows, and shows which ops go along the rows."""
         super().__init__()
         self._whole, self._share = whole, share
         self._lengths: list[int] = []

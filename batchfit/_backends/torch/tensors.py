@@ -79,7 +79,7 @@ def _write(tensor: torch.Tensor, values: Any) -> None:
 
 
 def detached(value: Any) -> Any:
-    """So that what a part returns does not keep its graph."""
+    """Detaches each tensor, so that what a part returns does not keep its graph."""
     return nodes.map_leaves(
         lambda leaf: leaf.detach() if torch.is_tensor(leaf) else leaf, value, is_leaf=nodes.is_array_or_column
     )

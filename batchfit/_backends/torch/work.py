@@ -149,7 +149,7 @@ class TorchWork(Work):
 
     @contextlib.contextmanager
     def left_as_it_is(self) -> Iterator[None]:
-        """But for weights and their gradients. Where these nest, only the outermost takes the slow snapshot."""
+        """Restores all but weights and gradients after the block. Only the outermost takes the slow snapshot."""
         tracked, snapshot, start = self.tracked, Snapshot([TorchSaver()]), self.restore_point()
         for skipped in (*tracked.model.parameters(), *tracked.gradients.weights, *tracked.unchanging):
             snapshot.skip(skipped)

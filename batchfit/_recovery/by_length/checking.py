@@ -61,7 +61,7 @@ def _at_a_width_that_fits(compare: Callable[[Any], None], tight: Any, widths: An
 
 
 def _require_same_gradient(batch: Padded, place: int, probe: Probe) -> Any:
-    """Of one row, with all of its padding and with none, since a step may need a little. Returns its lengths."""
+    """Compares a row with all of its padding, with none, and with the little a step may need. Returns its lengths."""
     tight, places = batch.lengths[place], [place]
 
     def compare(widths: Any) -> None:
@@ -106,7 +106,7 @@ def narrowest_seen(batch: Padded, way: Way, probe: Probe, rules: Rules) -> Any:
 
 
 def _on_some_rows(batch: Padded, rows: int, probe: Probe, rules: Rules) -> None:
-    """Without the longest, which may have no padding, and no room beside another."""
+    """Compares outputs on some rows other than the longest, which may have no padding and no room beside another."""
     places = batch.shortest_first[np.linspace(0, max(rows - 1, (batch.rows - 1) * 3 // 4), rows).astype(int)]
     if not np.isin(places, with_content := _rows_with_content(batch)).any():
         places[-1] = with_content[0]
@@ -141,7 +141,7 @@ def _require_same_outputs(together: Trimmed, pieces: Sequence[Trimmed], probe: P
 
 
 def _numbers(output: Any) -> list[Any]:
-    """Those that are not in a list, which may have an entry for each row."""
+    """The numbers of an output, except in lists, which may have an entry for each row."""
     if (shape := shape_of(output)) is not None or isinstance(output, int | float):
         return [] if shape else [output]
     node = None if isinstance(output, list) else node_of(output)

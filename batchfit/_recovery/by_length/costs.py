@@ -21,14 +21,14 @@ _MOST_EDGES = 128
 
 @dataclasses.dataclass(frozen=True)
 class Costs:
-    """Of one pass, and of one position in each length of a row. The dearest position costs 1."""
+    """The cost of one pass, and of one position in each length of a row. The dearest position costs 1."""
 
     of_a_pass: float
     of_a_position: tuple[float, ...]
 
     @classmethod
     def rounded(cls, of_a_pass: float, of_a_position: Sequence[float]) -> "Costs":
-        """From seconds. A pass's cost is rounded up, so that no gain is promised that is not there."""
+        """Makes costs from seconds. A pass's is rounded up, so that no false gain is promised."""
         unit = max(of_a_position)
         positions = (_COARSE ** round(math.log(cost / unit, _COARSE)) for cost in of_a_position)
         return cls(_COARSE ** math.ceil(math.log(of_a_pass / unit, _COARSE)), tuple(positions))
@@ -68,7 +68,7 @@ class Costs:
         return float(least[-1]), [batch.part(order[start:stop]) for start, stop in itertools.pairwise(edges[chosen])]
 
     def in_equal_parts(self, batch: Padded, way: Way, rows: int) -> tuple[float, list[Trimmed]]:
-        """For a compiler, to which each number of rows is another shape. `rows` divides the batch."""
+        """Cuts parts of `rows` rows, which divides the batch. To a compiler each number of rows is a new shape."""
         places = self._longest_first(batch).reshape(-1, rows)
         widths = batch.widths_for(batch.lengths[places].max(1))
         return float(self._of_parts(batch, rows, widths, way).sum()), list(map(batch.part, places))

@@ -54,7 +54,7 @@ class Cut(NamedTuple):
 
 
 class Cutter:
-    """For the batches of one step. `longest` has the shapes of the rows that a search has sized."""
+    """Cuts the batches of one step by length. `longest` has the shapes of the rows that a search has sized."""
 
     def __init__(
         self, trains: bool, longest: Shapes | None = None, most_rows: int | None = None, verbose: bool = False
@@ -197,7 +197,7 @@ class Cutter:
         return evidence.is_promised or (has_even_weights and not work.goes_by_trust)
 
     def check_path(self, part: Trimmed, path: Hashable, work: Work, way: Way) -> None:
-        """For a part that took a new path through the step. Raises `DoesNotAddUpError`."""
+        """Checks a part that took a new path through the step. Raises `DoesNotAddUpError`."""
         assert self._known
         self._spent_checks += 1
         try:

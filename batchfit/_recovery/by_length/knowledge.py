@@ -60,7 +60,7 @@ def _checked(batch: Padded, probe: Probe, step: Step) -> Trimming:
 
 @dataclasses.dataclass
 class Knowledge:
-    """Its methods raise `DoesNotAddUpError` for a step that goes by its padding, and `CannotTellError`."""
+    """What is known of a step's padding. Checks raise `DoesNotAddUpError` if it matters, or `CannotTellError`."""
 
     trimming: Trimming
     costs: Costs
@@ -69,7 +69,7 @@ class Knowledge:
 
     @classmethod
     def learnt(cls, whole: Part, candidates: Sequence[Padding], probe: Probe, step: Step) -> "Knowledge":
-        """Of the first of these paddings that makes no difference."""
+        """Tries these paddings, and keeps the first that makes no difference to the step."""
         reasons = []
         with _looking(probe):
             for padding in candidates:

@@ -61,7 +61,7 @@ def costs_of(batch: Padded, way: Way, probe: Probe) -> Costs:
 
 
 def row_memory_of(batch: Padded, probe: Probe) -> RowMemory:
-    """Where it cannot be measured, a short row counts for as much as the longest."""
+    """A row's memory against its length. Where it cannot be measured, each row counts as the longest."""
     first = batch.shortest_first[0]
     narrow = batch.part([first]).widths
 

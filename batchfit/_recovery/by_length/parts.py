@@ -72,12 +72,12 @@ class Padded:
         return np.minimum(widths, self.widths)
 
     def load_of_a_row(self, widths: Any) -> Any:
-        """Its memory as a share of the longest row's. Any one length may be what sets the peak."""
+        """A row's memory as a share of the longest row's. Any one length may be what sets the peak."""
         by_width, memory = np.maximum((widths / self._longest).max(-1), self._least_load), self.trimming.memory
         return np.maximum(by_width, memory.at(widths) / memory.at(self._longest)) if memory else by_width
 
     def part(self, places: Sequence[int], widths: Any = None) -> Trimmed:
-        """Its rows keep their order, since a step may rely on a batch that came sorted."""
+        """A part whose rows keep their order, since a step may rely on a batch that came sorted."""
         rows = sorted(map(int, places))
         return Trimmed(self, rows, self.widths_for(self.lengths[rows].max(0)) if widths is None else widths)
 
@@ -107,7 +107,7 @@ class Trimmed(Part):
         return list(map(self.source.part, np.array_split(longest_first, min(count, self.rows))))
 
     def chunks(self, rows: int) -> list[Part]:
-        """At this part's widths, for a comparison with it."""
+        """Smaller parts at this part's widths, for a comparison with it."""
         starts = range(0, self.rows, rows)
         return [Trimmed(self.source, self.places[start : start + rows], self.widths) for start in starts]
 

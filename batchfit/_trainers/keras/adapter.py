@@ -45,7 +45,7 @@ def _epoch_of(data: Data, steps: int | None) -> Data:
 
 
 def _validated_by(data: Data, steps: int | None) -> Data:
-    """With a number of steps that stops short of the data's end, another size must come to the same row."""
+    """Allows only sizes that end at the same row, where `steps` stops short of the data's end."""
     user_batches = data.batches_per_epoch(data.batch_size or 1)
     if not steps or (user_batches and steps >= user_batches and not data.is_endless):
         return data
@@ -79,13 +79,13 @@ def _is_left_alone(data: Data, size: int) -> bool:
 
 
 def _with_weights(batch: Batch) -> Any:
-    """As `class_weight` adds them."""
+    """The batch with sample weights, as `class_weight` adds them."""
     is_pair = isinstance(batch, tuple) and len(batch) == 2
     return (*batch, np.ones(rows_in(batch[1]), keras.config.floatx())) if is_pair else batch
 
 
 def earlier_plan(model: keras.Model, arguments: dict[str, Any]) -> Plan | None:
-    """That which the model's optimizers hold, or else its backup."""
+    """The plan that the model's optimizers hold, or else its backup."""
     records = (Record.parse(optimizer.name) for optimizer in internals.optimizers_of(model))
     record = next(records, None) or Backup(callbacks_in(arguments)).read()
     return record.plan if record else None
@@ -190,7 +190,7 @@ class KerasAdapter(TrainerAdapter):
             self._fit.validate_on(*_resized(self._val, size, self._given["validation_steps"]))
 
     def put_drawn_rows_back(self) -> None:
-        """For a run that goes on without a plan."""
+        """Gives the fit its data at the user's sizes, for a run that goes on without a plan."""
         run = self.workload.run
         user_sizes = run.sizes_at(run.batch_size or 1, run.accumulation)
         self.resize(

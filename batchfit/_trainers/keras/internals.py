@@ -36,7 +36,7 @@ def _not_understood(what: str) -> BatchFitError:
 
 
 def callbacks_in(arguments: dict[str, Any]) -> list[Any]:
-    """While `fit` is still wrapping them they are the user's list, or nested lists."""
+    """The callbacks of `fit`. While it is still wrapping them they are the user's list, or nested lists."""
     given = arguments.get("callbacks")
     return list(getattr(given, "callbacks", None) or keras.tree.flatten(given))
 
@@ -149,7 +149,7 @@ def predictions_so_far(model: keras.Model) -> Any:
 
 
 def joined_predictions(*outputs: Any) -> Any:
-    """As `predict` joins those of its batches."""
+    """Joins the outputs as `predict` joins those of its batches."""
     if outputs[0] is None:
         return None
     if keras.backend.backend() == "tensorflow":

@@ -149,7 +149,7 @@ class LiveRate:
         return scaled
 
     def _catch_up(self) -> None:
-        """Not sooner, since a callback may load a backup that was made part-way up the ramp."""
+        """Reads the steps done, as late as possible: a callback may load a backup from part-way up the ramp."""
         if self._done is None and self.is_active:
             self._done = int(internals.step_counter(self._numbers[0]).numpy())
             if self._done > self._start:

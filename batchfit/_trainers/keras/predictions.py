@@ -38,7 +38,7 @@ def _columns(outputs: Any) -> Iterator[list[Any]]:
 
 
 class Predictions:
-    """Of one running `predict`."""
+    """Moves the outputs of one running `predict` off the device as they pile up."""
 
     def __init__(self, model: keras.Model) -> None:
         self._model = model

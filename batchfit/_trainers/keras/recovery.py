@@ -27,7 +27,7 @@ _KINDS = {"training": "train", "validation": "test", "test": "test", "prediction
 
 
 class StepRecovery:
-    """Under the steps of one stage."""
+    """Puts the executor under the steps of one stage."""
 
     def __init__(
         self, model: keras.Model, stage: str, options: Options, recoveries: list[Recovery], execution: Execution

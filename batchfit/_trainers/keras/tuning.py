@@ -19,7 +19,7 @@ class FromFunction(keras_tuner.HyperModel):
 
 
 def running_oracle() -> Any:
-    """That of the tuner which is searching; None when the hypermodel is used by hand."""
+    """The oracle of the tuner that is searching; None when the hypermodel is used by hand."""
     owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(sys._getframe()))
     return next((owner.oracle for owner in owners if isinstance(owner, keras_tuner.Tuner)), None)
 

@@ -74,7 +74,7 @@ class LightningAdapter(driver.TrainerAdapter):
         return val if val and val.follows_attribute and val.attribute.name != self._workload.attribute.name else None
 
     def attributes_for_evaluation(self, decision: driver.Decision) -> list[str]:
-        """Those that were raised for the fit alone, and that `validate` and `test` get at the user's own value."""
+        """The attributes raised for the fit alone, which `validate` and `test` get at the user's own value."""
         names = [val.attribute.name] if (val := self._val_with_own_attribute) else []
         # After Lightning's own Tuner every loop has the new size.
         if not self.searched_earlier or decision.limits.val_batch_size not in (None, decision.plan.batch_size):
@@ -82,7 +82,7 @@ class LightningAdapter(driver.TrainerAdapter):
         return names
 
     def attribute_in_validation(self) -> tuple[str, int] | None:
-        """Where validation's loader is built from training's attribute, and has another size."""
+        """The attribute and its value for validation, where that shares training's attribute at another size."""
         val, size = self._workload.val, self.applied.limits.val_batch_size
         if not (val and size and self._workload.run.one_size_for_both and size != self.applied.plan.batch_size):
             return None

@@ -37,7 +37,7 @@ _MAILBOX_BYTES = 1 << 16
 class Sizing(Callback):
     #: Set on the one that the entry point adds, so that any other wins over it.
     gives_way = False
-    #: From the latest fit.
+    #: The attributes that the latest fit raised.
     _raised_for_the_fit: Sequence[str] = ()
     _attribute_in_validation: tuple[str, int] | None = None
     _evaluation: contextlib.ExitStack | None = None
@@ -104,7 +104,7 @@ class Sizing(Callback):
             self._evaluation.enter_context(attribute.at(value))
 
     def _start_recovery(self, trainer: Trainer, pl_module: torch.nn.Module) -> None:
-        """Not in `setup`, where the model is not yet wrapped for DDP."""
+        """Starts recovery, which `setup` cannot: there the model is not yet wrapped for DDP."""
         is_needed = self._execution.is_needed or recovers(trainer, self._options)
         if is_needed and not (self._is_left_alone or self._recovery):
             self._recovery = StepRecovery(trainer, self._options, self.recoveries, self._execution, self._rows_per_rank)

@@ -27,7 +27,7 @@ from batchfit._trial.objects import reads_a_stream
 
 
 def _is_loader(value: Any) -> bool:
-    """As for Lightning: lists and dicts hold loaders, unless they hold numbers or text."""
+    """Follows Lightning's rule: lists and dicts hold loaders, unless they hold numbers or text."""
     if not isinstance(value, list | tuple | dict):
         return True
     return all(isinstance(item, int | float | str) for item in (value.values() if isinstance(value, dict) else value))
@@ -48,7 +48,7 @@ def _collates(loader: Any) -> bool:
 
 
 def _loses_what_is_drawn(loader: Any) -> bool:
-    """To learn its size, a batch would have to be taken off a stream."""
+    """Whether learning its size would take a batch off a stream for good."""
     return isinstance(loader, Iterator) or (
         not _collates(loader) and reads_a_stream(getattr(loader, "dataset", loader))
     )
@@ -143,7 +143,7 @@ class Loaders:
         return [max(1, size * old // self.user_size) for old in self._sizes]
 
     def rows(self, devices: int) -> int | None:
-        """For all devices, of the loader that runs out first."""
+        """The rows of an epoch on all devices. In training, those of the loader that runs out first."""
         counts = [
             int(source.rows * share * devices) * self.user_size // old
             for source, share, old in zip(self._sources, self._shares, self._sizes, strict=True)
@@ -210,7 +210,7 @@ class Loaders:
         return checks.other_epoch(original, new, size, exact) or source.check(size, exact)
 
     def batches(self, size: int) -> list[float]:
-        """For each loader, on one device."""
+        """The number of batches in each loader, on one device."""
         return [
             (math.floor if source.drop_last else math.ceil)(math.ceil(source.rows * share) / rows)
             if source.rows

@@ -43,7 +43,7 @@ def refuse_unsupported(trainer: Trainer) -> None:
 
 
 def libraries_of(trainer: Trainer) -> tuple[str, str]:
-    """Those whose private names a run needs."""
+    """The libraries whose private names a run needs."""
     return namespace_of(trainer), "torch"
 
 

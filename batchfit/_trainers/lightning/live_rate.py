@@ -17,7 +17,7 @@ Checker = Callable[[float, int], float | None]
 
 
 class LiveRate:
-    """In the ramp the rate is lowered from the start of a batch to its optimizer step, and is whole at other times."""
+    """Lowers the rate during the warm-up, from the start of each batch to its optimizer step, and checks it."""
 
     def __init__(self, trainer: Trainer, plan: Plan, promised_instead: Checker | None) -> None:
         """`promised_instead(rate, update)` is None for a rate that is as the summary said."""

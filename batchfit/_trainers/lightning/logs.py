@@ -14,7 +14,7 @@ from batchfit._trainers.lightning.base import Trainer
 
 #: By name: the value that was logged, and the batch size that was given with it.
 Logged = dict[str, dict[str, Any]]
-#: For a value whose rule could not be seen.
+#: How to merge a value whose rule could not be seen.
 _BY_REDUCTION = {"sum": Rule.SUM, "max": Rule.MAX, "min": Rule.MIN}
 
 

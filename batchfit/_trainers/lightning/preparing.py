@@ -20,7 +20,7 @@ def may_prepare(callback: Any) -> bool:
 
 
 def call(callbacks: list[Any], hook: str, *arguments: Any) -> None:
-    """Through their classes, since trials have muted the objects."""
+    """Calls the user's hooks through their classes, since trials have muted the objects."""
     for callback in callbacks:
         if _is_users(callback, hook):
             getattr(type(callback), hook)(callback, *arguments)

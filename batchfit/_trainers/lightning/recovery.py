@@ -35,7 +35,7 @@ def recovers(trainer: Trainer, options: Options) -> bool:
 
 
 class StepRecovery:
-    """Under every step of one call of the trainer, from when the model is wrapped until `close`.
+    """Puts the executor under each step of one call of the trainer, from when the model is wrapped until `close`.
 
     In a trial, `under_step` takes the executor's place.
     """
@@ -56,7 +56,7 @@ class StepRecovery:
         self.tracked, self.logs = Tracked(trainer.strategy.model, unchanging, options.loss_reduction), Logs(trainer)
         #: The names under which the loss itself is logged.
         self.names_of_the_loss: set[str] | None = None
-        #: By stage and loader, since a step may do something else for each.
+        #: One for each stage and loader, since a step may do something else for each.
         self._executors: dict[tuple[str, int], Executor] = {}
         evaluated = _STAGES if self._policy is Policy.RECOVERS else ()
         self._overrides = [
@@ -264,7 +264,7 @@ class _OwnUpdates(_Evaluation, TrainingWork):
 
 
 def _is_from_an_optimizer(error: Exception) -> bool:
-    """Not from the closure that it calls."""
+    """Whether the error came from an optimizer itself, and not from the closure that it calls."""
     owners = [frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)]
     inner = [owner for owner in owners if isinstance(owner, torch.optim.Optimizer | torch.nn.Module | torch.Tensor)]
     return bool(inner) and isinstance(inner[-1], torch.optim.Optimizer)

@@ -28,7 +28,7 @@ _in_effect: weakref.WeakKeyDictionary[Any, tuple[float, bool]] = weakref.WeakKey
 
 
 def schedulers_in(trainer: Trainer) -> list[Any]:
-    """Those that the trainer was given, and then those that the module keeps to itself."""
+    """The schedulers that the trainer was given, and then those that the module keeps to itself."""
     kept = list(vars(trainer.lightning_module).values())
     kept += [item for value in kept if isinstance(value, list | tuple) for item in value[:16]]
     given = [config.scheduler for config in trainer.lr_scheduler_configs]
@@ -46,7 +46,7 @@ def _reacts_to_a_metric(trainer: Trainer, scheduler: Any) -> bool:
 
 
 def _user_steps(steps: int, speed: float) -> int:
-    """Those that the user's own run has finished by then."""
+    """The steps that the user's run has finished when this one has taken `steps`."""
     return math.floor(steps * speed + 1e-6)
 
 
@@ -143,7 +143,7 @@ class Schedules:
 
     def __init__(self, train: Loaders, attribute: Attribute) -> None:
         self._train, self._attribute = train, attribute
-        #: From the trials. They matter where `configure_optimizers` returns the same objects each time.
+        #: The trials' optimizers. They matter where `configure_optimizers` returns the same objects each time.
         self._optimizers: list[Any] = []
         self._schedulers: list[Any] = []
 
@@ -221,7 +221,7 @@ class Schedules:
             _in_effect[optimizer] = (factor, False)
 
     def steer(self, trainer: Trainer, factor: float, pace: Pace, user_sizes: Sizes) -> None:
-        """For schedulers that were built for the user's own size."""
+        """Scales and paces schedulers that were built for the user's size."""
         as_written = functools.partial(self.as_written, trainer, user_sizes)
         clocks = {
             id(stepping.scheduler): _UserClock(trainer, pace, stepping.with_updates and stepping.by_trainer, as_written)
@@ -235,7 +235,7 @@ class Schedules:
     def checker(
         self, trainer: Trainer, curve: RateCurve, speed: float, factor: float
     ) -> Callable[[float, int], float | None]:
-        """For a live rate and its update: the rate that was promised, if this one is not it."""
+        """A function of a live rate and its update, which gives the promised rate if that is another."""
         steppings = _steppings(trainer)
         may_be_cut = any(_reacts_to_a_metric(trainer, stepping.scheduler) for stepping in steppings)
 

@@ -54,7 +54,7 @@ class Closure:
         return part(self._trainer, "trainer.call")._call_strategy_hook(self._trainer, "training_step", *arguments)
 
     def zero_gradients(self) -> None:
-        """Once, however often the batch is run."""
+        """Zeroes the gradients once, however often the batch is run."""
         if not self._has_zeroed and (zero := self._make()._zero_grad_fn):  # None while it accumulates
             self._has_zeroed = True
             zero()
@@ -65,7 +65,7 @@ class Closure:
         return loss / share if scaler is None else scaler.scale(loss / share)
 
     def backward(self, loss: Any) -> None:
-        """Without the hooks around it, which `end` calls once."""
+        """Runs the backward pass without the hooks around it, which `end` calls once."""
         self._trainer.precision_plugin.backward(loss, self.module, self._optimizer)
 
     def end(self, output: Any) -> Any:

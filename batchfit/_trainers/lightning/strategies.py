@@ -22,7 +22,7 @@ def runs_on_xla(trainer: Trainer) -> bool:
 
 
 def data_parallel_ranks(trainer: Trainer) -> int:
-    """Under tensor parallelism several ranks get the same rows."""
+    """The number of ranks with different rows. Under tensor parallelism several get the same."""
     return (getattr(trainer.strategy, "distributed_sampler_kwargs", None) or {}).get("num_replicas", trainer.world_size)
 
 
@@ -38,7 +38,7 @@ def starts_processes_in_fit(trainer: Trainer) -> bool:
 
 
 def path_of_late_checkpoint(trainer: Trainer) -> Any:
-    """Of one that the strategy will load only when the optimizers are there. The trainer does not hold it yet."""
+    """The checkpoint that a strategy loads only once the optimizers are there. The trainer does not hold it yet."""
     if not trainer.strategy.restore_checkpoint_after_setup:
         return None
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name == "_run")

@@ -118,7 +118,7 @@ class LightningWorkload(Workload):
 
     @property
     def rows_per_rank(self) -> int | None:
-        """Those of an epoch, where a fit goes through all of them."""
+        """One rank's rows in an epoch, where a fit goes through all of them."""
         limit, rows = self._trainer.limit_train_batches, self.train.rows(1)
         if self.train.row_limit:
             return min(self.train.row_limit, rows or self.train.row_limit)

@@ -142,7 +142,7 @@ class TransformersAdapter(driver.TrainerAdapter):
         return FoundRate(0 if trainer.args.get_warmup_steps(1000) else self._rate, self._rate)
 
     def _check_rate(self, optimizer: torch.optim.Optimizer, plan: Plan) -> None:
-        """Before any warm-up of ours has lowered it."""
+        """Checks the scaled learning rate, before the warm-up lowers it."""
         trainer = self._trainer
         if self._has_warned or optimizer is not wrappers.bare(trainer.optimizer):
             return

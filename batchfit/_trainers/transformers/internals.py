@@ -50,7 +50,7 @@ def refuse_unsupported(trainer: transformers.Trainer) -> None:
 
 
 def shard_model(trainer: transformers.Trainer) -> None:
-    """As the loop would in a moment. It leaves a model alone that is sharded already."""
+    """Shards the model as the loop would in a moment, unless it is sharded already."""
     if trainer.is_fsdp_enabled and not sharding.is_sharded(trainer.model):
         # accelerate insists on an optimizer, which it points at the shards.
         optimizer = trainer.optimizer or torch.optim.SGD(trainer.model.parameters())
@@ -124,7 +124,7 @@ def as_at_the_start(trainer: transformers.Trainer, steps: float) -> Iterator[Non
 
 
 def model_for_trials(trainer: transformers.Trainer) -> Any:
-    """With its precision, and without DDP's wrapper. It changes the model, so that must have been saved."""
+    """The model with its precision, and without DDP's wrapper. This changes it, so it must have been saved."""
     trainer.accelerator._models.clear()
     trainer.accelerator.gradient_state._set_sync_gradients(True)
     if trainer.is_fsdp_enabled:  # FSDP sets the precision

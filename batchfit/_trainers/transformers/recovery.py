@@ -30,7 +30,7 @@ from batchfit._trainers.transformers import internals, logs
 
 
 class StepRecovery:
-    """Under one of the trainer's steps, until `close`. In a trial, `under_step` takes the executor's place."""
+    """Puts the executor under one of the trainer's steps until `close`. In a trial, `under_step` takes its place."""
 
     def __init__(
         self,
@@ -71,7 +71,7 @@ class StepRecovery:
         self._steps_done_ahead = 0
 
     def regrouping(self, recipe_rows: int) -> Context:
-        """For a trainer that draws other batches than the recipe's, which have that many rows."""
+        """Weighs the trainer's batches as parts of the recipe's, which have `recipe_rows` rows."""
 
         def draw(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             batches, items = original(*args, **kwargs)
@@ -85,7 +85,7 @@ class StepRecovery:
         return Override(self._trainer, "get_batch_samples", draw)
 
     def _tracking(self, model: torch.nn.Module) -> Tracked:
-        """Only a step gets the model in DDP's wrapper."""
+        """Starts tracking at the first step, since only a step gets the model in DDP's wrapper."""
         if self._tracked is None:
             trainer = self._trainer
             unchanging = [*internals.data_and_observers(trainer), trainer.optimizer, trainer.lr_scheduler, self]
@@ -200,7 +200,7 @@ class _Update(GradientWork):
         return self.total_loss
 
     def without_rows(self, reached: set[Any]) -> Any:
-        """For a batch that was run with an earlier one. The other ranks may be running theirs only now."""
+        """Ends a batch that was run with an earlier one. The other ranks may be running theirs only now."""
         self.reached, self.total_loss = reached, torch.zeros((), device=self._trainer.args.device)
         with self.in_parts():
             pass

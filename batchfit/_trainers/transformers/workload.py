@@ -41,7 +41,7 @@ class TrainerWorkload(Workload):
     can_accumulate = can_recompute = has_executor = promises_accumulation = True
     #: More than one where an example is a pair of answers.
     rows_per_example = 1.0
-    #: As the trials found it: a pretrained model is in eval mode before and after them.
+    #: Read during the trials, since a pretrained model is in eval mode before and after them.
     has_batch_norm = False
     #: The trainer turns prompts into batches, as TRL's do that learn from rewards. All trials share one such batch.
     generates = False

@@ -42,7 +42,7 @@ class Primitives(Protocol):
         """It keeps no activations. Layers that it calls may see tensors that have no values."""
 
     def evaluator(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """For a few forward passes."""
+        """Wraps `function` for a few forward passes that need no gradient."""
 
 
 def primitives() -> Primitives:

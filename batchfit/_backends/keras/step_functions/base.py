@@ -96,7 +96,7 @@ class StepFunction(abc.ABC):
 
     @contextlib.contextmanager
     def compiled_apart(self) -> Iterator[None]:
-        """For passes on a model that is changed for the time being, whose programs must not serve the run."""
+        """Keeps programs that are compiled for a temporarily changed model from serving the run."""
         self._is_apart = True
         try:
             yield
@@ -152,18 +152,18 @@ class StepFunction(abc.ABC):
                 raise
 
     def reading(self) -> contextlib.AbstractContextManager[object]:
-        """Inside it the model's variables have their present values."""
+        """A context in which the model's variables have their present values."""
         return contextlib.nullcontext()
 
     def as_part(self, batch: Batch) -> Part:
         return Slice.of(batch)
 
     def local_batches(self, batch: Batch) -> Sequence[Any]:
-        """Those that each have a loss of their own."""
+        """The shares of a batch that each have a loss of their own."""
         return [batch]
 
     def left_as_it_is(self) -> contextlib.AbstractContextManager[object]:
-        """Around steps that make no update."""
+        """Surrounds steps that make no update, and restores what they change."""
         small = [
             one for one in internals.untrained_variables(self.model) if internals.variable_bytes(one) <= SMALL_BYTES
         ]

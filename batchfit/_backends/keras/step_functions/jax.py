@@ -28,7 +28,7 @@ Place = tuple[int, int]
 
 
 class _OfEachDevice(Slice):
-    """Under `DataParallel`, where rows are counted for one device, and stay on it."""
+    """A part under `DataParallel`, whose rows are counted for one device and stay on it."""
 
     @property
     def batch(self) -> Any:
