@@ -91,7 +91,7 @@ class Tuner:
             max_val: Lightning's name for `max_batch_size`.
             sample: A batch of the longest rows, if you know them. It spares the scan of the data.
         """
-        with internals.refusals_as_lightnings(self._trainer):
+        with internals.as_lightning_errors(self._trainer):
             given = {**options, "mode": mode, "steps_per_trial": steps_per_trial, "margin": margin}
             settings = TUNER_OPTIONS.read(given, Tuner.scale_batch_size)
             ceilings = [settings.max_batch_size, max_val and as_count("max_val", max_val)]

@@ -16,7 +16,7 @@ from batchfit._trial.ranks import Needs, Ranks
 from batchfit._trial.workload import Workload
 
 Value = TypeVar("Value")
-_LIGHTNINGS = ("lightning.pytorch", "pytorch_lightning")
+_LIGHTNING_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +61,7 @@ def with_workload(
     target = inputs.target
     registry.refuse_keras_2(target)
     private_names.require("torch", "accelerate", "tensorflow")
-    if any(registry.is_instance(target, package, "LightningModule") for package in _LIGHTNINGS):
+    if any(registry.is_instance(target, package, "LightningModule") for package in _LIGHTNING_PACKAGES):
         from batchfit._trainers.lightning.standalone import with_module
 
         inputs.allow("a LightningModule", "data", "sample", "val_data", "state", "trainer")

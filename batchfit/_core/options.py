@@ -170,8 +170,8 @@ def meaning_of(name: str) -> str:
 class OptionSet:
     """The options that one way in takes as `**options`, and the defaults that it has of its own."""
 
-    def __init__(self, names: set[str], **own_defaults: object) -> None:
-        self._defaults = {name: field.default for name, field in _FIELDS.items() if name in names} | own_defaults
+    def __init__(self, names: set[str], **overrides: object) -> None:
+        self._defaults = {name: field.default for name, field in _FIELDS.items() if name in names} | overrides
 
     def read(self, given: Mapping[str, Any], function: Callable[..., Any]) -> Options:
         for name in given.keys() - self._defaults.keys():

@@ -233,7 +233,7 @@ class Rules:
         lengths = [len(found.children) for found in nodes]
         if node.names is None and self._grows_with_rows((*path, _LENGTH), parts, lengths):
             children = [child for found in nodes for child in found.children]
-            return node.rebuilt([children[place] for place in _batchs_order(parts, lengths) or range(len(children))])
+            return node.rebuilt([children[place] for place in _batch_order(parts, lengths) or range(len(children))])
         named = [dict(zip(found.names or range(lengths[0]), found.children, strict=True)) for found in nodes]
         return node.rebuilt(
             [self.merged(parts, [of_part.get(name) for of_part in named], (*path, name)) for name in named[0]]
@@ -256,7 +256,7 @@ class Rules:
             return self._merged_number(parts, arrays, path)
         if any(len(set(by_axis[axis])) > 1 or self.sums((*path, (_LENGTH, axis))) for axis in axes[1:]):
             raise _cannot_join(shapes)
-        together, order = concatenate(arrays[0], arrays[1:], axes[0]), _batchs_order(parts, by_axis[axes[0]])
+        together, order = concatenate(arrays[0], arrays[1:], axes[0]), _batch_order(parts, by_axis[axes[0]])
         return together[(*[slice(None)] * axes[0], order)] if order else together
 
     def _merged_number(self, parts: Sequence[Part], values: Sequence[Any], path: Path) -> Any:
@@ -275,7 +275,7 @@ class Rules:
         return _mean(values, [self.amount(path, part) for part in parts])
 
 
-def _batchs_order(parts: Sequence[Part], lengths: Sequence[int | None]) -> list[int] | None:
+def _batch_order(parts: Sequence[Part], lengths: Sequence[int | None]) -> list[int] | None:
     """Where each row of the batch is among the joined entries. None if they are in order."""
     if parts[0].places is None:
         return None

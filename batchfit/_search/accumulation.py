@@ -38,8 +38,8 @@ def watched_trials(runner: Runner, space: Space, options: Options) -> TrySize:
 
 def lacks_room(runner: Runner, adds_up: bool) -> bool:
     """Whether some rank will add gradients up, and some rank's trials have not allowed for that."""
-    everyones = runner.workload.ranks.gather((adds_up, runner.workload.accumulates))
-    needs_it, have_it = zip(*everyones, strict=True)
+    gathered = runner.workload.ranks.gather((adds_up, runner.workload.accumulates))
+    needs_it, have_it = zip(*gathered, strict=True)
     return runner.workload.can_accumulate and any(needs_it) and not all(have_it)
 
 

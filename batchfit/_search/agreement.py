@@ -33,13 +33,13 @@ def agreed(
 ) -> tuple[Found, int | None, Mismatch | None]:
     """The sizes for all ranks, once they have run on this one too, and why they would not do, if so."""
     ranks = runner.workload.ranks
-    found, everyones = least(runner.workload, on_this_rank) or on_this_rank, ranks.gather(val_size)
-    val_size = min(filter(None, everyones), default=None)
-    if len(everyones) > 1 and val_size and all(everyones):
+    found, gathered = least(runner.workload, on_this_rank) or on_this_rank, ranks.gather(val_size)
+    val_size = min(filter(None, gathered), default=None)
+    if len(gathered) > 1 and val_size and all(gathered):
         val_size = _val_size_with_equal_steps(runner.workload, val_size)
     while True:
         mismatch = None
-        if len(everyones) > 1 and found.limited_by != "own_batches" and not is_settled:
+        if len(gathered) > 1 and found.limited_by != "own_batches" and not is_settled:
             found, mismatch = _with_equal_steps(runner.workload, space, found)
         if not runs(runner.train, runner.training, found.size, options):
             raise BatchFitError(
@@ -76,13 +76,13 @@ def _largest_with_equal_steps(
     workload: Workload, sizes: list[int], user_size: int | None, steps_at: Callable[[int], Hashable]
 ) -> tuple[int | None, bool]:
     """The first of `sizes` at which no rank takes more steps than another, and whether the steps could be counted."""
-    everyones = workload.ranks.gather({size: steps_at(size) for size in filter(None, (*sizes, user_size))})
-    is_known = all(steps[sizes[0]] is not None for steps in everyones)
+    gathered = workload.ranks.gather({size: steps_at(size) for size in filter(None, (*sizes, user_size))})
+    is_known = all(steps[sizes[0]] is not None for steps in gathered)
 
     def is_equal(size: int) -> bool:
         if not is_known:  # whole numbers of the own batches come out as equal as those did
             return size % (user_size or 1) == 0
-        return all(size in steps for steps in everyones) and len({steps[size] for steps in everyones}) == 1
+        return all(size in steps for steps in gathered) and len({steps[size] for steps in gathered}) == 1
 
     if user_size and not is_equal(user_size):  # the run bears that already
         return sizes[0], is_known
@@ -124,8 +124,8 @@ def unequal_steps_at(workload: Workload, space: Space, size: int) -> Mismatch | 
 
 def least(workload: Workload, on_this_rank: Found | None) -> Found | None:
     """The answer of the rank with the least room."""
-    everyones = workload.ranks.gather(on_this_rank)
-    rank, found = min(enumerate(everyones), key=lambda pair: pair[1].size if pair[1] else 0)
+    gathered = workload.ranks.gather(on_this_rank)
+    rank, found = min(enumerate(gathered), key=lambda pair: pair[1].size if pair[1] else 0)
     return (
         dataclasses.replace(found, by_rank=rank) if found and on_this_rank and found.size < on_this_rank.size else found
     )

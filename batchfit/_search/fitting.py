@@ -105,14 +105,14 @@ class Fitting:
         if reason := evidence.refusal or (evidence.drawback if evidence.least_rows > 1 else None):
             return Mismatch(reason)
         # The run takes a merged batch apart again when it has to, and checks it as it would parts.
-        parts = self._everyones(Ways(self._runner, self._options, size, self._refusal).look(size))
+        parts = self._agreed(Ways(self._runner, self._options, size, self._refusal).look(size))
         if parts.refusal and not evidence.is_promised:
             return Mismatch(parts.refusal)
         return self._as_found(size, Execution(recipe=recipe, evidence=evidence if parts.refusal else None))
 
-    def _everyones(self, evidence: Evidence) -> Evidence:
-        everyones = self._gather(dataclasses.replace(evidence, reduction=None))
-        return next((found for found in everyones if found.refusal), evidence)
+    def _agreed(self, evidence: Evidence) -> Evidence:
+        gathered = self._gather(dataclasses.replace(evidence, reduction=None))
+        return next((found for found in gathered if found.refusal), evidence)
 
     def _regrouping(self, size: int) -> Evidence:
         """Whether batches of `size` rows, with the trainer's accumulation, make the recipe's updates."""
@@ -140,7 +140,7 @@ class Fitting:
         evidence = ways.ask_for_evidence(question)
         if not (evidence.refusal or evidence.may_regroup):
             evidence = Evidence("the loss divides by a count that differs between batches")
-        return self._everyones(evidence)
+        return self._agreed(evidence)
 
     def _can_be_held(self, of_the_host: float, of_the_device: float) -> bool:
         rows, run, runner = self._recipe.batch_size, self._run, self._runner
@@ -156,7 +156,7 @@ class Fitting:
             return True
         if not self._workload.promises_accumulation or not self._workload.regroups_exactly(self._recipe, size):
             return False
-        parts = self._everyones(Ways(self._runner, self._options, max(2, size), self._refusal).look(max(2, size)))
+        parts = self._agreed(Ways(self._runner, self._options, max(2, size), self._refusal).look(max(2, size)))
         return bool(parts.refusal) and (bool(self._refusal) or self._regrouping(size).is_promised)
 
     def _accumulated(self, size: int) -> Fitted | None:
@@ -206,14 +206,14 @@ class Fitting:
         on_this_rank = ways.first_that_fits(
             self._part_rows(rows) or int(not run.data.fixed and rows > 1), share, ceiling
         )
-        everyones = self._gather((on_this_rank, ways.problem))
-        way = min((way for way, _ in everyones if way), key=lambda way: (way.share, way.rows, way.weight), default=None)
+        gathered = self._gather((on_this_rank, ways.problem))
+        way = min((way for way, _ in gathered if way), key=lambda way: (way.share, way.rows, way.weight), default=None)
         if (
             way is None
-            or not all(way for way, _ in everyones)
+            or not all(way for way, _ in gathered)
             or not all(self._gather(way == on_this_rank or ways.fits(way)))
         ):
-            self._problem = next((problem for way, problem in everyones if not way), self._problem)
+            self._problem = next((problem for way, problem in gathered if not way), self._problem)
             runner.set_aside += ways.trials
             workload.under_step, runner.way, workload.accumulates = None, None, had_room
             runner.roll_back()

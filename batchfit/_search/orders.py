@@ -38,25 +38,25 @@ def for_any_order(runner: Runner, space: Space, found: Found, margin: float) -> 
     )
 
 
-def _own_bytes(trial: MeasuredTrial) -> int:
+def _step_bytes(trial: MeasuredTrial) -> int:
     reading = trial.readings.get(DEVICE)
     return reading.peak - reading.resident if reading else 0
 
 
 def _spread(runner: Runner, max_fit: int, room: int) -> float:
     """How many times the memory of the trial at `max_fit` the heaviest order takes."""
-    passed = {trial.batch_size: _own_bytes(trial) for trial in runner.training if trial.fits}
+    passed = {trial.batch_size: _step_bytes(trial) for trial in runner.training if trial.fits}
     least = min(passed)
     # As many rows as fit in any order: on a few, scratch space that comes and goes would be taken for a heavier order.
     size = max(least, min(max_fit, math.floor(room / _WIDEST)))
     # Where each size has a compilation of its own, only the line to `max_fit` tells of the order that it had.
     on_line = passed[least] + (passed[max_fit] - passed[least]) * (size - least) / max(1, max_fit - least)
-    seen = [_own_bytes(runner.reorder(size, recompile=False))]
+    seen = [_step_bytes(runner.reorder(size, recompile=False))]
     deadline = time.monotonic() + _SECONDS
     while len(seen) <= _COMPILATIONS and time.monotonic() < deadline:
         trial = runner.reorder(size, recompile=True)
         if not trial.fits:
             return room / max(1, size - 1)
-        seen.append(_own_bytes(trial))
+        seen.append(_step_bytes(trial))
     usual = min(seen[0], on_line)
     return max(seen) / usual if usual > 0 else 1.0

@@ -57,7 +57,7 @@ def _constant_in_the_step(runner: Runner) -> Mismatch | None:
 
 
 def _mixes_in_a_constant(one: LayerInputs, other: LayerInputs, user_size: int) -> bool:
-    """Whether a layer gets `own_size` rows at both sizes, beside rows of the batch, as a GAN's critic does.
+    """Whether a layer gets `user_size` rows at both sizes, beside rows of the batch, as a GAN's critic does.
 
     Learned queries or positions may happen to be as many, but those have layers of their own.
     """

@@ -34,9 +34,9 @@ def _assigns_rate(code: types.CodeType) -> bool:
     if "lr_factor" in code.co_names or {"param_groups", "learning_rate"}.isdisjoint(code.co_names):
         return False
     for before, step in itertools.pairwise(dis.get_instructions(code)):
-        is_torchs = "param_groups" in code.co_names and before.argval == "lr" and step.opname == "STORE_SUBSCR"
+        sets_group_rate = "param_groups" in code.co_names and before.argval == "lr" and step.opname == "STORE_SUBSCR"
         is_stored = step.opname == "STORE_ATTR" and step.argval == "learning_rate" and before.argval != "self"
-        if is_torchs or is_stored or (before.argval, step.argval) == ("learning_rate", "assign"):
+        if sets_group_rate or is_stored or (before.argval, step.argval) == ("learning_rate", "assign"):
             return True
     return "param_groups" in code.co_names and "update" in code.co_names and ("lr",) in code.co_consts
 

@@ -33,7 +33,7 @@ class Reduction:
     is_counted: bool = False
 
 
-def own_methods(model: keras.Model) -> list[str]:
+def overridden_methods(model: keras.Model) -> list[str]:
     """The methods of a train step that the user has written."""
     present = (name for name in _STEP_METHODS if hasattr(keras.Model, name))
     return [

@@ -97,7 +97,7 @@ def record_shardings(model: keras.Model) -> None:
         model._record_training_state_sharding_spec()
 
 
-def own_optimizers(model: keras.Model) -> list[Any]:
+def other_optimizers(model: keras.Model) -> list[Any]:
     """The optimizers beside `model.optimizer` that a train step can reach: on the model, or around the step."""
     roots = list(vars(model).values())
     if isinstance(model, keras.Model) and type(model).train_step is not keras.Model.train_step:
@@ -120,7 +120,7 @@ def _items(value: Any, depth: int = 2) -> list[Any]:
 
 def optimizers_of(model: keras.Model) -> list[Any]:
     """The optimizers that hold a rate. A model with its own, such as a GAN, has Keras's unused default last."""
-    outer = (*own_optimizers(model), getattr(model, "optimizer", None))
+    outer = (*other_optimizers(model), getattr(model, "optimizer", None))
     return [part for optimizer in outer if optimizer is not None for part in parts_of(optimizer)]
 
 

@@ -26,7 +26,7 @@ _SAME_KERNEL, _OTHER_KERNEL = 1e-5, 2e-2
 _DROPS = ("Dropout", "DropPath", "StochasticDepth")
 #: Operations that keep the rows' axis, and may yet run along it, or hide others that do.
 _OPAQUE = re.compile("cum(sum|prod|max|min|ulative|log)|sort|^cond$|If$|custom_vjp|CustomGradient", re.IGNORECASE)
-_KERASS_OWN = 0
+_BUILT_IN_SCOPE = 0
 Function = Callable[[list[Any]], Sequence[Any]]
 
 
@@ -89,7 +89,7 @@ def _has_operations_of_each_row(function: Function, specs: Sequence[Spec]) -> bo
 
     def ops(rows: int) -> list[Op]:
         every = primitives().ops_of(function, _tensors(_made_up(specs, rows), specs))
-        return [op for op in every if op.scope != _KERASS_OWN and op.inputs]
+        return [op for op in every if op.scope != _BUILT_IN_SCOPE and op.inputs]
 
     # One row may take a shortcut, so it serves only where three do not fit.
     try:
@@ -127,7 +127,7 @@ def for_a_probe(operation: Any) -> Iterator[None]:
         is_quiet = (drops_values(layer) or is_batch_norm(layer)) and layer._call_has_training_arg
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            with primitives().scope(_KERASS_OWN) if _is_known(layer) else contextlib.nullcontext():
+            with primitives().scope(_BUILT_IN_SCOPE) if _is_known(layer) else contextlib.nullcontext():
                 return original(*args, **kwargs | ({"training": False} if is_quiet else {}))
 
         return functools.wraps(original)(call)

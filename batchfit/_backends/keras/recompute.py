@@ -102,10 +102,10 @@ def _recomputed(module: Recomputed, function: Callable[[Any], Any], arguments: A
 
 
 def _by_rows(call: IsolatedCall, values: Sequence[Any], inputs: Sequence[Any], rows: int) -> Any:
-    def piece_of(own_values: Sequence[Any], own_inputs: Sequence[Any], piece: Any) -> list[Any]:
-        pairs = zip(call.variables, own_values, strict=True)
+    def piece_of(piece_values: Sequence[Any], piece_inputs: Sequence[Any], piece: Any) -> list[Any]:
+        pairs = zip(call.variables, piece_values, strict=True)
         seeded = [_moved(value, piece, (_SEED_STRIDE, 0)) if is_seed(variable) else value for variable, value in pairs]
-        returned = call.run(seeded, own_inputs)
+        returned = call.run(seeded, piece_inputs)
         if call.loss_layers or not all(is_seed(variable) for variable, _ in call.written):
             raise _NotByRowsError
         return returned[: len(returned) - len(call.written)]

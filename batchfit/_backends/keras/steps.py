@@ -69,7 +69,7 @@ class Backend:
         self.model = model
         self.keep_compiled(2)
 
-    def _own_step(self, kind: str) -> Callable[..., Any]:
+    def _step_method(self, kind: str) -> Callable[..., Any]:
         step = getattr(self.model, f"{kind}_step")
         if not (kind == "train" and self.recovers and self.waits_for_gradients):
             return step
@@ -175,7 +175,7 @@ class TensorFlowBackend(Backend):
         self._inner_traces.forget()
 
     def _compile(self, kind: str) -> Callable[[Any], Any]:
-        step = self._own_step(kind)
+        step = self._step_method(kind)
 
         @self._tf.autograph.experimental.do_not_convert
         def run(batch: Batch) -> Any:
@@ -198,7 +198,7 @@ class TorchBackend(Backend):
     def _compile(self, kind: str) -> Callable[[Any], Any]:
         import torch
 
-        step = self._own_step(kind)
+        step = self._step_method(kind)
         if is_jit_compiled(self.model):
             step = torch.compile(step)
 
@@ -228,7 +228,7 @@ class JaxBackend(Backend):
     def _compile(self, kind: str) -> Callable[[Any], Any]:
         import jax
 
-        model, step = self.model, self._own_step(kind)
+        model, step = self.model, self._step_method(kind)
         internals.record_shardings(model)
         if is_jit_compiled(model):
             step = jax.jit(
@@ -290,7 +290,7 @@ def has_ranks() -> bool:
     return torch is not None and torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
-def has_own_function(model: keras.Model, kind: str) -> bool:
+def has_custom_function(model: keras.Model, kind: str) -> bool:
     return getattr(type(model), f"make_{kind}_function") is not getattr(keras.Model, f"make_{kind}_function")
 
 
@@ -305,6 +305,8 @@ def can_evaluate_in_parts(model: keras.Model) -> bool:
     has_strategy = getattr(model, "_distribute_strategy", None) is not None
     is_distributed = has_ranks() or has_strategy or keras.distribution.distribution() is not None
     # On JAX the model's functions use up their state, so its steps are called past them.
-    is_passed = keras.backend.backend() == "jax" and any(has_own_function(model, kind) for kind in ("test", "predict"))
+    is_passed = keras.backend.backend() == "jax" and any(
+        has_custom_function(model, kind) for kind in ("test", "predict")
+    )
     is_plain = model.steps_per_execution == 1 and not (is_distributed or is_passed)
     return is_plain and keras.backend.backend() in _BACKENDS

@@ -28,7 +28,7 @@ class Update(NamedTuple):
 
 
 def outer_optimizers(model: keras.Model) -> list[Any]:
-    found = (model.optimizer, *internals.own_optimizers(model))
+    found = (model.optimizer, *internals.other_optimizers(model))
     return list({id(value): value for value in found if value is not None}.values())
 
 

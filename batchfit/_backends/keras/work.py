@@ -156,7 +156,7 @@ class TrainStep(Work):
         if word != "auto":
             reduction = Reduction(count_of=word) if callable(word) else Reduction(is_sum=word == "sum")
             return Evidence(may_regroup=word == "mean", reduction=reduction)
-        if methods := checking.own_methods(model):
+        if methods := checking.overridden_methods(model):
             return Evidence(f"what your own {methods[0]} makes of the rows cannot be seen")
         if (findings := self._findings(batch)) is None:
             return Evidence(f"the step fails on a part ({self.survey_failure})", is_final=False)
@@ -231,7 +231,7 @@ class TrainStep(Work):
         function.before_step(updates=False)
         logs, gradients, count = function.without_update(rows, shares, is_counted)
         count = float(count) if is_counted else max(shares)
-        in_the_loss = max(shares) if function.is_kerass_step else 1
+        in_the_loss = max(shares) if function.is_built_in_step else 1
         if count:
             self._total, self._uncounted = function.added(self._total, gradients, count / in_the_loss), None
         elif self._total is None:
@@ -266,9 +266,9 @@ class TrainStep(Work):
         update, self._total, self._uncounted = self._uncounted or (self._total, factor), None, None
         if not self._has_updated:
             self._function.update(*update)
-        return self._with_batchs_losses(dict(results[-1]), np.multiply(self._counts, factor))
+        return self._with_batch_losses(dict(results[-1]), np.multiply(self._counts, factor))
 
-    def _with_batchs_losses(self, logs: dict[str, Any], shares: Any) -> dict[str, Any]:
+    def _with_batch_losses(self, logs: dict[str, Any], shares: Any) -> dict[str, Any]:
         added = np.array(self._added)
         shares = shares if shares.any() else np.ones_like(shares) / len(shares)
         losses = np.dot(shares[shares > 0], (added[..., 0] / np.maximum(1, added[..., 1]))[shares > 0])

@@ -152,8 +152,8 @@ class Pipeline:
         drops = self.drops_remainder if self.is_regrouped else bool(self._batching._drop_remainder)
         try:
             resized = self.rebatch(size)
-            own_rows = self.batch_size * (_count(self._dataset) or 0)
-            if exact and drops and not 0 < own_rows == size * (_count(resized) or 0):
+            user_rows = self.batch_size * (_count(self._dataset) or 0)
+            if exact and drops and not 0 < user_rows == size * (_count(resized) or 0):
                 return other_rows(size)
             if not any("Map" in _kind(step) for step in self._after) or self.is_regrouped:
                 return None

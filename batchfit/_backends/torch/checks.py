@@ -18,7 +18,7 @@ _MOST_ROWS = 1_000_000
 FirstBatches = Callable[[int, int], list[Any]]
 
 
-def _makes_its_own_batches(loader: Any) -> bool:
+def _has_custom_batching(loader: Any) -> bool:
     """Whether the loader batches in a custom way, so that only drawing from it can tell what it yields."""
     return not (loaders.cuts_its_sampler_plainly(loader) and type(loader).__iter__ is DataLoader.__iter__)
 
@@ -29,7 +29,7 @@ def has_custom_sampler(loader: Any) -> bool:
 
 def chooses_its_rows(loader: Any) -> bool:
     """Whether the user's code chooses each batch's rows, in a way that may follow the batch size."""
-    return _makes_its_own_batches(loader) or has_custom_sampler(loader)
+    return _has_custom_batching(loader) or has_custom_sampler(loader)
 
 
 def drawn(loader: Any, count: int) -> list[Any]:
@@ -67,22 +67,22 @@ def mismatch(
 
 
 def other_epoch(original: Any, new: Any, size: int, exact: bool) -> Mismatch | None:
-    (own_rows, own_largest), (rows, largest) = _epoch(original), _epoch(new)
-    if largest is not None and (largest > size or largest == 0 or largest == own_largest != size):
+    (user_rows, user_largest), (rows, largest) = _epoch(original), _epoch(new)
+    if largest is not None and (largest > size or largest == 0 or largest == user_largest != size):
         return Mismatch(f"asked for {size:,} rows, the batch sampler gives {largest:,}", Harm.FAILURE)
     # Each worker drops the remainder of its own share of a stream.
     has_shares = isinstance(original.dataset, IterableDataset) and original.num_workers > 1
-    if rows is None or own_rows is None or has_shares:
+    if rows is None or user_rows is None or has_shares:
         return other_rows(size) if exact and loaders.drops_last(original) else None
-    return _other_count(own_rows, rows, max(size, loaders.batch_size_of(original) or 0), size, exact)
+    return _other_count(user_rows, rows, max(size, loaders.batch_size_of(original) or 0), size, exact)
 
 
 def other_ready_made_epoch(original: Any, new: Any, user_size: int, size: int, exact: bool) -> Mismatch | None:
     """Compares the epochs of two loaders that the user's code built, and that make their batches by themselves."""
-    own_rows, rows = _ready_made_rows(original, user_size), _ready_made_rows(new, size)
-    if rows is None or own_rows is None:
+    user_rows, rows = _ready_made_rows(original, user_size), _ready_made_rows(new, size)
+    if rows is None or user_rows is None:
         return other_rows(size) if exact else None
-    return _other_count(own_rows, rows, max(size, user_size), size, exact)
+    return _other_count(user_rows, rows, max(size, user_size), size, exact)
 
 
 def _ready_made_rows(loader: Any, size: int) -> int | None:
@@ -96,10 +96,10 @@ def _ready_made_rows(loader: Any, size: int) -> int | None:
         return max(0, len(keys) - 1) * size + sum(map(size_of, drawn(last, 1)))
 
 
-def _other_count(own_rows: int, rows: int, batch: int, size: int, exact: bool) -> Mismatch | None:
-    if abs(rows - own_rows) >= batch:
-        return Mismatch(f"at {size:,} an epoch would have {rows:,} rows in place of {own_rows:,}")
-    return other_rows(size) if exact and rows != own_rows else None
+def _other_count(user_rows: int, rows: int, batch: int, size: int, exact: bool) -> Mismatch | None:
+    if abs(rows - user_rows) >= batch:
+        return Mismatch(f"at {size:,} an epoch would have {rows:,} rows in place of {user_rows:,}")
+    return other_rows(size) if exact and rows != user_rows else None
 
 
 def _other_batches(
@@ -108,14 +108,14 @@ def _other_batches(
     user_size = loaders.batch_size_of(original) or size
     sampler, new_sampler = (getattr(loader.batch_sampler, "sampler", None) for loader in (original, new))
     laid_out_for = getattr(new_sampler, "batch_size", None)
-    if not _makes_its_own_batches(original) and laid_out_for not in (None, size):
+    if not _has_custom_batching(original) and laid_out_for not in (None, size):
         return Mismatch(f"the sampler {type(sampler).__name__} lays out batches of {laid_out_for}")
-    is_laid_out_anew = _makes_its_own_batches(original) or (has_custom_sampler(original) and new_sampler is not sampler)
+    is_laid_out_anew = _has_custom_batching(original) or (has_custom_sampler(original) and new_sampler is not sampler)
     can_draw = not (is_stream or longest.wraps_a_stream(original.dataset) or hasattr(sampler, "__next__"))
     wanted = layout.batches_to_see(user_size)
     is_indexed = not isinstance(original.dataset, IterableDataset)
-    has_own_ways = has_custom_sampler(original) or (is_indexed and original.collate_fn is not default_collate)
-    if can_draw and (is_laid_out_anew or (has_own_ways and not read_before)):
+    has_custom_code = has_custom_sampler(original) or (is_indexed and original.collate_fn is not default_collate)
+    if can_draw and (is_laid_out_anew or (has_custom_code and not read_before)):
         user_batches, new_batches = drawn(original, wanted if chooses_its_rows(original) else 1), drawn(new, 1)
     elif read_before:
         user_batches, new_batches = read_before(user_size, wanted), read_before(size, 2)

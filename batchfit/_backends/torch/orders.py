@@ -26,9 +26,9 @@ def _candidates(loader: Any) -> Sequence[Any] | None:
     sampler = _sampler_of(loader)
     if type(sampler) is torch_data.SubsetRandomSampler:
         return sampler.indices
-    is_torchs = type(sampler).__module__.startswith("torch.")
+    is_built_in = type(sampler).__module__.startswith("torch.")
     is_one_shot = isinstance(sampler, Iterator) or isinstance(loader.batch_sampler, Iterator)
-    return range(len(loader.dataset)) if isinstance(loader.dataset, Sized) and (is_torchs or is_one_shot) else None
+    return range(len(loader.dataset)) if isinstance(loader.dataset, Sized) and (is_built_in or is_one_shot) else None
 
 
 def keeps_order(loader: Any) -> bool:

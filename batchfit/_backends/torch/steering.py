@@ -137,8 +137,8 @@ def steer(
 def scale_for_good(optimizer: torch.optim.Optimizer, factor: float) -> None:
     """Scales the learning rate in whichever way is seen to outlast the steps of the optimizer's schedulers."""
     schedulers = schedules.outermost(schedules.schedulers_of(optimizer))
-    are_torchs = all(type(part).__module__ == lr_scheduler.__name__ for part in schedules.with_parts(schedulers))
-    if not any(map(_is_steered, schedulers)) and (are_torchs or _keeps_scale(optimizer, schedulers, factor)):
+    are_built_in = all(type(part).__module__ == lr_scheduler.__name__ for part in schedules.with_parts(schedulers))
+    if not any(map(_is_steered, schedulers)) and (are_built_in or _keeps_scale(optimizer, schedulers, factor)):
         schedules.scale(optimizer, schedulers, factor)
     else:
         steer(optimizer, schedulers, factor)

@@ -144,8 +144,8 @@ def _keep_signature(iterator: Any, signature: Any) -> None:
 def predictions_so_far(model: keras.Model) -> Any:
     """The lists in which the running `predict` collects each output."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name == "predict")
-    kerass = (frame.f_locals for frame in frames if frame.f_globals.get("__name__", "").startswith("keras."))
-    return next((names.get("outputs") for names in kerass if names.get("self") is model), None)
+    keras_locals = (frame.f_locals for frame in frames if frame.f_globals.get("__name__", "").startswith("keras."))
+    return next((names.get("outputs") for names in keras_locals if names.get("self") is model), None)
 
 
 def joined_predictions(*outputs: Any) -> Any:

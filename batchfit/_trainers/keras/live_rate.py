@@ -120,7 +120,7 @@ class LiveRate:
         for callback in self._schedulers:
             callback.schedule = self._scaled(_users_function(callback))
         for callback in self._plateaus:
-            callback.min_lr = vars(callback).setdefault("_own_min_lr", callback.min_lr) * factor
+            callback.min_lr = vars(callback).setdefault("_unscaled_min_lr", callback.min_lr) * factor
 
     def share_at(self, batches_done: float) -> float:
         return self._plan.warm_up.share((batches_done - self._start) / self._plan.accumulation_steps)
@@ -200,4 +200,4 @@ class LiveRate:
         for callback in self._schedulers:
             callback.schedule = callback.schedule.unscaled
         for callback in self._plateaus:
-            callback.min_lr = vars(callback).pop("_own_min_lr")
+            callback.min_lr = vars(callback).pop("_unscaled_min_lr")

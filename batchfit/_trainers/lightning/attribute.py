@@ -12,7 +12,7 @@ from batchfit._trainers.lightning.base import Trainer
 from batchfit._trainers.overrides import LastingOverride, Override
 
 #: For each object and attribute that batchfit has set: the user's own value, and the one that was set.
-_own_values: weakref.WeakKeyDictionary[Any, dict[str, tuple[int, int]]] = weakref.WeakKeyDictionary()
+_users_values: weakref.WeakKeyDictionary[Any, dict[str, tuple[int, int]]] = weakref.WeakKeyDictionary()
 
 
 class Attribute:
@@ -33,7 +33,7 @@ class Attribute:
     @property
     def users_value(self) -> int | None:
         """What the rate was tuned for: a second fit must not take the first one's answer for that."""
-        earlier = _own_values.get(self._owners[0], {}) if self._owners else {}
+        earlier = _users_values.get(self._owners[0], {}) if self._owners else {}
         original, written = earlier.get(self.name, (None, None))
         return original if written == self.value else self.value
 
@@ -49,7 +49,7 @@ class Attribute:
 
     def set(self, value: int) -> None:
         if self._owners:
-            _own_values.setdefault(self._owners[0], {})[self.name] = (self.users_value or value, value)
+            _users_values.setdefault(self._owners[0], {})[self.name] = (self.users_value or value, value)
         self._write(value)
         for owner in self._owners:
             internals.set_initial_hparam(owner, self.name, value)

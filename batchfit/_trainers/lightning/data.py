@@ -100,13 +100,13 @@ class Loaders:
 
     def _load(self) -> None:
         with self.attribute.at(self.attribute.users_value):
-            self.loaded, self._own_value = self.source.load(), self.attribute.value
+            self.loaded, self._value_as_loaded = self.source.load(), self.attribute.value
         self._flat, self._structure, self._mode = _flatten(self.loaded)
 
     def _find_attribute(self, trainer: Trainer) -> None:
-        with self.attribute.at(self._own_value):
+        with self.attribute.at(self._value_as_loaded):
             size = _size_of(self._flat[0])
-        if self._own_value and self._size_at_another(self.attribute, self._own_value) not in (None, size):
+        if self._value_as_loaded and self._size_at_another(self.attribute, self._value_as_loaded) not in (None, size):
             self.follows_attribute = True
             return
         for other in others_with(trainer, size):
@@ -135,8 +135,8 @@ class Loaders:
 
     def attribute_value(self, size: int) -> int | None:
         """What the attribute is when batches have `size` rows; None if it has nothing to do with them."""
-        if self._own_value and (self.follows_attribute or self._own_value == self.user_size):
-            return max(1, round(size * self._own_value / self.user_size))
+        if self._value_as_loaded and (self.follows_attribute or self._value_as_loaded == self.user_size):
+            return max(1, round(size * self._value_as_loaded / self.user_size))
         return None
 
     def _sizes_at(self, size: int) -> list[int]:
@@ -242,7 +242,7 @@ class Loaders:
 
     def loaded_at(self, trainer: Trainer, size: int, load: Callable[[], Any] | None = None) -> Any:
         """`load` gives the user's loaders as they are now."""
-        value = self.attribute_value(size) if self.follows_attribute else self._own_value
+        value = self.attribute_value(size) if self.follows_attribute else self._value_as_loaded
         is_set_by_user = self._stage == "fit" and self._value_in_the_fit not in (None, self.attribute.value)
         with self.attribute.at(None if is_set_by_user else value):
             flat, structure, mode = _flatten((load or self.source.load)())

@@ -99,7 +99,7 @@ def rebuilds(trainer: Trainer, loader: Any) -> bool:
 
 
 @contextlib.contextmanager
-def refusals_as_lightnings(trainer: Trainer) -> Iterator[None]:
+def as_lightning_errors(trainer: Trainer) -> Iterator[None]:
     """Code that was written for Lightning's Tuner catches its `MisconfigurationException`."""
     try:
         yield

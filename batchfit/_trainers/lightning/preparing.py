@@ -8,11 +8,11 @@ from typing import Any
 
 START_HOOKS = ("on_fit_start", "on_train_start", "on_train_epoch_start")
 _HOOKS = ("setup", *START_HOOKS, "on_train_batch_start")
-_OURS_AND_LIGHTNINGS = ("lightning.", "pytorch_lightning.", "batchfit.")
+_LIBRARY_MODULES = ("lightning.", "pytorch_lightning.", "batchfit.")
 
 
 def _is_users(callback: Any, hook: str) -> bool:
-    return not getattr(type(callback), hook).__module__.startswith(_OURS_AND_LIGHTNINGS)
+    return not getattr(type(callback), hook).__module__.startswith(_LIBRARY_MODULES)
 
 
 def may_prepare(callback: Any) -> bool:

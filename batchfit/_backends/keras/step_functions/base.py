@@ -47,7 +47,7 @@ class Protection(enum.Enum):
 
 
 def can_update_apart(model: keras.Model) -> bool:
-    return not (checking.own_methods(model) or steps.has_own_function(model, "train"))
+    return not (checking.overridden_methods(model) or steps.has_custom_function(model, "train"))
 
 
 class Pass(NamedTuple):
@@ -87,7 +87,7 @@ class StepFunction(abc.ABC):
         self.model, self.kind, self.original = model, kind, original
         self.optimizers = updates.outer_optimizers(model) if kind == "train" else []
         self.uses_xla = steps.is_jit_compiled(model) and keras.backend.backend() != "torch"
-        self.is_kerass_step = not checking.own_methods(model)
+        self.is_built_in_step = not checking.overridden_methods(model)
         # Each compiled program holds memory, so those of ways that were left are dropped.
         self._programs = functools.lru_cache(maxsize=4)(lambda make, _way: make())
 
@@ -196,7 +196,7 @@ class StepFunction(abc.ABC):
             stack.enter_context(updates.intercepted(self.model, diverted))
             if counts:
                 stack.enter_context(terms_noted(terms))
-            if self.is_kerass_step:
+            if self.is_built_in_step:
                 scale = optimizer.scale_loss
 
                 def scale_loss(loss: Any) -> Any:

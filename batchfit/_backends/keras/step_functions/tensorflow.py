@@ -79,7 +79,7 @@ class Function(StepFunction):
         return logs if has_drawn else self.original(*arguments)
 
     def in_trial(self, batch: Batch, run: Run) -> Any:
-        if not self._calls and self.protection is not Protection.NONE and self.is_kerass_step:
+        if not self._calls and self.protection is not Protection.NONE and self.is_built_in_step:
             self.model._symbolic_build(data_batch=batch)  # variables that the step makes could not be held
         try:
             return run(list(self._strategy.experimental_local_results(batch)) if self._is_mirrored else batch)
@@ -106,13 +106,13 @@ class Function(StepFunction):
         self._has_given_away = self.uses_xla and self.kind == "train" and self.protection is not Protection.KEEPS_STATE
         is_as_drawn, batch = batch is self._drawn, self._distributed(self.local_batches(batch))
         if self.kind != "train":
-            return self._own_step(batch, is_as_drawn)
+            return self._original_step(batch, is_as_drawn)
         with updates.intercepted(self.model, self._marked):
             if self.original and not self.recomputed:
-                return self._own_step(batch, is_as_drawn)
+                return self._original_step(batch, is_as_drawn)
             return self._program(self._whole_program)(batch)
 
-    def _own_step(self, batch: Batch, is_as_drawn: bool) -> Any:
+    def _original_step(self, batch: Batch, is_as_drawn: bool) -> Any:
         assert self.original
         if not (is_as_drawn and (_DRAWS_IN_GRAPH or self.model.steps_per_execution > 1)):
             return self.original([batch])
@@ -147,8 +147,8 @@ class Function(StepFunction):
 
     def _part_program(self) -> Callable[..., Any]:
         def step(batch: Batch, share: Any) -> tuple[Any, Any, Any]:
-            def on_replica(user_batch: Any, own_share: Any) -> tuple[Any, Any, Any]:
-                diverted.share = own_share
+            def on_replica(user_batch: Any, replica_share: Any) -> tuple[Any, Any, Any]:
+                diverted.share = replica_share
                 logs, update = self.model.train_step(user_batch), self._the_update(diverted)
                 self._optimizer, self._weights = update.optimizer, update.weights
                 if not update.optimizer.built:  # it is then traced again, and reads the loss scale from its variable

@@ -91,7 +91,7 @@ class Function(StepFunction):
     def go_back(self, error: Exception) -> None:
         owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
         is_updating = any(isinstance(owner, keras.optimizers.Optimizer) for owner in owners)
-        if is_updating or (self.has_updated() and not self.is_kerass_step):
+        if is_updating or (self.has_updated() and not self.is_built_in_step):
             raise CannotRecoverError(HALF_UPDATED)
         if _versions(self._large) != self._versions[1]:
             raise CannotRecoverError(_WROTE_STATE)
