@@ -65,7 +65,7 @@ class BatchFit(keras.callbacks.Callback):
             margin: The share that is taken off the largest size that fits in memory.
             tolerance: How closely the largest size is found, as a share; 0 finds it exactly.
             multiple_of: Round the answer down to a multiple of this.
-            steps_per_trial: The steps that are run at the answer.
+            steps_per_trial: The fewest steps that are run at the answer.
             objective: "memory" takes the largest size that fits, "quality" the largest that costs no accuracy, and
                 "throughput" the smallest within 5% of the best speed. "auto" is "quality".
             min_steps_per_epoch: Never grow so far that an epoch has fewer updates (a callback's None: 16).

@@ -62,7 +62,7 @@ def find_max_batch(
         margin: The share that is taken off the largest size that fits in memory.
         tolerance: How closely the largest size is found, as a share; 0 finds it exactly.
         multiple_of: Round the answer down to a multiple of this.
-        steps_per_trial: The steps that are run at the answer.
+        steps_per_trial: The fewest steps that are run at the answer.
         training: False sizes inference.
         objective: "memory" takes the largest size that fits, "quality" the largest that costs no accuracy, and
             "throughput" the smallest within 5% of the best speed. "auto" is "quality".

@@ -35,7 +35,7 @@ class Options:
     margin: float = _option(0.1, "The share that is taken off the largest size that fits in memory.")
     tolerance: float = _option(0.02, "How closely the largest size is found, as a share; 0 finds it exactly.")
     multiple_of: int = _option(1, "Round the answer down to a multiple of this.")
-    steps_per_trial: int = _option(2, "The steps that are run at the answer.")
+    steps_per_trial: int = _option(2, "The fewest steps that are run at the answer.")
     training: bool = _option(True, "False sizes inference.")
     objective: Objective = _option(
         "memory",

@@ -58,6 +58,8 @@ class Device:
     subject: tuple[Hashable, int] = ("", 0)
     #: The latest step served to set an instrument up, and gave no reading.
     only_looked = False
+    #: The latest step changed how much a caching allocator holds, and it holds most of the device.
+    cache_is_unsettled = False
     #: A compiled program takes the same memory whatever is in the batch.
     sees_content = True
     #: A step takes all of its temporaries in a single allocation.

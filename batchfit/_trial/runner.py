@@ -24,6 +24,13 @@ from batchfit._trial.snapshot import Snapshot
 from batchfit._trial.unchanged import require_unchanged
 from batchfit._trial.workload import Workload
 
+#: A step that leaks, or that empties the cache itself, may never leave the cache the same twice.
+_MOST_STEPS_TO_SETTLE = 16
+
+
+def _is_over_budget(readings: dict[str, Reading]) -> bool:
+    return any(reading.over_budget for reading in readings.values())
+
 
 class Runner:
     def __init__(self, workload: Workload, snapshot: Snapshot, limit: int | None, progress: Progress) -> None:
@@ -173,9 +180,8 @@ class Runner:
         step = make_step(size)
         try:
             with self.device.trial(survey):
-                readings, steps = self._measure(step, steps)
-            over = any(reading.over_budget for reading in readings.values())
-            outcome = Outcome.OVER_BUDGET if over else Outcome.FITS
+                readings, steps = self._measure(step, steps, is_loop=make_step == self._loop)
+            outcome = Outcome.OVER_BUDGET if _is_over_budget(readings) else Outcome.FITS
         except Exception as error:
             outcome = self._judge(error, size, log)
         del step  # a loop holds its last output
@@ -190,7 +196,7 @@ class Runner:
             self._progress.tried(label, log[-1])
         return log[-1]
 
-    def _measure(self, step: Step, steps: int) -> tuple[dict[str, Reading], int]:
+    def _measure(self, step: Step, steps: int, is_loop: bool) -> tuple[dict[str, Reading], int]:
         def noted_step() -> object:
             self._is_in_step = True
             returned = step()
@@ -210,8 +216,12 @@ class Runner:
             steps = max(steps, 2)
         for _ in range(steps - 1):
             readings = measure_once()
-            if any(reading.over_budget for reading in readings.values()):
+            if _is_over_budget(readings):
                 break
+        # Fragmentation can grow for several steps of a loop, and end it long after the second.
+        if is_loop and not self.device.run_survives_errors:
+            while self.device.cache_is_unsettled and steps < _MOST_STEPS_TO_SETTLE and not _is_over_budget(readings):
+                readings, steps = measure_once(), steps + 1
         return readings, steps
 
     def _judge(self, error: Exception, size: int, log: list[MeasuredTrial]) -> Outcome | None:

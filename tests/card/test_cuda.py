@@ -12,8 +12,8 @@ from batchfit.lightning import BatchFit
 from tools.rig import loops
 from tools.rig.card import meta_as_card
 from tools.rig.cuda_allocator import MIB, CudaAllocator
-from tools.rig.jobs import CONTEXT, GIB, PINNING_JOBS, SMALL_JOB, Job
-from tools.rig.networks import UNet
+from tools.rig.jobs import CONTEXT, GIB, PINNING_JOBS, SMALL_JOB, Job, text_job
+from tools.rig.networks import UNet, llama
 from tools.rig.under_lightning import JobModule, trainer_on
 
 
@@ -31,6 +31,24 @@ def test_an_answer_trains_from_a_cold_start_in_every_usual_loop(job):
     assert not loops.survives(job, int(size / 0.8) + 1, loops.names_stay_bound)
 
 
+@pytest.mark.parametrize(
+    "job",
+    [
+        text_job("Llama", llama, (16, 2048, 8192), 128_256, 256, card_gib=48),
+        text_job("Llama", llama, (22, 2048, 5632), 32_000, 256, card_gib=24, neighbour_gib=2, dtype=torch.bfloat16),
+    ],
+    ids=str,
+)
+def test_an_answer_survives_fragmentation_that_grows_for_several_steps(job):
+    size = search_on(job.card(), job).batch_size
+    assert loops.survives(job, size, loops.names_stay_bound)
+
+
+def test_the_answer_gets_no_more_steps_than_asked_for_where_half_of_the_card_is_free():
+    result = search_on(SMALL_JOB.card(), max_batch_size=8)
+    assert (result.trials[-1].batch_size, result.trials[-1].steps) == (8, 2)
+
+
 def test_the_confirming_trial_starts_without_optimizer_state_or_cache():
     starts = []
     with meta_as_card(SMALL_JOB.card()) as card:
@@ -42,7 +60,7 @@ def test_the_confirming_trial_starts_without_optimizer_state_or_cache():
             next(loops.zero_grad_first(model, optimizer, [SMALL_JOB.batch(size)]))
 
         result = batchfit.find_max_batch(step, state=[model, optimizer], verbose=False)
-    (size, states, cached), (_, states_at_second_step, _) = starts[-2:]
+    (size, states, cached), (_, states_at_second_step, _), *_ = starts[-result.trials[-1].steps :]
     assert (size, states) == (result.batch_size, 0)
     assert states_at_second_step > 0
     assert cached < 64 * MIB  # what is left of the weights' segments

@@ -149,7 +149,7 @@ class Accelerator(TorchDevice):
         super().__init__(device, roots)
         self._backend = backend or getattr(torch, device.type)
         self.name = self._name()
-        self._budget_at_start = 0
+        self._budget_at_start = self._reserved = 0
 
     def _name(self) -> str:
         return self._backend.get_device_name(self.device)
@@ -166,7 +166,7 @@ class Accelerator(TorchDevice):
     @contextlib.contextmanager
     def trial(self, survey: bool) -> Iterator[None]:
         self.release()
-        self._budget_at_start = self._budget()
+        self._budget_at_start, self._reserved = self._budget(), 0
         with super().trial(survey):
             yield
 
@@ -205,6 +205,8 @@ class Accelerator(TorchDevice):
         # On Windows the driver raises nothing, but goes on in host memory at a fraction of the speed.
         if (reserved := self._backend.memory_reserved(self.device)) > budget:
             peak = reserved
+        self.cache_is_unsettled = reserved != self._reserved and 2 * reserved > budget
+        self._reserved = reserved
         return Reading(peak, resident, budget=budget, slack=FRAGMENTATION)
 
     def needs_warm_up(self) -> bool:
