@@ -34,8 +34,9 @@ def measure(device: Device, step: Step, limit: int | None) -> dict[str, Reading]
             peak_by_op = {key: nbytes - seen.resident for key, nbytes in seen.peak_by_op.items()}
             on_host = replace(on_host, peak=max(grown, counted), peak_by_op=peak_by_op)
         # The framework's count is exact, so it stands unless nearly all of the memory went past it.
-        # A fragmented heap alone can be three times the tensors in it.
-        if seen is None or (seen.budget is None and grown > 8 * counted + 4 * host_memory.NOISE):
+        # A heap that reuses no freed block grows by all that was allocated, however little was alive at once.
+        explained = max(8 * counted, seen.allocated if seen else 0) + 4 * host_memory.NOISE
+        if seen is None or (seen.budget is None and grown > explained):
             resident = seen.resident if seen else device.resident()
             seen = Reading(resident + grown, resident, noise=host_memory.NOISE)
     readings = {HOST: on_host} if device.is_real else {}

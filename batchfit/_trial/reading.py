@@ -32,6 +32,8 @@ class Reading:
     overhead: int = 0
     #: The largest tensor, from an instrument that does not list `tensors`.
     largest: int = 0
+    #: The sum of the step's allocations, where the instrument sees each one.
+    allocated: int = 0
 
     @property
     def over_budget(self) -> bool:

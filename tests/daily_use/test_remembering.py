@@ -193,15 +193,11 @@ def fit(model, size, **options):
 def test_the_way_is_remembered_and_a_second_fit_runs_no_trial(loss):
     models = [Module(loss), Module(loss)]
     first, again = (fit(model, 512, effective_batch_size="keep") for model in models)
-    torch.testing.assert_close(*(model.state_dict() for model in models), rtol=0, atol=1e-8)
-    is_bit_for_bit = all(map(torch.equal, *(model.parameters() for model in models)))
+    torch.testing.assert_close(*(model.state_dict() for model in models), rtol=0, atol=0)
     second_fit = fit(models[1], 512, effective_batch_size="keep")
     assert bool(first.recomputed) == (loss is torch.std) != (first.accumulation_steps > 1)
     assert len({(one.batch_size, one.recomputed, one.val_batch_size) for one in (first, again, second_fit)}) == 1
     assert [(len(one.trials), len(one.val_trials)) for one in (again, second_fit)] == [(1, 1), (0, 0)]
-    if first.recomputed and not is_bit_for_bit:
-        pytest.xfail("the target is the same bits, but a recomputed run now and then differs in the last one")
-    assert is_bit_for_bit
 
 
 def test_a_loss_that_was_edited_is_not_run_in_the_remembered_parts():

@@ -64,22 +64,24 @@ def operators_unrecorded() -> Iterator[None]:
         torch.autograd._enable_record_function(True)
 
 
-def growth_by_operation(step: Callable[[], object]) -> tuple[dict[Hashable, int], int]:
+def growth_by_operation(step: Callable[[], object]) -> tuple[dict[Hashable, int], int, int]:
     """Run `step`. For each outermost operator that allocated: the most bytes above the start, during it.
 
-    Also returns the bytes that the profiler's records took.
+    Also returns the sum of the allocations, and the bytes that the profiler's records took.
     """
     _spend_first_warning()
     events = max(_profile(step), key=len)
     calls: collections.Counter[str] = collections.Counter()
     peak_by_op: dict[Hashable, int] = {}
     key: Hashable = "start"
+    allocated = 0
     name, live, depth = None, 0, 0  # depth is 0 outside any operator
     for event in events:
         kind = event.kind()
         if kind == "memory_alloc":
             live += (change := event.cpu_memory_usage())
             if change > 0:
+                allocated += change
                 if name:
                     calls[name] += 1
                     key, name = (name, calls[name]), None
@@ -91,4 +93,4 @@ def growth_by_operation(step: Callable[[], object]) -> tuple[dict[Hashable, int]
                 name, depth = event.name(), 1
         elif kind == "pop" and depth:
             depth -= 1
-    return peak_by_op, len(events) * _BYTES_PER_EVENT
+    return peak_by_op, allocated, len(events) * _BYTES_PER_EVENT

@@ -41,7 +41,7 @@ class TorchDevice(Device):
     def _traced_reading(self, step: Step) -> Reading:
         tracer = self._traced(step)
         peak = max([tracer.live_at_start, *tracer.peak_by_op.values()])
-        return Reading(peak, tracer.live_at_start, tracer.peak_by_op)
+        return Reading(peak, tracer.live_at_start, tracer.peak_by_op, allocated=tracer.allocated)
 
     def trace(self, step: Step, layers: Layers) -> Trace:
         return Trace(list(self._traced(step, layers).made), has_lifetimes=True)
@@ -103,10 +103,11 @@ class Cpu(TorchDevice):
         if not records.are_affordable(foreseen):
             return self._by_tracer(step)
         resident = self.resident()
-        growth, known.profiled[size] = allocations.growth_by_operation(step)
+        growth, allocated, known.profiled[size] = allocations.growth_by_operation(step)
         peak_by_op = {key: resident + more for key, more in growth.items()}
         peak = max([resident, *peak_by_op.values()])
-        return Reading(peak, resident, {} if self.needs_warm_up() else peak_by_op, overhead=known.profiled[size])
+        peak_by_op = {} if self.needs_warm_up() else peak_by_op
+        return Reading(peak, resident, peak_by_op, overhead=known.profiled[size], allocated=allocated)
 
     def _by_tracer(self, step: Step) -> Reading | None:
         if not (self._survey or self.has_limit):  # near the host's own limit, it would take the step's room

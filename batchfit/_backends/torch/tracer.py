@@ -37,7 +37,7 @@ class Tracer(TorchDispatchMode):
         self._bytes: dict[int, int] = {}
         self._forward_places: dict[int, str] = {}
         self._clock = 0
-        self.ops = self.live = 0
+        self.ops = self.live = self.allocated = 0
         #: Bytes alive after each operation that made a tensor.
         self.peak_by_op: dict[Hashable, int] = {}
         self.made: list[TracedTensor] = []
@@ -111,6 +111,7 @@ class Tracer(TorchDispatchMode):
 
     def _record(self, operation: str, place: str, tensor: torch.Tensor) -> None:
         self._clock += 1
+        self.allocated += tensor.untyped_storage().nbytes()
         self._calls[operation] += 1
         key = shared_key = (operation, self._calls[operation])
         if self._clock > _MOST_RECORDS:
