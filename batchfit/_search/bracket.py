@@ -88,9 +88,16 @@ def search(
             if not shortcuts.is_off_target(move.size, forecast, space, options, outlives_errors):
                 return Found(move.size, "memory", max_fit, forecast.limit)
             misses += 1
-        elif move.limited_by:
+        elif move.limited_by and not _lacks_room(move.size, trials, space, options):
             return Found(move.size, move.limited_by, max_fit, max_fit)
     return None
+
+
+def _lacks_room(size: int, trials: Sequence[MeasuredTrial], space: Space, options: Options) -> bool:
+    """The answer's own trial is the first to run as a loop, so it may show that the allocator needs more room."""
+    forecast = Forecast(trials, _bracket(trials)[0])
+    answer = _answer(trials, forecast, space, options)
+    return size > forecast.roomy * (1 + options.tolerance) and answer is not None and answer.size < size
 
 
 def _open_with(sizes: Sequence[int], run: TrySize) -> list[MeasuredTrial]:

@@ -77,6 +77,8 @@ class Curve:
         self.sizes = sorted(readings)
         self.latest = list(readings.values())[-1]
         self._readings = readings
+        #: What a step hands on to the next, such as the logits that a loop keeps.
+        self.carried = max(reading.resident for reading in readings.values()) - readings[self.sizes[0]].resident
         self._by_op = _fit_by_op(readings, may_bend)
         # Past the first size that is over the budget, readings say less about the boundary than nearer ones do.
         first_over = min((size for size in self.sizes if readings[size].over_budget), default=LARGEST_BATCH)
@@ -191,7 +193,8 @@ class Forecast:
 def _largest_with_room(device: Curve | None, largest_tensor: Curve | None) -> int:
     """A small tensor that lives on in a large cached segment costs the run that whole segment.
 
-    Which segments are hit depends on the user's loop and changes for many steps, so no trial can show it.
+    An output that outlives its step can cost one more. Which segments are hit depends on the user's loop and changes
+    for many steps, so no trial can show it.
     """
     if (
         not (device and largest_tensor and largest_tensor.latest.peak_by_op)
@@ -201,7 +204,8 @@ def _largest_with_room(device: Curve | None, largest_tensor: Curve | None) -> in
         return LARGEST_BATCH
 
     def needs(size: int) -> int:
-        return device.peak(size) + largest_tensor.peak(size)
+        segment = largest_tensor.peak(size)
+        return device.peak(size) + segment + min(segment, device.carried)
 
     # Where the model alone leaves no such room, fewer rows help only as far as they set the peak.
     allowed = max((1 - _SCATTERED) * (device.latest.budget or 0), needs(1))

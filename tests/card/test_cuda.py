@@ -36,10 +36,9 @@ def test_an_answer_trains_from_a_cold_start_in_every_usual_loop(job):
     [
         text_job("Llama", llama, (16, 2048, 8192), 128_256, 256, card_gib=48),
         text_job("Llama", llama, (22, 2048, 5632), 32_000, 256, card_gib=24, neighbour_gib=2, dtype=torch.bfloat16),
-        pytest.param(
-            text_job("Llama", llama, (16, 2048, 8192), 128_256, 512, card_gib=24, dtype=torch.bfloat16),
-            marks=pytest.mark.xfail(strict=True, reason="a new process lays the cache out differently from the trial"),
-        ),
+        # These two fragment it only in a new process, whose cache is laid out differently from the trial's.
+        text_job("Llama", llama, (16, 2048, 8192), 128_256, 512, card_gib=24, dtype=torch.bfloat16),
+        text_job("Llama", llama, (12, 768, 2048), 128_256, 512, card_gib=8, dtype=torch.bfloat16),
     ],
     ids=str,
 )

@@ -43,7 +43,8 @@ def test_a_neighbour_takes_a_third_of_the_card_for_a_while():
         after = [step(size) for _ in range(4)]
     assert before[-1] == after[-1] == [size]
     assert sum(during[-1]) == size > max(during[-1])
-    assert (card.errors, guard.recoveries) == (1, [batchfit.Recovery(2, size, 2)])
+    first_split = len(before) + [passes == [size] for passes in during].index(False)
+    assert (card.errors, guard.recoveries) == (1, [batchfit.Recovery(first_split, size, 2)])
 
 
 def test_a_healthy_step_takes_no_more_of_the_card():
