@@ -30,9 +30,12 @@ def guarded_loop():
     return guard, step
 
 
-def test_a_neighbour_takes_a_third_of_the_card_for_a_while():
+# The search's answer has the room for one step beside the neighbour. The larger batch has not.
+@pytest.mark.parametrize(("rows", "failing_step"), [(60, 2), (None, 3)], ids=["a larger batch", "the answer"])
+def test_a_neighbour_takes_a_third_of_the_card_for_a_while(rows, failing_step):
     with meta_as_card(SMALL_JOB.card()) as card:
-        size = loops.search(SMALL_JOB).batch_size
+        answer = loops.search(SMALL_JOB).batch_size
+        size = rows or answer
         gc.collect()
         guard, step = guarded_loop()
         before = [step(size) for _ in range(2)]
@@ -43,8 +46,7 @@ def test_a_neighbour_takes_a_third_of_the_card_for_a_while():
         after = [step(size) for _ in range(4)]
     assert before[-1] == after[-1] == [size]
     assert sum(during[-1]) == size > max(during[-1])
-    first_split = len(before) + [passes == [size] for passes in during].index(False)
-    assert (card.errors, guard.recoveries) == (1, [batchfit.Recovery(first_split, size, 2)])
+    assert (card.errors, guard.recoveries) == (1, [batchfit.Recovery(failing_step, size, 2)])
 
 
 def test_a_healthy_step_takes_no_more_of_the_card():
